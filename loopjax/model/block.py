@@ -32,8 +32,11 @@ class Block(nnx.Module):
         self.ffn_norm = stream_norm(config, gain=not modulated)
         self.ffn = FeedForward(config, rngs)
         self.ffn_post_norm = stream_norm(config) if sandwich else None
+        scale = float(config.modulation_init == "normal")
         self.modulation = (
-            Linear(config, config.width, 4 * config.width, rngs, bias=True) if modulated else None
+            Linear(config, config.width, 4 * config.width, rngs, bias=True, scale=scale)
+            if modulated
+            else None
         )
         self.norms_sum = config.norm_placement == "sandwich_sum"
 

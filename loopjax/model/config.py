@@ -53,7 +53,7 @@ class ModelConfig(Settings):
     tie_head: bool = True
     outputs: tuple[int, ...] = ()
 
-    modulation: Literal["none", "time_and_step"] = "none"
+    modulation: Literal["none", "time_and_step", "iteration"] = "none"
     gate: Literal["none", "linear", "mlp", "router"] = "none"
     step_scale: float | None = None
     local_slots: int = 0
@@ -66,6 +66,9 @@ class ModelConfig(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     attention: Literal["auto", "xla", "splash", "cudnn"] = "auto"
     remat: Literal["loop", "block", "none"] = "loop"
+    # New fields go last: callers may give the others by position.
+    modulation_init: Literal["normal", "zero"] = "normal"
+    residual_init: Literal["passes", "blocks"] = "passes"
 
     def check(self) -> None:
         self.at_least(1, "context", "width", "heads", "kv_heads", "head_size", "ffn_width")
@@ -106,9 +109,14 @@ class ModelConfig(Settings):
         return self.ffn_width or 4 * self.width
 
     @property
+    def reads_schedule(self) -> bool:
+        """Whether the sizes of its steps, and not just their number, change what it computes."""
+        return self.modulation == "time_and_step"
+
+    @property
     def shares_prefix(self) -> bool:
         """Whether a short run is the start of a long one, so that one pass gives every depth."""
-        return self.groups == 1 and self.modulation == "none" and self.gate != "router"
+        return self.groups == 1 and not self.reads_schedule and self.gate != "router"
 
     def block_passes(self, loops: float) -> float:
         return self.prelude + self.groups * self.blocks * loops + self.coda

@@ -27,7 +27,7 @@ class Group(nnx.Module):
             else None
         )
         self.time_embedding = ScalarEmbedding(config, rngs) if modulated else None
-        self.step_embedding = ScalarEmbedding(config, rngs) if modulated else None
+        self.step_embedding = ScalarEmbedding(config, rngs) if config.reads_schedule else None
         self.memory = Memory(config, rngs) if config.local_slots or config.global_slots else None
         self.step_scales = (
             None
@@ -60,8 +60,12 @@ class Group(nnx.Module):
             x = self.adapter(jnp.concatenate([x, source], axis=-1)).astype(jnp.float32)
         if self.memory is not None and shared_memory is not None:
             x = self.memory(x, shared_memory)
-        if self.time_embedding is not None and self.step_embedding is not None:
-            condition = self.time_embedding(tick.time) + self.step_embedding(tick.step_size)
+        if self.time_embedding is not None:
+            condition = (
+                self.time_embedding(tick.iteration - 1.0)
+                if self.step_embedding is None
+                else self.time_embedding(tick.time) + self.step_embedding(tick.step_size)
+            )
             context = dataclasses.replace(context, condition=condition)
         if self.step_scales is not None:
             scale = jax.nn.softplus(self.step_scales[...][tick.iteration - 1])

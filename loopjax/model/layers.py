@@ -82,7 +82,8 @@ def stream_norm(config: ModelConfig, *, gain: bool = True) -> Norm:
 
 def residual_scale(config: ModelConfig) -> float:
     """Shrinks the first weights that write to the stream, by how many writes a pass makes."""
-    return (2 * config.block_passes(1 if config.loop_norm else config.loops)) ** -0.5
+    each_once = config.loop_norm or config.residual_init == "blocks"
+    return (2 * config.block_passes(1 if each_once else config.loops)) ** -0.5
 
 
 class FeedForward(nnx.Module):

@@ -1,7 +1,7 @@
 """What the trainer and the analyses need of any looped network."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -39,6 +39,23 @@ def cross_entropy(
     # A masked sum rather than a gather, which would not stay sharded over the vocabulary.
     chosen = jnp.arange(logits.shape[-1]) == targets[..., None]
     return jax.nn.logsumexp(logits, axis=-1) - jnp.where(chosen, logits, 0).sum(-1)
+
+
+def in_chunks(
+    function: Callable[..., Float[Array, "batch chunk"]], classes: int, *arrays: Array
+) -> Float[Array, "batch length"]:
+    """`function` of a chunk of each array's positions at a time, so whole logits never exist."""
+    rows, length = arrays[0].shape[:2]
+    chunks = min(length, -(-length * classes // LOGITS_PER_CHUNK))
+    if chunks == 1:
+        return function(*arrays)
+
+    def split(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, -length % chunks)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(rows, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+
+    values = jax.lax.map(jax.checkpoint(lambda chunk: function(*chunk)), tuple(map(split, arrays)))
+    return values.swapaxes(0, 1).reshape(rows, -1)[:, :length]
 
 
 class Network(nnx.Module):

@@ -53,7 +53,7 @@ class Readout:
 
     def refusal(self, config: ModelConfig) -> str | None:
         """Why a model cannot supply this readout, if it cannot."""
-        if config.modulation != "none":
+        if config.reads_schedule:
             return (
                 "This model plans its steps for a budget, so a state part of the way is not an "
                 "answer, and no token can exit early. Give it fewer loops, or a schedule."

@@ -22,7 +22,7 @@ from loopjax.model.halting import run_until_exit
 from loopjax.model.layers import Linear, normal, product, stream_norm
 from loopjax.model.loop import At, Edit, Observer, Outcome, Tick, first_carry, loop
 from loopjax.model.memory import SharedMemory
-from loopjax.model.network import LOGITS_PER_CHUNK, Batch, Network, Output, cross_entropy
+from loopjax.model.network import Batch, Network, Output, cross_entropy, in_chunks
 from loopjax.model.observers import Fold
 from loopjax.model.plan import Plan
 from loopjax.model.readouts import Readout
@@ -108,24 +108,16 @@ class LoopedTransformer(Network):
         return logits.reshape(*logits.shape[:-1], *(self.config.outputs or (-1,)))
 
     def losses(self, state: Hidden, batch: Batch) -> Float[Array, "batch length"]:
-        """Cross-entropy a chunk of positions at a time, so that whole logits never exist."""
+        return self.feature_losses(self.features(state, batch), batch["targets"])
 
-        def chunk_losses(chunk: tuple[Array, Array]) -> Float[Array, "chunk batch"]:
-            losses = cross_entropy(self.logits(chunk[0]), chunk[1])
-            return losses.reshape(*losses.shape[:2], -1).sum(-1)
+    def feature_losses(
+        self, features: Hidden, targets: Int[Array, "batch length *outputs"]
+    ) -> Float[Array, "batch length"]:
+        def losses(features: Hidden, targets: Array) -> Float[Array, "batch chunk"]:
+            each = cross_entropy(self.logits(features), targets)
+            return each.reshape(*each.shape[:2], -1).sum(-1)
 
-        features, targets = self.features(state, batch), batch["targets"]
-        length = features.shape[1]
-        chunks = min(length, -(-length * self.config.vocab_size // LOGITS_PER_CHUNK))
-        if chunks == 1:
-            return chunk_losses((features, targets))
-
-        def split(x: Array) -> Array:
-            x = jnp.pad(x, [(0, 0), (0, -length % chunks)] + [(0, 0)] * (x.ndim - 2))
-            return x.reshape(len(x), chunks, -1, *x.shape[2:]).swapaxes(0, 1)
-
-        losses = jax.lax.map(jax.checkpoint(chunk_losses), (split(features), split(targets)))
-        return losses.swapaxes(0, 1).reshape(len(features), -1)[:, :length]
+        return in_chunks(losses, self.config.vocab_size, features, targets)
 
     def extend(
         self, batch: Batch, plan: Plan, cache: Cache

@@ -106,7 +106,10 @@ def explicit_settings(config: ModelConfig) -> Fields:
 
 
 # These choose the first weights, or how the work is done, and not what given weights compute.
-INCIDENTAL = ("init_std", "embedding_std", "memory_gate_bias", "dtype", "attention", "remat")
+INCIDENTAL = (
+    *("init_std", "embedding_std", "memory_gate_bias", "modulation_init", "residual_init"),
+    *("dtype", "attention", "remat"),
+)
 
 
 def function_of(config: ModelConfig) -> Fields:

@@ -15,6 +15,7 @@ from loopjax.model.network import Batch, Network
 from loopjax.model.plan import Plan
 from loopjax.settings import Settings
 from loopjax.training.halting import DepthPrior, Gated
+from loopjax.training.shortcut import Shortcut
 
 Scalar = Float[Array, ""]
 Terms = Mapping[str, tuple[Scalar, Scalar]]
@@ -62,4 +63,10 @@ class Progressive(Settings):
         }
 
 
-OBJECTIVES = {"last_loop": LastLoop, "progressive": Progressive, "prior": DepthPrior, "gate": Gated}
+OBJECTIVES = {
+    "last_loop": LastLoop,
+    "progressive": Progressive,
+    "prior": DepthPrior,
+    "gate": Gated,
+    "shortcut": Shortcut,
+}

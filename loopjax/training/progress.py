@@ -45,7 +45,10 @@ class Progress:
         speeds = {"tokens_per_second": rate}
         text = f"loss {means.get('loss', 0):.4f}, {rate:,.0f} tokens/s"
         if self.model and self.peak:
-            flops = 3 * forward_flops(self.model, self.length, means["loops"])
+            passes = [means["loops"]]
+            if "shortcut_loops" in means:  # a prefix of the full pass costs only its head
+                passes.append(0 if self.model.shares_prefix else means["shortcut_loops"])
+            flops = 3 * sum(forward_flops(self.model, self.length, loops) for loops in passes)
             speeds["utilisation"] = rate * flops / self.peak
             text += f", {speeds['utilisation']:.0%} of peak"
         self.bar.set_postfix_str(text, refresh=False)

@@ -9,9 +9,10 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import loopjax
-from loopjax.model.network import cross_entropy
 from loopjax.model.parameters import named_parameters
 from loopjax.pretrained.families import FAMILIES
+from loopjax.training.config import parse_config
+from loopjax.training.shortcut import draw_shortcut
 
 
 def at_depths(model, ids, depths, suffix="", **options):
@@ -49,17 +50,18 @@ def adaptive_memory(model, ids):
 
 
 def loopformer(model, ids, schedule, targets):
-    batch, plans = {"inputs": ids}, (loopjax.Plan.fixed(8), loopjax.Plan.from_schedule(schedule))
+    """Through the configured objective, with a key for which it draws the stored schedule."""
+    objective = parse_config(loopjax.load_config("loopformer:paper")).make_objective()
+    keys = jax.random.split(jax.random.key(0), 2000)
+    drawn = jax.vmap(lambda key: draw_shortcut(key, 8, 8, objective.sampler).step_size)(keys)
+    key = keys[np.flatnonzero((np.asarray(drawn)[:, :3] == schedule).all(1))[0]]
+    batch = {"inputs": ids, "targets": targets, "weights": np.ones(ids.shape, np.float32)}
 
     def loss(model):
-        full, short = (model.features(model.run(batch, plan).state, batch) for plan in plans)
-        terms = {
-            "loss_full": cross_entropy(model.logits(full), targets).mean(),
-            "loss_shortcut": cross_entropy(model.logits(short), targets).mean(),
-            "loss_consistency": ((jax.lax.stop_gradient(full) - short) ** 2).mean(),
-        }
-        total = terms["loss_full"] + 0.1 * (terms["loss_shortcut"] + terms["loss_consistency"])
-        return total, terms | {"loss_total": total}
+        terms = objective(model, batch | {"plan": loopjax.Plan.fixed(8)}, key)
+        means = {name: total / weight for name, (total, weight) in terms.items() if "loss" in name}
+        means["loss_total"] = means.pop("loss")
+        return means["loss_total"], means
 
     gradient, losses = jax.jit(jax.grad(loss, has_aux=True))(model)
     gradient = named_parameters(gradient)

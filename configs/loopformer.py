@@ -1,0 +1,105 @@
+"""LoopFormer (arXiv 2602.11451) as `loopformer:SIZE`; its baselines as `loopformer:SIZE_NAME`."""
+
+import functools
+from collections.abc import Callable
+
+from ml_collections import ConfigDict
+
+from loopjax import default_config
+from loopjax.config import override, pick_variant
+from loopjax.errors import unknown
+
+SHARED = {
+    "objective.kind": "shortcut",
+    "model.modulation": "time_and_step",
+    "model.loops": 8,
+    "model.positions": "learned",
+    "model.norm_eps": 2.0**-23,
+    "model.residual_init": "blocks",
+}
+
+ON_A_CPU = {
+    "model.blocks": 1,
+    "model.width": 64,
+    "model.heads": 2,
+    "model.ffn_width": 160,
+    "model.context": 64,
+    "data.valid_tokens": 2**16,
+    "optimizer.kind": "muon",
+    "optimizer.learning_rate": 8e-3,
+    "optimizer.schedule": "wsd",
+    "optimizer.decay_share": 0.5,
+    "optimizer.final_share": 0.02,
+    "optimizer.warmup_steps": 50,
+    "train.batch_size": 16,
+    "train.log_every": 100,
+    "train.keep_checkpoints": 1,
+}
+
+SIZES: dict[str, dict] = {
+    "smoke": ON_A_CPU
+    | {
+        "model.width": 16,
+        "model.ffn_width": 32,
+        "model.context": 16,
+        "model.loops": 4,
+        "data.valid_tokens": 256,
+        "optimizer.warmup_steps": 2,
+        "train.batch_size": 8,
+        "train.steps": 4,
+    },
+    "demo": ON_A_CPU | {"train.steps": 600},
+    "small": ON_A_CPU | {"train.steps": 1500},
+    "paper": {
+        "model.blocks": 3,
+        "model.width": 2048,
+        "model.heads": 32,
+        "model.ffn_width": 5120,
+        "model.context": 1024,
+        "model.vocab_size": 50304,
+        "model.init_std": 0.02,
+        "data.train": "pile",  # a folder of shards; left empty, it would be Python's own text
+        "data.tokenizer": "openai-community/gpt2",
+        "data.valid_tokens": 2**21,
+        "optimizer.learning_rate": 6e-4,
+        "optimizer.warmup_steps": 2000,
+        "optimizer.weight_decay": 0.2,
+        "train.batch_size": 480,
+        "train.steps": 50_000,
+        "train.validate_every": 1000,
+        "train.checkpoint_every": 1000,
+    },
+}
+
+PLAIN_BLOCKS, LOOP_INDEX = {"model.modulation": "none"}, {"model.modulation": "iteration"}
+# The whole section is replaced, since the shortcut's options would be refused.
+FULL_PASS_ONLY = {"objective": {"kind": "last_loop"}}
+NO_CONSISTENCY = {"objective.consistency_weight": 0.0}
+
+
+def unshared(divisor: int, config: ConfigDict) -> dict:
+    """A plain transformer with the block passes of the looped one at 1/`divisor` of its loops."""
+    blocks = config.model.blocks * max(1, config.model.loops // divisor)
+    return PLAIN_BLOCKS | FULL_PASS_ONLY | {"model.blocks": blocks, "model.loops": 1}
+
+
+BASELINES: dict[str, dict | Callable[[ConfigDict], dict]] = {
+    "base": functools.partial(unshared, 1),
+    "base_half": functools.partial(unshared, 2),
+    "base_quarter": functools.partial(unshared, 4),
+    "base_loop": PLAIN_BLOCKS | FULL_PASS_ONLY,
+    "tmlt": LOOP_INDEX | FULL_PASS_ONLY,
+    "early_exit": PLAIN_BLOCKS | NO_CONSISTENCY,
+    "early_exit_consistency": PLAIN_BLOCKS,
+    "tmlt_early_exit": LOOP_INDEX | NO_CONSISTENCY,
+    "tmlt_early_exit_consistency": LOOP_INDEX,
+}
+
+
+def get_config(variant: str = "demo") -> ConfigDict:
+    size, _, name = variant.partition("_")
+    config = override(default_config(), SHARED | pick_variant(SIZES, size))
+    if name and name not in BASELINES:
+        raise unknown("baseline", name, BASELINES)
+    changes = BASELINES.get(name, {})
+    return override(config, changes(config) if callable(changes) else changes)
