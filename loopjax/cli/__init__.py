@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Sequence
+from fractions import Fraction
 
 from loopjax.errors import UserError
 
@@ -49,6 +50,23 @@ def accept_readout(parser: argparse.ArgumentParser) -> None:
         "hidden_l2, hidden_cosine or fixed",
     )
     parser.add_argument("--threshold", type=float, metavar="T", help="what the readout must reach")
+
+
+def accept_schedule(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--schedule",
+        type=step_sizes,
+        metavar="A,B,...",
+        help="step sizes that sum to 1, such as 0.5,0.5 or 3/8,1/8,1/2",
+    )
+
+
+def step_sizes(text: str) -> list[float]:
+    try:
+        return [float(Fraction(size) if "/" in size else size) for size in text.split(",")]
+    except (ValueError, ArithmeticError):
+        message = f"'{text}' is not a list of numbers or fractions, such as 0.5,1/4,1/4"
+        raise argparse.ArgumentTypeError(message) from None
 
 
 def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 import loopjax
-from loopjax.cli import accept_readout
+from loopjax.cli import accept_readout, accept_schedule
 
 TASK_NAMES = (
     "arc_easy, arc_challenge, hellaswag, piqa, winogrande, openbookqa, copa, lambada, gsm8k, "
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_scoring_arguments(parser)
     add("--loops", type=integers, metavar="1,2,4", help="the depths (default: as trained)")
+    accept_schedule(parser)
     add("--examples", default=[], help="a file whose first rows are a task's examples", **NAMED)
     add("--seed", type=int, default=0, metavar="N", help="for drawing examples (default: 0)")
     accept_readout(parser)
@@ -51,6 +52,7 @@ def run(args: argparse.Namespace) -> None:
         args.model,
         args.task,
         loops=args.loops,
+        schedule=args.schedule,
         format=args.format,
         shots=args.shots,
         examples=args.examples,
@@ -66,6 +68,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _table(rows: list[dict[str, Any]]) -> str:
     def cell(value: object) -> str:
+        if isinstance(value, list):
+            return ",".join(f"{size:.4g}" for size in value)
         return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
 
     lines = [list(rows[0]), *([cell(value) for value in row.values()] for row in rows)]

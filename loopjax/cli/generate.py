@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import loopjax
-from loopjax.cli import accept_readout
+from loopjax.cli import accept_readout, accept_schedule
 
 USUAL_NEW_TOKENS = 128
 
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"default: {USUAL_NEW_TOKENS}, or as many as the model's context has room for",
     )
     add("--loops", type=int, metavar="N", help="the depth (default: as trained)")
-    add("--schedule", type=step_sizes, metavar="A,B,...", help="step sizes that sum to 1")
+    accept_schedule(parser)
     add("--temperature", type=float, metavar="T", help="sample (default: greedy)")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
@@ -29,10 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lookahead", type=int, default=4, metavar="N", help="tokens in a draft (default: 4)")
     accept_readout(parser)
     add("--show-depth", action="store_true", help="colour each token by its exit depth")
-
-
-def step_sizes(text: str) -> list[float]:
-    return [float(size) for size in text.split(",")]
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,10 +1,17 @@
 """Checks of the arguments that generation and scoring have in common."""
 
+import logging
+from collections.abc import Sequence
 from numbers import Integral
+
+import numpy as np
 
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
+from loopjax.model.plan import Plan
 from loopjax.model.transformer import LoopedTransformer
+
+log = logging.getLogger("loopjax")
 
 
 def language_model(model: object) -> LoopedTransformer:
@@ -31,3 +38,16 @@ def require_counts(least: int, **values: object) -> None:
             isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least,
             f"{name} must be a whole number from {least}, not {value!r}.",
         )
+
+
+def scheduled_plan(
+    model: LoopedTransformer, loops: int | Sequence[int] | None, schedule: Sequence[float]
+) -> Plan:
+    plan = Plan.from_schedule(schedule)
+    require(
+        loops is None or np.ravel(loops).tolist() == [plan.max_loops],
+        f"loops={loops} disagrees with the length of the schedule. Give one of them.",
+    )
+    if not model.config.reads_schedule:
+        log.warning("This model does not read step sizes: only the schedule's length counts.")
+    return plan

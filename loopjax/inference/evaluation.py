@@ -40,6 +40,7 @@ def evaluate(
     tasks: NamedPaths,
     *,
     loops: int | Sequence[int] | None = None,
+    schedule: Sequence[float] | None = None,
     format: str = "harness",
     shots: int = 0,
     examples: NamedPaths = (),
@@ -55,11 +56,13 @@ def evaluate(
     `tasks` and `examples` are `{name: path}` or a list of `NAME=PATH`. A number that is not finite
     is None. `model` may be anything that `loopjax.load` reads, which is then loaded on `mesh`.
     With a `readout`, each token exits when it reaches `threshold`, after `loops` at the most.
+    A `schedule` of step sizes that sum to 1 takes the place of `loops`.
     """
     exit = make_exit(readout, threshold)
     read = read_tasks(tasks, format, shots, examples, limit, seed)
-    scorer = Scorer(loaded(model, mesh), loops, max_length, exit)
-    rule = {"readout": exit.readout.name, "threshold": _finite(threshold)} if exit else {}
+    scorer = Scorer(loaded(model, mesh), loops, max_length, exit, schedule)
+    rule: Result = {"readout": exit.readout.name, "threshold": _finite(threshold)} if exit else {}
+    rule |= {} if schedule is None else {"schedule": [float(size) for size in schedule]}
     return [row | rule for task in read for row in _results(scorer, task, format, limit)]
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Bool, UInt32
 
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
-from loopjax.inference.arguments import language_model, require_counts, tokenizer_of
+from loopjax.inference.arguments import language_model, require_counts, scheduled_plan, tokenizer_of
 from loopjax.inference.decoding import Decoder, advance, prefill
 from loopjax.inference.depths import Generated
 from loopjax.inference.placement import bucket, mesh_of, row_shards
@@ -201,11 +201,7 @@ def _seeds(prompts: list[list[int]], seed: int) -> UInt32[np.ndarray, "prompts 2
 def _plan(model: LoopedTransformer, loops: int | None, schedule: Sequence[float] | None) -> Plan:
     if schedule is None:
         return Plan.fixed(model.loops if loops is None else loops)
-    require(
-        loops in (None, len(schedule)),
-        f"loops={loops} disagrees with the length of the schedule. Give one of them.",
-    )
-    return Plan.from_schedule(schedule)
+    return scheduled_plan(model, loops, schedule)
 
 
 def _draft_plan(speculate: int | None, plan: Plan) -> Plan | None:

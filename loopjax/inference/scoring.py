@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tqdm import tqdm
 
 from loopjax.errors import require
-from loopjax.inference.arguments import language_model, require_counts, tokenizer_of
+from loopjax.inference.arguments import language_model, require_counts, scheduled_plan, tokenizer_of
 from loopjax.inference.benchmarks import Request
 from loopjax.inference.packing import Row, pack
 from loopjax.inference.placement import bucket, mesh_of, row_shards
@@ -48,7 +48,10 @@ class Scores(NamedTuple):
 
 
 class Scorer:
-    """Scores at each of `loops`, by default the trained depth, with `max_length` inputs at most."""
+    """Scores at each of `loops`, by default the trained depth, with `max_length` inputs at most.
+
+    A `schedule` sets the one depth and the sizes of its steps.
+    """
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class Scorer:
         loops: int | Sequence[int] | None,
         max_length: int | None = None,
         exit: Exit | None = None,
+        schedule: Sequence[float] | None = None,
     ) -> None:
         self.model, self.exit = language_model(model), exit
         if exit:
@@ -68,6 +72,10 @@ class Scorer:
             self.length <= context,
             f"max_length={max_length} is past the model's context limit of {context}. Lower it.",
         )
+        self.plan = None
+        if schedule is not None:
+            self.plan = scheduled_plan(self.model, loops, schedule)
+            loops = self.plan.max_loops
         depths = np.ravel(self.model.loops if loops is None else loops).tolist()
         require(depths, "loops is empty. Name a depth, or leave it out for the trained one.")
         for depth in depths:
@@ -168,7 +176,7 @@ class Scorer:
         elif self.model.shares_prefix:
             wanted = np.isin(np.arange(1, deepest + 1), self.depths)
             return [_score(self.model, batch, count, Plan.fixed(deepest), wanted)]
-        plans = (Plan.fixed(depth, deepest) for depth in self.depths)
+        plans = (self.plan or Plan.fixed(depth, deepest) for depth in self.depths)
         return [_score(self.model, batch, count, plan, None) for plan in plans]
 
 

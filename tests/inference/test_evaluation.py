@@ -27,8 +27,8 @@ def exported(random_model, tmp_path_factory):
     return str(folder)
 
 
-def nats(full_logits, model, context, targets, loops):
-    logits = full_logits(model, [*context, *targets][:-1], loops=loops)[-len(targets) :]
+def nats(full_logits, model, context, targets, loops, **depth):
+    logits = full_logits(model, [*context, *targets][:-1], loops=loops, **depth)[-len(targets) :]
     return -special.log_softmax(logits, axis=-1)[range(len(targets)), list(targets)].sum()
 
 
@@ -65,6 +65,30 @@ def test_generate_prints_the_prompt_and_what_follows(exported, random_model, cap
     assert capsys.readouterr().out == f"Once{text}\n"
 
 
+def test_both_commands_follow_a_schedule(random_model, full_logits, tmp_path, capsys):
+    model, steps, text = random_model("loopformer"), [2 / 3, 1 / 12, 1 / 4], b"Any budget."
+    loopjax.export(model, folder := str(tmp_path / "model"))
+    (path := tmp_path / "text.txt").write_bytes(text)
+    main(["eval", folder, "--task", f"text={path}", "--schedule", "2/3, 1/12,0.25", "--json"])
+    row = json.loads(capsys.readouterr().out)[0]
+    expected, even = (
+        math.exp(nats(full_logits, model, [256], text, 3, schedule=schedule) / len(text))
+        for schedule in (steps, None)
+    )
+    assert (row["metric"], row["loops"], row["schedule"]) == ("perplexity", 3, steps)
+    assert row["value"] == pytest.approx(expected, rel=1e-4) != even
+
+    main(["generate", folder, "--prompt", "Once", "--schedule", "2/3,1/12,0.25"])
+    [written] = loopjax.generate(model, ["Once"], 28, schedule=steps)
+    assert capsys.readouterr().out == f"Once{written}\n"
+
+
+def test_a_model_that_reads_no_step_sizes_says_so(exported, piqa, capsys):
+    main(["eval", exported, "--task", f"piqa={piqa}", "--schedule", "0.75,0.25"])
+    output = capsys.readouterr()
+    assert "only the schedule's length counts" in output.err and "0.75,0.25" in output.out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -73,6 +97,12 @@ def test_generate_prints_the_prompt_and_what_follows(exported, random_model, cap
         (["eval", "--task", "copa={}"], "piqa.jsonl, line 1"),
         (["eval", "--task", "piqa={}", "--loops", "0"], "loops must be"),
         (["eval", "--task", "piqa={}", "--format", "olms"], "Did you mean 'olmes'"),
+        (["eval", "--task", "piqa={}", "--schedule", "0.5,0.4"], "sums to 0.9"),
+        (["eval", "--task", "piqa={}", "--schedule", "1,0"], "positive step sizes"),
+        (["eval", "--task", "piqa={}", "--schedule", "nan,1"], "positive step sizes"),
+        (["eval", "--task", "piqa={}", "--schedule", "1/0"], "numbers or fractions"),
+        (["eval", "--task", "piqa={}", "--schedule", "1/2,1/2", "--loops", "2,4"], "disagrees"),
+        (["generate", "--prompt", "x", "--schedule", "3/2,-1/2"], "positive step sizes"),
         (["generate", "--prompt", "x" * 33], "context limit of 32"),
     ],
 )
