@@ -8,6 +8,7 @@ from typing import Any
 # Imported on first use: JAX, Flax and Orbax take seconds, and `loopjax --help` needs none of them.
 _EXPORTS = {
     "analysis.answers": ("answers_by_loop", "arrival_loops", "frontier_loops"),
+    "analysis.geometry": ("anisotropy", "cka", "curvature", "entropy"),
     "analysis.trajectory": ("Trajectory", "record"),
     "api": ("train",),
     "config": ("default_config", "load_config"),
