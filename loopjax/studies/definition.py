@@ -64,6 +64,8 @@ class Study:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     measure: Callable[[Network, Run], Iterable[Row]] = logged_scores
     report: Callable[[Results, Page], None] = report_metrics
+    # Given the config and the options before any training, to refuse what would fail after it.
+    check: Callable[[ConfigDict, ConfigDict], None] | None = None
 
     def __post_init__(self) -> None:
         require(

@@ -34,6 +34,8 @@ def study(
     design, folder = Design(find_study(source), overrides or {}), local_path(workdir)
     if report_only:
         require(records.stored_runs(folder), f"{folder} holds no runs of a study to report.")
+    elif design.study.check:
+        design.study.check(design.config, design.options)
     for name in ("results.csv", "report.html"):
         require(
             (folder / "runs").is_dir() or not (folder / name).exists(),

@@ -1,0 +1,147 @@
+"""One model by budget, by schedule, and from inside. docs/loopformer.md defines the metrics."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+import loopjax
+from loopjax.data.text import TextData
+from loopjax.errors import require
+from loopjax.inference.placement import mesh_of
+from loopjax.model.network import Batch
+from loopjax.parallel.sharding import place_batch
+from loopjax.report.results import Row
+from loopjax.settings import Settings, build
+from loopjax.studies.benchmarks import benchmark_rows, check_benchmarks
+from loopjax.training.config import parse_config
+from loopjax.training.objectives import summed_loss
+from loopjax_experiments.elastic.schedules import every_schedule, is_coarse_first, label
+
+MOST_SCHEDULES = 2000
+GEOMETRY = {
+    "curvature": loopjax.curvature,
+    "anisotropy": loopjax.anisotropy,
+    "entropy": loopjax.entropy,
+}
+
+_summed_loss = jax.jit(summed_loss)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    section = "measure"
+
+    budgets: tuple[int, ...]
+    schedule_tokens: int
+    geometry_tokens: int
+
+    @classmethod
+    def of(cls, options: ConfigDict) -> "Options":
+        return build(cls, cls.section, {key: options[key] for key in cls.__annotations__})
+
+    def check(self) -> None:
+        self.at_least(1, "schedule_tokens", "geometry_tokens")
+
+    def schedule_budgets(self, loops: int) -> list[int]:
+        return sorted(set(self.budgets)) or [b for b in headline_budgets(loops) if 1 < b < loops]
+
+
+def headline_budgets(loops: int) -> list[int]:
+    """All of the trained loops, a half and a quarter."""
+    return list(dict.fromkeys(max(1, loops // divisor) for divisor in (1, 2, 4)))
+
+
+def check(config: ConfigDict, options: ConfigDict) -> None:
+    loops = config.model.loops
+    for budget in Options.of(options).schedule_budgets(loops):
+        require(
+            1 < budget < loops,
+            f"measure.budgets must lie between 2 and {loops - 1}, where there is a choice of "
+            f"schedule, but has {budget}.",
+        )
+        count = math.comb(loops - 1, budget - 1)
+        require(
+            count <= MOST_SCHEDULES,
+            f"{budget} steps of {loops} have {count:,} schedules, and the limit is "
+            f"{MOST_SCHEDULES:,}. Name smaller budgets in measure.budgets.",
+        )
+    check_benchmarks(config, options)
+
+
+def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]:
+    passes, options = model.config.block_passes, Options.of(run.options)
+    yield {"metric": "parameters", "value": sum(x.size for x in jax.tree.leaves(model))}
+    by_budget = itertools.chain(
+        _logged(model, run), benchmark_rows(model, run, headline_budgets(model.loops))
+    )
+    yield from ({**row, "block_passes": passes(row["loop"])} for row in by_budget)
+    if model.loops == 1:
+        return
+    batches = _validation(model, run, max(options.schedule_tokens, options.geometry_tokens))
+    yield from _geometry(model, batches, options.geometry_tokens)
+    if model.config.reads_schedule:
+        batches = batches[: math.ceil(options.schedule_tokens / batches[0]["weights"].size)]
+        for budget in options.schedule_budgets(model.loops):
+            yield from _schedules(model, batches, budget)
+
+
+def _logged(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]:
+    last = loopjax.read_metrics(run.folder)[-1]
+    for loop in range(1, model.loops + 1):
+        loss, bits = (last[f"valid/{name}_at_{loop}"] for name in ("loss", "bits_per_byte"))
+        values = {"loss": loss, "perplexity": np.exp(loss), "bits_per_byte": bits}
+        yield from ({"metric": name, "value": v, "loop": loop} for name, v in values.items())
+
+
+def _validation(model: loopjax.LoopedTransformer, run: loopjax.Run, tokens: int) -> list[Batch]:
+    """The first of the run's own validation batches that together hold `tokens`."""
+    config = parse_config(run.config)
+    length = config.train.length or model.config.context
+    size = config.train.batch_size // config.train.micro_batches
+    text = TextData(
+        config.data,
+        length=length,
+        batch_size=size,
+        seed=config.seed,
+        cache=run.folder / "data",
+        tokenizer=model.tokenizer,
+    )
+    return list(itertools.islice(text.validation_batches(size), math.ceil(tokens / size / length)))
+
+
+def _schedules(
+    model: loopjax.LoopedTransformer, batches: list[Batch], budget: int
+) -> Iterator[Row]:
+    mesh, tokens = mesh_of(model), sum(batch["weights"].sum() for batch in batches)
+    placed, losses = [place_batch(batch, mesh) for batch in batches], {}
+    with jax.set_mesh(mesh):
+        for schedule in every_schedule(model.loops, budget):
+            plan = loopjax.Plan.from_schedule([n / model.loops for n in schedule], model.loops)
+            losses[schedule] = sum(float(_summed_loss(model, b, plan)) for b in placed) / tokens
+    for rank, schedule in enumerate(sorted(losses, key=losses.__getitem__), 1):
+        at = {"loop": budget, "schedule": label(schedule), "rank": rank}
+        yield {"metric": "schedule_loss", "value": losses[schedule], **at}
+    gains = [losses[s[::-1]] - losses[s] for s in losses if is_coarse_first(s)]
+    yield {"metric": "coarse_first_gain", "value": np.mean(gains), "loop": budget}
+    yield {"metric": "coarse_first_wins", "value": np.mean(np.greater(gains, 0)), "loop": budget}
+
+
+def _geometry(model: loopjax.LoopedTransformer, batches: list[Batch], tokens: int) -> Iterator[Row]:
+    """On whole sequences of validation text, through a run at the trained depth."""
+    whole = np.concatenate([b["inputs"][b["weights"].all(1)] for b in batches])
+    inputs = whole[: math.ceil(tokens / whole.shape[1])]
+    if not len(inputs):
+        return
+    states = model(inputs, observe=loopjax.Trace()).observed
+    for loop, state in enumerate(states, 1):
+        for name, function in GEOMETRY.items():
+            yield {"metric": name, "value": function(state).mean(), "loop": loop}
+    vectors = states.reshape(len(states), -1, states.shape[-1])
+    for a, b in itertools.product(range(len(states)), repeat=2):
+        at = {"loop": a + 1, "other_loop": b + 1}
+        yield {"metric": "cka", "value": loopjax.cka(vectors[a], vectors[b]), **at}

@@ -1,0 +1,39 @@
+"""Benchmarks that a study scores after training, if the user names their files."""
+
+from collections.abc import Iterator, Sequence
+
+from ml_collections import ConfigDict
+
+from loopjax.inference.evaluation import evaluate, read_tasks
+from loopjax.model.network import Network
+from loopjax.report.results import Row
+from loopjax.settings import build
+from loopjax.studies.definition import Run
+from loopjax.training.config import EvalConfig
+
+# These are `measure.*` keys. Unlike `eval.*`, they can be added once the runs have ended.
+OPTIONS = {"tasks": (), "format": "harness", "shots": 0, "limit": None}
+NOT_RUN = "not run"
+
+
+def _chosen(config: ConfigDict, options: ConfigDict) -> EvalConfig:
+    source = options if options.tasks else config.eval
+    return build(EvalConfig, "measure", {key: source[key] for key in OPTIONS})
+
+
+def check_benchmarks(config: ConfigDict, options: ConfigDict) -> None:
+    """Reads the files, so that a fault in one shows before any training."""
+    chosen = _chosen(config, options)
+    if chosen.tasks:
+        read_tasks(chosen.tasks, chosen.format, chosen.shots, (), chosen.limit, 0)
+
+
+def benchmark_rows(model: Network, run: Run, loops: Sequence[int] | None = None) -> Iterator[Row]:
+    """A row for each task, metric and depth, with the metric named `benchmark/METRIC`."""
+    chosen = _chosen(run.config, run.options)
+    if not chosen.tasks:
+        return
+    prompts: dict = {"format": chosen.format, "shots": chosen.shots, "limit": chosen.limit}
+    for row in evaluate(model, chosen.tasks, loops=loops, **prompts):
+        at = {"task": row["task"], "loop": row["loops"], "items": row["items"]}
+        yield {"metric": f"benchmark/{row['metric']}", "value": row["value"], **at}

@@ -1,0 +1,160 @@
+"""LoopFormer's configs, and its study."""
+
+import json
+import math
+import sys
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from scipy import special
+
+import loopjax
+from loopjax.training.config import parse_config
+from loopjax.training.optimizer import learning_rate
+from loopjax_configs.loopformer import BASELINES
+from loopjax_experiments.elastic import schedules
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+D = 2048
+ENDS = (50304 + 1024) * D + D
+MATRICES = 4 * D * D + 2 * D * 5120
+PLAIN_BLOCK, STEP_EMBEDDING = MATRICES + 2 * D, 256 * D + D * D + 2 * D
+PAPER = {
+    "": (278_169_600, 24, None),
+    "_base": (ENDS + 24 * PLAIN_BLOCK, 24, "last_loop"),
+    "_base_half": (ENDS + 12 * PLAIN_BLOCK, 12, "last_loop"),
+    "_base_quarter": (ENDS + 6 * PLAIN_BLOCK, 6, "last_loop"),
+    "_base_loop": (ENDS + 3 * PLAIN_BLOCK, 24, "last_loop"),
+    "_tmlt": (278_169_600 - STEP_EMBEDDING, 24, "last_loop"),
+    "_early_exit": (ENDS + 3 * PLAIN_BLOCK, 24, 0.0),
+    "_early_exit_consistency": (ENDS + 3 * PLAIN_BLOCK, 24, None),
+    "_tmlt_early_exit": (278_169_600 - STEP_EMBEDDING, 24, 0.0),
+    "_tmlt_early_exit_consistency": (278_169_600 - STEP_EMBEDDING, 24, None),
+}
+
+
+@pytest.mark.parametrize("name", ["", *(f"_{name}" for name in BASELINES)])
+def test_the_paper_configs_have_the_published_size_and_recipe(name):
+    run, (size, passes, loss) = (
+        parse_config(loopjax.load_config(f"loopformer:paper{name}")),
+        PAPER[name],
+    )
+    shapes = jax.eval_shape(lambda: run.make_network(nnx.Rngs(0)))
+    assert sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes)) == size
+    assert run.model.block_passes(run.model.loops) == passes
+    assert (run.train.steps, run.train.batch_size * run.model.context) == (50_000, 491_520)
+    adam = run.optimizer
+    assert (adam.kind, adam.b1, adam.b2, adam.weight_decay, adam.clip) == (
+        "adamw",
+        0.9,
+        0.95,
+        0.2,
+        1,
+    )
+    rates = learning_rate(adam, np.array([999, 2000, 26_000, 50_000]), 50_000)
+    np.testing.assert_allclose(rates, [3e-4, 6e-4, 3.3e-4, 6e-5], rtol=1e-5)
+    if loss == "last_loop":
+        assert run.objective.kind == loss
+    else:
+        expected = (0.1, 0.1 if loss is None else loss, "hidden", "sequential")
+        assert tuple(vars(run.make_objective()).values()) == expected
+
+
+def test_the_paper_config_starts_from_the_authors_scales():
+    narrow = {"model.width": 128, "model.ffn_width": 128, "model.vocab_size": 64}
+    run = parse_config(loopjax.load_config("loopformer:paper", narrow))
+    block = jax.jit(lambda: run.make_network(nnx.Rngs(0)).groups[0].blocks[0])()
+    stds = [float(layer.kernel[...].std()) for layer in (block.modulation, block.ffn.down)]
+    assert stds == pytest.approx([0.02, 0.02 / math.sqrt(2 * 3)], rel=0.03)
+
+
+def test_the_paper_config_reads_pile_shards_and_nothing_in_their_place(small_run, tmp_path):
+    shrunk = {key: value for key, value in small_run.items() if key != "data.train"} | {
+        "model.blocks": 1,
+        "model.ffn_width": 16,
+        "train.batch_size": 2,
+        "train.steps": 1,
+    }
+    with pytest.raises(loopjax.UserError, match="pile does not exist"):
+        loopjax.train("loopformer:paper", tmp_path / "run", shrunk)
+    (pile := tmp_path / "train").mkdir()
+    document = {"text": "One document of the Pile. " * 20, "meta": {"pile_set_name": "Pile-CC"}}
+    for shard in (pile / "00.jsonl.zst", pile / "01.jsonl.zst", tmp_path / "val.jsonl.zst"):
+        shard.write_bytes(zstd.compress(f"{json.dumps(document)}\n".encode()))
+    data = {"data.train": str(pile), "data.valid": str(tmp_path / "val.jsonl.zst")}
+    model = loopjax.train("loopformer:paper", tmp_path / "run", shrunk | data)
+    assert model.tokenizer.vocab_size == 50257
+    [row] = loopjax.read_metrics(tmp_path / "run")
+    assert row["valid/loss"] == pytest.approx(math.log(50304), abs=0.1)
+
+
+def test_schedules_are_counted_and_told_apart():
+    every = list(schedules.every_schedule(8, 4))
+    assert len(set(every)) == 35 and {sum(schedule) for schedule in every} == {8}
+    coarse = {(5, 1, 1, 1), (4, 2, 1, 1), (3, 3, 1, 1), (3, 2, 2, 1)}
+    assert set(filter(schedules.is_coarse_first, every)) == coarse
+    assert [schedules.front_loading(s) for s in ((2, 2, 2, 2), (5, 1, 1, 1))] == [0.5, 0.75]
+
+
+def test_the_study_measures_what_plain_calls_give(small_run, tmp_path):
+    (valid := tmp_path / "valid.txt").write_text(text := "7 times 7 is 49.\n" * 2)
+    overrides = small_run | {"data.valid": str(valid), "data.valid_tokens": 32}
+    overrides |= {"data.tokenizer": "bytes", "conditions": "loopformer,base_half"}
+    results = loopjax.study("elastic:smoke", tmp_path / "out", overrides)
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "Benchmark accuracy: not run" in page
+    figures = {path.stem for path in (tmp_path / "out" / "figures").iterdir()}
+    assert figures == {"perplexity", "schedules", "geometry", "cka"}
+    assert results.where(condition="base_half", metric="loss").distinct("block_passes") == [2]
+
+    model = loopjax.load(tmp_path / "out" / "runs" / "loopformer" / "seed_0")
+    tokens = np.array([256, *text.encode()[:32]])
+    inputs, targets = tokens[:-1].reshape(2, 16), tokens[1:].reshape(2, 16, 1)
+
+    def loss(*steps):
+        logits = model(inputs, schedule=np.divide(steps, 4)).logits
+        return -np.take_along_axis(special.log_softmax(logits, -1), targets, -1).mean()
+
+    own, states = (
+        results.where(condition="loopformer"),
+        model(inputs, observe=loopjax.Trace()).observed,
+    )
+    for at, expected in (
+        ({"metric": "perplexity", "block_passes": 2}, math.exp(loss(2, 2))),
+        ({"metric": "schedule_loss", "schedule": "3+1"}, loss(3, 1)),
+        ({"metric": "coarse_first_gain"}, loss(1, 3) - loss(3, 1)),
+        ({"metric": "entropy", "loop": 3}, float(loopjax.entropy(states[2]).mean())),
+    ):
+        assert own.where(**at).values() == pytest.approx([expected], rel=1e-5, abs=3e-6), at
+    ranked = own.where(metric="schedule_loss")
+    assert ranked.distinct("rank") == [1, 2, 3] and ranked.values() == sorted(ranked.values())
+
+    question = {"goal": "Up?", "sol1": "sky", "sol2": "mud", "label": 0}
+    (piqa := tmp_path / "piqa.jsonl").write_text(json.dumps(question))
+    again = loopjax.study(
+        "elastic:smoke", tmp_path / "out", overrides | {"measure.tasks": f"piqa={piqa}"}
+    )
+    accuracy = again.where(metric="benchmark/acc", condition="loopformer", task="piqa")
+    assert accuracy.distinct("block_passes") == [1, 2, 4]
+    assert "not run" not in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"measure.tasks": "piqa=absent.jsonl"}, "absent.jsonl"),
+        ({"measure.budgets": "2,4"}, "between 2 and 3"),
+        ({"measure.schedule_tokens": "many"}, "must be a whole number"),
+        ({"model.loops": 24}, "the limit is 2,000"),
+    ],
+)
+def test_a_bad_option_is_refused_before_any_training(overrides, message, tmp_path):
+    with pytest.raises(loopjax.UserError, match=message):
+        loopjax.study("elastic:smoke", tmp_path / "out", overrides)
+    assert not (tmp_path / "out").exists()
