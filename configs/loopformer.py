@@ -13,18 +13,18 @@ SHARED = {
     "objective.kind": "shortcut",
     "model.modulation": "time_and_step",
     "model.loops": 8,
-    "model.positions": "learned",
     "model.norm_eps": 2.0**-23,
     "model.residual_init": "blocks",
 }
 
+# Rotary positions and Muon learn much more than the published recipe in so few steps.
 ON_A_CPU = {
     "model.blocks": 1,
     "model.width": 64,
     "model.heads": 2,
     "model.ffn_width": 160,
     "model.context": 64,
-    "data.valid_tokens": 2**16,
+    "data.valid_tokens": 2**15,
     "optimizer.kind": "muon",
     "optimizer.learning_rate": 8e-3,
     "optimizer.schedule": "wsd",
@@ -48,14 +48,22 @@ SIZES: dict[str, dict] = {
         "train.batch_size": 8,
         "train.steps": 4,
     },
-    "demo": ON_A_CPU | {"train.steps": 600},
-    "small": ON_A_CPU | {"train.steps": 1500},
+    "demo": ON_A_CPU | {"train.steps": 350},
+    "small": ON_A_CPU
+    | {
+        "model.width": 96,
+        "model.heads": 3,
+        "model.ffn_width": 240,
+        "data.valid_tokens": 2**17,
+        "train.steps": 1400,
+    },
     "paper": {
         "model.blocks": 3,
         "model.width": 2048,
         "model.heads": 32,
         "model.ffn_width": 5120,
         "model.context": 1024,
+        "model.positions": "learned",
         "model.vocab_size": 50304,
         "model.init_std": 0.02,
         "data.train": "pile",  # a folder of shards; left empty, it would be Python's own text
