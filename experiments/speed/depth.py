@@ -1,5 +1,6 @@
 """What depth costs `lm:tiny`: compile time, memory, and a step with truncated gradient."""
 
+import itertools
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from loopjax.parallel.sharding import place_batch
 from loopjax.training.step import Learner
 from loopjax_experiments.speed.abstract import lower_step, make_learner
+from loopjax_experiments.speed.steps import timed_steps
 
 REPEATS = 3
 
@@ -30,18 +31,8 @@ def compile_cost(loops: int) -> tuple[float, float]:
 
 
 def step_seconds(overrides: Mapping[str, Any]) -> float:
-    learner = learner_of(overrides)
-    assert learner.config.transformer
-    shape = (learner.config.train.batch_size, learner.config.transformer.context)
-    tokens = np.random.default_rng(0).integers(0, 256, shape, np.int32)
-    rows = {"inputs": tokens, "targets": tokens, "weights": np.ones(shape, np.float32)}
-    with jax.set_mesh(learner.mesh):
-        state, batch, times = learner.first_state(), place_batch(rows, learner.mesh), []
-        for _ in range(2 + 2 * REPEATS):
-            began = time.perf_counter()
-            state, _ = jax.block_until_ready(learner.step(state, batch, np.int32(0)))
-            times.append(time.perf_counter() - began)
-    return float(np.median(times[2:]))
+    steps = itertools.islice(timed_steps(learner_of(overrides)), 2 * REPEATS)
+    return float(np.median([seconds for seconds, _ in steps]))
 
 
 def main() -> None:
