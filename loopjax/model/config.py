@@ -7,6 +7,20 @@ from typing import Literal
 from loopjax.errors import require
 from loopjax.settings import Settings
 
+# What a loop applies besides its blocks, at the values that apply nothing.
+PLAIN = {
+    "loops": 1,
+    "groups": 1,
+    "injection": "none",
+    "modulation": "none",
+    "gate": "none",
+    "step_scale": None,
+    "local_slots": 0,
+    "global_slots": 0,
+    "loop_norm": False,
+    "coda_norm": False,
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig(Settings):
@@ -69,6 +83,7 @@ class ModelConfig(Settings):
     # New fields go last: callers may give the others by position.
     modulation_init: Literal["normal", "zero"] = "normal"
     residual_init: Literal["passes", "blocks"] = "passes"
+    memory_gate: Literal["vector", "scalar"] = "vector"
 
     def check(self) -> None:
         self.at_least(1, "context", "width", "heads", "kv_heads", "head_size", "ffn_width")
@@ -107,6 +122,10 @@ class ModelConfig(Settings):
     @property
     def hidden_width(self) -> int:
         return self.ffn_width or 4 * self.width
+
+    @property
+    def memory_gate_width(self) -> int:
+        return self.width if self.memory_gate == "vector" else 1
 
     @property
     def reads_schedule(self) -> bool:

@@ -15,7 +15,7 @@ def forward_flops(config: ModelConfig, length: int, loops: float) -> float:
     ffn = (3 if config.ffn == "swiglu" else 2) * width * config.hidden_width
     block = projections + ffn + inner * length
     banks = [slots for slots in (config.local_slots, config.global_slots) if slots]
-    iteration = sum(2 * width * (slots + width) for slots in banks)
+    iteration = sum(width * (2 * slots + width + config.memory_gate_width) for slots in banks)
     iteration += 2 * width * width * (config.injection == "adapter")
     head = width * math.prod(config.outputs or (config.vocab_size,))
     return 2 * (block * config.block_passes(loops) + iteration * config.groups * loops + head)

@@ -54,10 +54,7 @@ class Group(nnx.Module):
     ) -> tuple[Hidden, StackCache]:
         """One iteration from state `x`. `source` is what entered the loop."""
         context = dataclasses.replace(context, slot=tick.iteration - 1)
-        if self.config.injection == "add":
-            x = x + source
-        elif self.adapter is not None:
-            x = self.adapter(jnp.concatenate([x, source], axis=-1)).astype(jnp.float32)
+        x = self.inject(x, source)
         if self.memory is not None and shared_memory is not None:
             x = self.memory(x, shared_memory)
         if self.time_embedding is not None:
@@ -71,6 +68,11 @@ class Group(nnx.Module):
             scale = jax.nn.softplus(self.step_scales[...][tick.iteration - 1])
             context = dataclasses.replace(context, step_scale=scale)
         return run_blocks(self.blocks, x, context, cache, remat=self.config.remat == "block")
+
+    def inject(self, x: Hidden, source: Hidden) -> Hidden:
+        if self.adapter is not None:
+            return self.adapter(jnp.concatenate([x, source], axis=-1)).astype(jnp.float32)
+        return x + source if self.config.injection == "add" else x
 
     def gate_logit(
         self, x: Hidden, iteration: Int[Array, ""], loops: Int[Array, ""]

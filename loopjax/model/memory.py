@@ -40,11 +40,15 @@ class SharedMemory(nnx.Module):
 class GatedRead(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.project = Linear(config, config.width, config.width, rngs)
-        self.gate = Linear(config, config.width, config.width, rngs, scale=0.0)
-        self.gate.bias = nnx.data(nnx.Param(jnp.full(config.width, config.memory_gate_bias, float)))
+        gates = config.memory_gate_width
+        self.gate = Linear(config, config.width, gates, rngs, scale=0.0)
+        self.gate.bias = nnx.data(nnx.Param(jnp.full(gates, config.memory_gate_bias, float)))
+
+    def opening(self, x: Hidden) -> Float[Array, "batch length gates"]:
+        return jax.nn.sigmoid(self.gate(x))
 
     def __call__(self, x: Hidden, recalled: Hidden) -> Hidden:
-        return jax.nn.sigmoid(self.gate(x)) * self.project(recalled)
+        return self.opening(x) * self.project(recalled)
 
 
 class Memory(nnx.Module):
@@ -62,3 +66,12 @@ class Memory(nnx.Module):
             if read is not None and bank is not None:
                 total = total + read(x, bank(query, shared.key_norm))
         return total
+
+    def openings(self, x: Hidden) -> dict[str, Float[Array, "batch length"]]:
+        """How open the gate onto each bank is, as the mean over its channels."""
+        reads = {"local": self.local_read, "global": self.global_read}
+        return {
+            bank: read.opening(x).mean(-1, dtype=jnp.float32)
+            for bank, read in reads.items()
+            if read is not None
+        }

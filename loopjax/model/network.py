@@ -31,6 +31,8 @@ class Output:
     edited: PyTree = None
     gate_logits: Float[Array, "groups batch length loops"] | None = None
     exit_loops: Int[Array, "groups batch length"] | None = None
+    # For the `local` and `global` banks: how open each gate was, as the mean over iterations.
+    memory_gates: dict[str, Float[Array, "groups batch length"]] | None = None
 
 
 def cross_entropy(

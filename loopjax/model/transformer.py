@@ -43,6 +43,7 @@ class Pass(NamedTuple):
     gate_logits: Float[Array, "groups batch length loops"] | None
     exit_loops: Int[Array, "groups batch length"] | None
     cache: Cache
+    memory_gates: dict[str, Float[Array, "groups batch length"]] | None
 
 
 class GateRecord(NamedTuple):
@@ -93,8 +94,10 @@ class LoopedTransformer(Network):
     def output(
         self, batch: Batch, plan: Plan, edit: Edit | None, observe: Observer | None
     ) -> Output:
-        outcome, gates, depths, _ = self._pass(batch, self._context(batch), plan, edit, observe)
-        return Output(self.read(outcome.state, batch), *outcome, gates, depths)
+        outcome, gates, depths, _, opened = self._pass(
+            batch, self._context(batch), plan, edit, observe
+        )
+        return Output(self.read(outcome.state, batch), *outcome, gates, depths, opened)
 
     def features(self, state: Hidden, batch: Batch) -> Hidden:
         """What the head reads: the state after the coda and the final norm."""
@@ -127,7 +130,7 @@ class LoopedTransformer(Network):
         With `positions` in the batch they follow what the cache holds; without, they start it.
         """
         context = self._context(batch, continues="positions" in batch)
-        outcome, _, depths, cache = self._pass(batch, context, plan, None, None, cache)
+        outcome, _, depths, cache, _ = self._pass(batch, context, plan, None, None, cache)
         features, coda = self.finish(outcome.state, context, cache.coda)
         return features, cache._replace(coda=coda), depths
 
@@ -208,7 +211,7 @@ class LoopedTransformer(Network):
             remat=self.config.remat != "none",
         )
         outcome = Outcome(x)
-        gate_logits, depths, group_caches, probe = [], [], [], cache.probe
+        gate_logits, openings, depths, group_caches, probe = [], [], [], [], cache.probe
         for index, group_cache in enumerate(cache.groups):
             source = outcome.state
             state = self._first_state(batch if index == 0 else {}, source)
@@ -224,16 +227,18 @@ class LoopedTransformer(Network):
                 depths.append(depth)
             else:
                 start = outcome._replace(state=state)
-                outcome, logits, group_cache = self._run_group(
+                outcome, logits, opened, group_cache = self._run_group(
                     index, source, start, context, plan, edit, observe, group_cache
                 )
                 gate_logits += [] if logits is None else [logits]
+                openings += [opened] if opened else []
             group_caches.append(group_cache)
         return Pass(
             outcome,
             jnp.moveaxis(jnp.stack(gate_logits), 1, -1) if gate_logits else None,
             jnp.stack(depths) if depths else None,
             Cache(prelude, tuple(group_caches), cache.coda, probe),
+            jax.tree.map(lambda *each: jnp.stack(each), *openings) if openings else None,
         )
 
     def _run_group(
@@ -246,16 +251,20 @@ class LoopedTransformer(Network):
         edit: Edit | None,
         observe: Observer | None,
         cache: StackCache,
-    ) -> tuple[Outcome, Any, StackCache]:
-        """One loop. The cache and the gate travel beside the state, unseen by the user's hooks."""
+    ) -> tuple[Outcome, Any, dict[str, Float[Array, "batch length"]], StackCache]:
+        """One loop. The cache and the gates travel beside the state, unseen by the user's hooks."""
         group, routed = self.groups[index], self.config.gate == "router"
 
         def step(state: tuple[Hidden, StackCache], tick: Tick) -> tuple[Hidden, StackCache]:
             return self.iterate(index, state[0], source, tick, context, state[1])
 
-        def edit_state(carry: PyTree, at: At, old: tuple, new: tuple) -> tuple[PyTree, tuple]:
-            carry, x = (carry, new[0]) if edit is None else edit(carry, at, old[0], new[0])
-            return carry, (x, new[1])
+        def openings(x: Hidden) -> dict[str, Array]:
+            return {} if group.memory is None else group.memory.openings(group.inject(x, source))
+
+        def edit_state(carry: tuple, at: At, old: tuple, new: tuple) -> tuple[tuple, tuple]:
+            edited, x = (carry[0], new[0]) if edit is None else edit(carry[0], at, old[0], new[0])
+            opened = {n: carry[1][n] + gate / plan.loops for n, gate in openings(old[0]).items()}
+            return (edited, opened), (x, new[1])
 
         def watch(carry: tuple[PyTree, Any], at: At, state: tuple) -> tuple[PyTree, Any]:
             (observed, record), x = carry, state[0]
@@ -273,17 +282,18 @@ class LoopedTransformer(Network):
             rows = source.shape[:2]
             mixture = jnp.zeros_like(source) if routed else None
             record = GateRecord(jnp.zeros((plan.max_loops, *rows)), jnp.ones(rows), mixture)
-        (x, cache), (observed, record), edited = loop(
+        closed = jax.tree.map(jnp.zeros_like, jax.eval_shape(openings, source))
+        (x, cache), (observed, record), (edited, opened) = loop(
             step,
             (start.state, cache),
             plan,
-            Fold(edit_state, start.edited),
+            Fold(edit_state, (start.edited, closed)),
             Fold(watch, (start.observed, record)),
             index=index,
             remat=REMAT[self.config.remat],
         )
         outcome = Outcome(record.mixture if routed else x, observed, edited)
-        return outcome, record and record.logits, cache
+        return outcome, record and record.logits, opened, cache
 
     def finish(self, x: Hidden, context: Context, cache: StackCache) -> tuple[Hidden, StackCache]:
         """The coda and the final norm."""

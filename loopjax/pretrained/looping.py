@@ -4,21 +4,7 @@ import dataclasses
 import re
 
 from loopjax.errors import require
-from loopjax.model.config import ModelConfig
-
-# What a loop applies besides its blocks, at the values that apply nothing.
-PLAIN = {
-    "loops": 1,
-    "groups": 1,
-    "injection": "none",
-    "modulation": "none",
-    "gate": "none",
-    "step_scale": None,
-    "local_slots": 0,
-    "global_slots": 0,
-    "loop_norm": False,
-    "coda_norm": False,
-}
+from loopjax.model.config import PLAIN, ModelConfig
 
 
 def with_loop(config: ModelConfig, first: int, last: int) -> ModelConfig:

@@ -15,6 +15,7 @@ from loopjax.model.network import Batch, Network
 from loopjax.model.plan import Plan
 from loopjax.settings import Settings
 from loopjax.training.halting import DepthPrior, Gated
+from loopjax.training.ponder import Ponder
 from loopjax.training.shortcut import Shortcut
 
 Scalar = Float[Array, ""]
@@ -69,4 +70,5 @@ OBJECTIVES = {
     "prior": DepthPrior,
     "gate": Gated,
     "shortcut": Shortcut,
+    "ponder": Ponder,
 }

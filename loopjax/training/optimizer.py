@@ -40,9 +40,11 @@ class OptimizerConfig(Settings):
     clip: float | None = 1.0
     frozen: tuple[str, ...] = ()
     only: tuple[str, ...] = ()
+    # Adam moves a value by about the rate at each step, which is slow for one that starts at -7.
+    step_scale_boost: float = 1.0
 
     def check(self) -> None:
-        self.at_least(0, "learning_rate", "warmup_steps", "eps", "weight_decay")
+        self.at_least(0, "learning_rate", "warmup_steps", "eps", "weight_decay", "step_scale_boost")
         for name in ("decay_share", "final_share", "b1", "b2", "muon_momentum"):
             require(0 <= getattr(self, name) <= 1, f"optimizer.{name} must lie in [0, 1].")
         require(self.clip is None or self.clip > 0, "optimizer.clip must be positive, or None.")
@@ -119,7 +121,8 @@ def update(
 
     def moved(name: str, value: Array) -> Array:
         decay = config.weight_decay * value if value.ndim >= 2 else 0.0
-        return value - rate * (directions[name] + decay)
+        boost = config.step_scale_boost if name.endswith(".step_scales") else 1.0
+        return value - boost * rate * (directions[name] + decay)
 
     new = {name: moved(name, value) for name, value in trained.items()}
     return new, {"first": first, "second": adam.nu}
