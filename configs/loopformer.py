@@ -1,13 +1,11 @@
 """LoopFormer (arXiv 2602.11451) as `loopformer:SIZE`; its baselines as `loopformer:SIZE_NAME`."""
 
 import functools
-from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
-from loopjax import default_config
-from loopjax.config import override, pick_variant
-from loopjax.errors import unknown
+from loopjax import same_flops
+from loopjax.config import Condition, family_config, override
 
 SHARED = {
     "objective.kind": "shortcut",
@@ -87,11 +85,10 @@ NO_CONSISTENCY = {"objective.consistency_weight": 0.0}
 
 def unshared(divisor: int, config: ConfigDict) -> dict:
     """A plain transformer with the block passes of the looped one at 1/`divisor` of its loops."""
-    blocks = config.model.blocks * max(1, config.model.loops // divisor)
-    return PLAIN_BLOCKS | FULL_PASS_ONLY | {"model.blocks": blocks, "model.loops": 1}
+    return same_flops(override(config, {"model.loops": max(1, config.model.loops // divisor)}))
 
 
-BASELINES: dict[str, dict | Callable[[ConfigDict], dict]] = {
+BASELINES: dict[str, Condition] = {
     "base": functools.partial(unshared, 1),
     "base_half": functools.partial(unshared, 2),
     "base_quarter": functools.partial(unshared, 4),
@@ -105,9 +102,4 @@ BASELINES: dict[str, dict | Callable[[ConfigDict], dict]] = {
 
 
 def get_config(variant: str = "demo") -> ConfigDict:
-    size, _, name = variant.partition("_")
-    config = override(default_config(), SHARED | pick_variant(SIZES, size))
-    if name and name not in BASELINES:
-        raise unknown("baseline", name, BASELINES)
-    changes = BASELINES.get(name, {})
-    return override(config, changes(config) if callable(changes) else changes)
+    return family_config(variant, SHARED, SIZES, BASELINES)

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 import loopjax
 from loopjax.cli import main
 from loopjax.config import pick_variant
+from loopjax.training.baselines import ONE_LOOP
 
 # The training config and the count of seeds.
 SIZES = {
@@ -18,16 +19,6 @@ SIZES = {
     "demo": ("lm:tiny", 1),
     "small": ("lm:tiny", 3),
     "paper": ("lm:base", 1),
-}
-
-ONE_LOOP = {
-    "model.loops": 1,
-    "depth.kind": "fixed",
-    "depth.extra": 0,
-    "depth.min_loops": 1,
-    "depth.jitter": 0,
-    "depth.max_loops": None,
-    "depth.gradient_loops": None,
 }
 
 

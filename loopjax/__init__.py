@@ -34,6 +34,7 @@ _EXPORTS = {
     "studies.definition": ("Run", "Study"),
     "studies.readouts": ("compare_readouts",),
     "studies.runner": ("study",),
+    "training.baselines": ("same_flops", "same_parameters"),
     "training.metrics": ("read_metrics",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

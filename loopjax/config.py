@@ -8,7 +8,7 @@ import importlib.util
 import os
 import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -18,6 +18,8 @@ from ml_collections import ConfigDict
 from loopjax.errors import require, unknown
 
 T = TypeVar("T")
+# Dotted keys to set, or a function from a config to them.
+Condition = Mapping[str, Any] | Callable[[ConfigDict], Mapping[str, Any]]
 
 CONFIG_PACKAGE = "loopjax_configs"
 TEXT_KEYS = ("data.train", "data.valid", "data.tokenizer", "data.field", "data.separator")
@@ -132,3 +134,18 @@ def pick_variant(variants: Mapping[str, T], name: str) -> T:
     if name not in variants:
         raise unknown("size", name, variants)
     return variants[name]
+
+
+def family_config(
+    variant: str,
+    shared: Mapping[str, Any],
+    sizes: Mapping[str, Mapping[str, Any]],
+    relatives: Mapping[str, Condition],
+) -> ConfigDict:
+    """The variant `SIZE`, or `SIZE_NAME` for one of its relatives."""
+    size, _, name = variant.partition("_")
+    config = override(default_config(), {**shared, **pick_variant(sizes, size)})
+    if name and name not in relatives:
+        raise unknown("variant", variant, [f"{size}_{known}" for known in relatives])
+    changes = relatives.get(name, {})
+    return override(config, changes(config) if callable(changes) else changes)

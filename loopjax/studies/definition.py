@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from loopjax.config import find_module, load_config, override
+from loopjax.config import Condition, find_module, load_config, override
 from loopjax.errors import UserError, require, unknown
 from loopjax.model.network import Network
 from loopjax.report.generic import report_metrics
@@ -20,8 +20,6 @@ from loopjax.training.metrics import read_metrics
 
 STUDY_PACKAGE = "loopjax_experiments"
 LONGEST_NAME = 64
-
-Overrides = Mapping[str, Any]
 
 
 class Run(NamedTuple):
@@ -56,7 +54,7 @@ class Study:
     """
 
     config: Any
-    conditions: Mapping[str, Overrides | Callable[[ConfigDict], Overrides]]
+    conditions: Mapping[str, Condition]
     seeds: int = 1
     title: str = "Study"
     # The conditions that run unless others are asked for. Empty: all of them.
@@ -135,9 +133,18 @@ class Design:
             except UserError as error:
                 raise UserError(f"Condition '{name}': {error}") from None
         conditions = list(dict.fromkeys(chosen.conditions or study.conditions))
+        shipped = load_config(study.config)
+
+        def overrules(name: str, key: str) -> bool:
+            """A function may set a key to something that follows from the user's value."""
+            condition, sets = study.conditions[name], key in self.conditions[name]
+            return sets and not (
+                callable(condition) and condition(shipped) != self.conditions[name]
+            )
+
         for key in overrides:
             require(
-                not all(key in self.conditions[name] for name in conditions),
+                not all(overrules(name, key) for name in conditions),
                 f"{key} would have no effect: each condition sets it. Edit the conditions instead.",
             )
         # Seed by seed, so that a study stopped early still has pairs to compare.

@@ -1,0 +1,82 @@
+"""Per-layer loops with memory banks (arXiv 2603.08391), as `memory:SIZE` or `memory:SIZE_NAME`."""
+
+import functools
+from collections.abc import Callable
+
+from ml_collections import ConfigDict
+
+from loopjax import same_flops, same_parameters
+from loopjax.config import Condition, family_config, override
+
+SHARED = {
+    "objective.kind": "ponder",
+    "model.blocks": 1,
+    "model.loops": 3,
+    "model.gate": "router",
+    "model.step_scale": -7.0,
+    "model.memory_gate_bias": 3.0,
+    "model.ffn": "swiglu",
+    "model.qk_norm": True,
+    "model.rotary_base": 500_000.0,
+    "model.norm_eps": 1e-5,
+    "model.tie_head": False,
+    "model.residual_init": "blocks",
+    "optimizer.learning_rate": 3e-3,
+}
+
+SIZES: dict[str, dict] = {
+    "smoke": {
+        "model.groups": 2,
+        "model.width": 16,
+        "model.heads": 2,
+        "model.ffn_width": 32,
+        "model.context": 16,
+        "model.local_slots": 8,
+        "model.global_slots": 4,
+        "data.valid_tokens": 256,
+        "optimizer.warmup_steps": 2,
+        "train.batch_size": 8,
+        "train.steps": 4,
+    },
+    "paper": {
+        "model.groups": 12,
+        "model.width": 768,
+        "model.heads": 12,
+        "model.ffn_width": 2048,
+        "model.context": 4096,
+        "model.vocab_size": 50304,
+        "model.local_slots": 1024,
+        "model.global_slots": 512,
+        "model.init_std": 0.02,
+        "data.train": "fineweb-edu",  # a folder of shards; if empty, it would be Python's own text
+        "data.tokenizer": "openai-community/gpt2",
+        "data.valid_tokens": 2**21,
+        "optimizer.warmup_steps": 386,
+        "train.batch_size": 88,
+        "train.steps": 38_563,
+        "train.validate_every": 1000,
+        "train.checkpoint_every": 1000,
+    },
+}
+
+NO_MEMORY = {"model.local_slots": 0, "model.global_slots": 0}
+
+
+def without_memory(derive: Callable[[ConfigDict], dict], config: ConfigDict) -> dict:
+    return derive(override(config, NO_MEMORY))
+
+
+RELATIVES: dict[str, Condition] = {
+    "base": functools.partial(without_memory, same_parameters),
+    "deep": functools.partial(without_memory, same_flops),
+    **{f"loop{loops}": NO_MEMORY | {"model.loops": loops} for loops in (3, 5, 7)},
+    "closed": {"model.memory_gate_bias": -3.0},
+    "balanced": {"model.memory_gate_bias": 0.0},
+    "scalar": {"model.memory_gate": "scalar"},
+    "wide": same_parameters,
+    "deep_wide": same_flops,
+}
+
+
+def get_config(variant: str = "paper") -> ConfigDict:
+    return family_config(variant, SHARED, SIZES, RELATIVES)
