@@ -4,8 +4,8 @@ import functools
 
 from ml_collections import ConfigDict
 
-from loopjax import same_flops
-from loopjax.config import Condition, family_config, override
+from loopjax.config import Condition, family_config
+from loopjax.training.baselines import ONE_LOOP
 
 SHARED = {
     "objective.kind": "shortcut",
@@ -85,7 +85,8 @@ NO_CONSISTENCY = {"objective.consistency_weight": 0.0}
 
 def unshared(divisor: int, config: ConfigDict) -> dict:
     """A plain transformer with the block passes of the looped one at 1/`divisor` of its loops."""
-    return same_flops(override(config, {"model.loops": max(1, config.model.loops // divisor)}))
+    blocks = config.model.blocks * max(1, config.model.loops // divisor)
+    return PLAIN_BLOCKS | FULL_PASS_ONLY | ONE_LOOP | {"model.blocks": blocks}
 
 
 BASELINES: dict[str, Condition] = {

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 import loopjax
 from loopjax.data.text import TextData
 from loopjax.errors import require
+from loopjax.inference.benchmarks.metrics import exponential
 from loopjax.inference.placement import mesh_of
 from loopjax.model.network import Batch
 from loopjax.parallel.sharding import place_batch
@@ -48,7 +49,12 @@ class Options(Settings):
         self.at_least(1, "schedule_tokens", "geometry_tokens")
 
     def schedule_budgets(self, loops: int) -> list[int]:
-        return sorted(set(self.budgets)) or [b for b in headline_budgets(loops) if 1 < b < loops]
+        usual = (b for b in headline_budgets(loops) if 1 < _choices(loops, b) <= MOST_SCHEDULES)
+        return sorted(set(self.budgets)) or list(usual)
+
+
+def _choices(loops: int, budget: int) -> int:
+    return math.comb(loops - 1, budget - 1)
 
 
 def headline_budgets(loops: int) -> list[int]:
@@ -57,6 +63,7 @@ def headline_budgets(loops: int) -> list[int]:
 
 
 def check(config: ConfigDict, options: ConfigDict) -> None:
+    require(config.task.kind == "text", "The elastic study measures text: leave task.kind unset.")
     loops = config.model.loops
     for budget in Options.of(options).schedule_budgets(loops):
         require(
@@ -64,7 +71,7 @@ def check(config: ConfigDict, options: ConfigDict) -> None:
             f"measure.budgets must lie between 2 and {loops - 1}, where there is a choice of "
             f"schedule, but has {budget}.",
         )
-        count = math.comb(loops - 1, budget - 1)
+        count = _choices(loops, budget)
         require(
             count <= MOST_SCHEDULES,
             f"{budget} steps of {loops} have {count:,} schedules, and the limit is "
@@ -75,9 +82,11 @@ def check(config: ConfigDict, options: ConfigDict) -> None:
 
 def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]:
     passes, options = model.config.block_passes, Options.of(run.options)
+    last = loopjax.read_metrics(run.folder)[-1]
+    yield {"metric": "learned", "value": last["valid/loss"] < math.log(model.config.vocab_size)}
     yield {"metric": "parameters", "value": sum(x.size for x in jax.tree.leaves(model))}
     by_budget = itertools.chain(
-        _logged(model, run), benchmark_rows(model, run, headline_budgets(model.loops))
+        _logged(last, model.loops), benchmark_rows(model, run, headline_budgets(model.loops))
     )
     yield from ({**row, "block_passes": passes(row["loop"])} for row in by_budget)
     if model.loops == 1:
@@ -90,11 +99,10 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
             yield from _schedules(model, batches, budget)
 
 
-def _logged(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]:
-    last = loopjax.read_metrics(run.folder)[-1]
-    for loop in range(1, model.loops + 1):
+def _logged(last: Row, loops: int) -> Iterator[Row]:
+    for loop in range(1, loops + 1):
         loss, bits = (last[f"valid/{name}_at_{loop}"] for name in ("loss", "bits_per_byte"))
-        values = {"loss": loss, "perplexity": np.exp(loss), "bits_per_byte": bits}
+        values = {"loss": loss, "perplexity": exponential(loss, None)[0], "bits_per_byte": bits}
         yield from ({"metric": name, "value": v, "loop": loop} for name, v in values.items())
 
 

@@ -9,6 +9,7 @@ from loopjax.report import figures
 from loopjax.report.page import Page
 from loopjax.report.results import Results
 from loopjax.studies.benchmarks import NOT_RUN
+from loopjax.training.shortcut import Shortcut
 from loopjax_experiments.elastic.measure import GEOMETRY, headline_budgets
 from loopjax_experiments.elastic.schedules import from_label, front_loading, sequential_chance
 
@@ -23,7 +24,6 @@ PUBLISHED = {
 }
 UNSHARED = ("base", "base_half", "base_quarter")
 FULL_DEPTH_ONLY = ("base_loop", "tmlt")
-SAMPLERS = {"loopformer": "sequential", "loopformer_uniform": "uniform"}
 
 
 def report(results: Results, page: Page) -> None:
@@ -49,8 +49,11 @@ def report(results: Results, page: Page) -> None:
 
 
 def _with_one_base(results: Results) -> Results:
-    """The unshared models make one curve. A run of theirs that diverged has no rows on it."""
-    rows = [{**r, "condition": "base"} if r["condition"] in UNSHARED else r for r in results.rows]
+    """The unshared models that learned make one curve. Any others are named at the page's top."""
+    bases = [
+        {**r, "condition": "base"} for r in results.learned().rows if r["condition"] in UNSHARED
+    ]
+    rows = [r for r in results.rows if r["condition"] not in UNSHARED] + bases
     runs = [r._replace(condition="base") if r.condition in UNSHARED else r for r in results.runs]
     return dataclasses.replace(results, rows=rows, runs=runs)
 
@@ -113,19 +116,20 @@ def _perplexity(results: Results, page: Page) -> None:
 
 
 def _benchmarks(results: Results, page: Page) -> None:
-    accuracy = results.where(metric="benchmark/acc")
-    if not accuracy.rows:
+    if not results.distinct("task"):
         page.finding(f"Benchmark accuracy: {NOT_RUN}.")
         page.text(
             f"Accuracy: {NOT_RUN}. Add --config.measure.tasks=NAME=PATH,... to this command to "
             "score the trained models."
         )
-    for task in accuracy.distinct("task"):
-        own = accuracy.where(task=task)
-        title = f"{task}, {own.distinct('items')[0]:,} items"
+    for task in results.distinct("task"):
+        has_accuracy = results.where(task=task, metric="benchmark/acc").rows
+        metric, style = ("acc", ".1%") if has_accuracy else ("bits_per_byte", ".3f")
+        own = results.where(task=task, metric=f"benchmark/{metric}")
+        title = f"{task}: {metric}, {own.distinct('items')[0]:,} items"
         page.table(
             [title, *(f"{n} passes" for n in _passes(results))],
-            ([name, *_by_budget(own, name, ".1%")] for name in own.distinct("condition")),
+            ([name, *_by_budget(own, name, style)] for name in own.distinct("condition")),
         )
 
 
@@ -137,13 +141,14 @@ def _coarse_first(results: Results, page: Page) -> None:
         "reverse, so a gain that survives it does not come from the sampler."
     )
     gains, wins = (results.where(metric=f"coarse_first_{name}") for name in ("gain", "wins"))
-    rows = []
+    usual = results.config.objective.get("sampler", Shortcut.sampler)
+    samplers, rows = {"loopformer": usual, "loopformer_uniform": "uniform"}, []
     for budget, name in itertools.product(gains.distinct("loop"), gains.distinct("condition")):
         gain, won = (part.where(condition=name, loop=budget) for part in (gains, wins))
         rows.append([name, budget, gain.summary("+.4f"), won.summary(".0%")])
-        if name in SAMPLERS:
+        if name in samplers:
             page.finding(
-                f"At {budget} loops under the {SAMPLERS[name]} sampler, coarse-first gains "
+                f"At {budget} loops under the {samplers[name]} sampler, coarse-first gains "
                 f"{gain.summary('+.4f')} nats on fine-first."
             )
     page.table(["condition", "loops", "coarse-first gain", "pairs that it wins"], rows)

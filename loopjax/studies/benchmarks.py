@@ -11,14 +11,14 @@ from loopjax.settings import build
 from loopjax.studies.definition import Run
 from loopjax.training.config import EvalConfig
 
-# These are `measure.*` keys. Unlike `eval.*`, they can be added once the runs have ended.
-OPTIONS = {"tasks": (), "format": "harness", "shots": 0, "limit": None}
+# These `measure.*` keys default to those under `eval.`, but can be set after the runs have ended.
+OPTIONS = dict.fromkeys(("tasks", "format", "shots", "limit"))
 NOT_RUN = "not run"
 
 
 def _chosen(config: ConfigDict, options: ConfigDict) -> EvalConfig:
-    source = options if options.tasks else config.eval
-    return build(EvalConfig, "measure", {key: source[key] for key in OPTIONS})
+    values = {key: config.eval[key] if options[key] is None else options[key] for key in OPTIONS}
+    return build(EvalConfig, "measure", values)
 
 
 def check_benchmarks(config: ConfigDict, options: ConfigDict) -> None:

@@ -20,6 +20,7 @@ from loopjax.training.metrics import read_metrics
 
 STUDY_PACKAGE = "loopjax_experiments"
 LONGEST_NAME = 64
+STUDY_KEYS = ("seeds", "conditions", "measure")
 
 
 class Run(NamedTuple):
@@ -115,36 +116,30 @@ class Design:
         whole = override(whole, overrides)
         chosen = build(Selection, "config", {key: whole[key] for key in Selection.__annotations__})
         self.options = whole.measure
-        for key in ("seeds", "conditions", "measure"):
+        for key in STUDY_KEYS:
             del whole[key]
         self.config = whole
-        self.conditions = {n: c(whole) if callable(c) else c for n, c in study.conditions.items()}
 
         for name in chosen.conditions:
             if name not in study.conditions:
                 raise unknown("condition", name, study.conditions)
-        for name, condition in self.conditions.items():
+        conditions = list(dict.fromkeys(chosen.conditions or study.conditions))
+        self.conditions: dict[str, Mapping[str, Any]] = {}
+        for name, given in study.conditions.items():
             try:
+                condition = self.conditions[name] = given(whole) if callable(given) else given
                 require(
                     isinstance(condition, Mapping) and "seed" not in condition,
                     "it must be a dict of dotted keys, without `seed`: conditions share seeds.",
                 )
-                parse_config(self.run_config(name, chosen.seed + chosen.seeds - 1))
+                run = parse_config(self.run_config(name, chosen.seed + chosen.seeds - 1))
+                if name in conditions:
+                    run.make_objective()
             except UserError as error:
                 raise UserError(f"Condition '{name}': {error}") from None
-        conditions = list(dict.fromkeys(chosen.conditions or study.conditions))
-        shipped = load_config(study.config)
-
-        def overrules(name: str, key: str) -> bool:
-            """A function may set a key to something that follows from the user's value."""
-            condition, sets = study.conditions[name], key in self.conditions[name]
-            return sets and not (
-                callable(condition) and condition(shipped) != self.conditions[name]
-            )
-
         for key in overrides:
             require(
-                not all(overrules(name, key) for name in conditions),
+                not all(self._overrules(name, key, overrides) for name in conditions),
                 f"{key} would have no effect: each condition sets it. Edit the conditions instead.",
             )
         # Seed by seed, so that a study stopped early still has pairs to compare.
@@ -153,3 +148,16 @@ class Design:
 
     def run_config(self, condition: str, seed: int) -> ConfigDict:
         return override(self.config, {**self.conditions[condition], "seed": seed})
+
+    def _overrules(self, name: str, key: str, overrides: Mapping[str, Any]) -> bool:
+        """Whether a condition sets `key`, and to nothing that follows from the user's value."""
+        given, sets = self.study.conditions[name], key in self.conditions[name]
+        if not (sets and callable(given)):
+            return sets
+        others = {k: v for k, v in overrides.items() if k.partition(".")[0] not in STUDY_KEYS}
+        del others[key]
+        without = load_config(self.study.config, others)
+        try:
+            return without != self.config and given(without) == self.conditions[name]
+        except UserError:  # the other overrides make no sense without this one
+            return False

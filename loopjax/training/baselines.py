@@ -18,7 +18,7 @@ from loopjax.training.depth import DepthConfig
 
 ONE_LOOP: dict[str, Any] = {
     "model.loops": 1,
-    **{f"depth.{key}": value for key, value in vars(DepthConfig()).items()},
+    **{f"depth.{key}": value for key, value in vars(DepthConfig()).items() if key != "sigma"},
 }
 
 TOLERANCE = 0.02
@@ -42,6 +42,7 @@ def same_flops(config: Any) -> dict[str, Any]:
     """
     run, model = _parsed(config)
     require(model.block is None, "The FLOPs of a block of your own (model.block) are not known.")
+    model = dataclasses.replace(model, loops=model.loops + run.depth.extra)
 
     def flops(config: ModelConfig) -> float:
         return forward_flops(config, run.train.length or config.context, config.loops)
@@ -56,6 +57,10 @@ def _parsed(config: Any) -> tuple[RunConfig, ModelConfig]:
             "A baseline is derived from a transformer's model.* keys, "
             "so it cannot follow model.kind or init.source."
         )
+    require(
+        run.task.kind != "mealy",
+        "The Mealy task sets the depth by each trace's length, which a plain model cannot follow.",
+    )
     # The vocabulary costs both models the same, so one that is not yet known can be left out.
     return run, dataclasses.replace(run.transformer, vocab_size=run.transformer.vocab_size or 1)
 

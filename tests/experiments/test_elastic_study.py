@@ -106,9 +106,10 @@ def test_the_study_measures_what_plain_calls_give(small_run, tmp_path):
     (valid := tmp_path / "valid.txt").write_text(text := "7 times 7 is 49.\n" * 2)
     overrides = small_run | {"data.valid": str(valid), "data.valid_tokens": 32}
     overrides |= {"data.tokenizer": "bytes", "conditions": "loopformer,base_half"}
+    overrides |= {"objective.sampler": "uniform"}
     results = loopjax.study("elastic:smoke", tmp_path / "out", overrides)
     page = (tmp_path / "out" / "report.html").read_text()
-    assert "Benchmark accuracy: not run" in page
+    assert "Benchmark accuracy: not run" in page and "under the uniform sampler" in page
     figures = {path.stem for path in (tmp_path / "out" / "figures").iterdir()}
     assert figures == {"perplexity", "schedules", "geometry", "cka"}
     assert results.where(condition="base_half", metric="loss").distinct("block_passes") == [2]
@@ -138,11 +139,21 @@ def test_the_study_measures_what_plain_calls_give(small_run, tmp_path):
     question = {"goal": "Up?", "sol1": "sky", "sol2": "mud", "label": 0}
     (piqa := tmp_path / "piqa.jsonl").write_text(json.dumps(question))
     again = loopjax.study(
-        "elastic:smoke", tmp_path / "out", overrides | {"measure.tasks": f"piqa={piqa}"}
+        "elastic:smoke",
+        tmp_path / "out",
+        overrides | {"measure.tasks": f"piqa={piqa},text={valid}"},
     )
     accuracy = again.where(metric="benchmark/acc", condition="loopformer", task="piqa")
     assert accuracy.distinct("block_passes") == [1, 2, 4]
-    assert "not run" not in (tmp_path / "out" / "report.html").read_text()
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "not run" not in page and "piqa: acc" in page and "text: bits_per_byte" in page
+
+
+def test_a_run_that_blew_up_is_named_and_wins_nothing(small_run, tmp_path):
+    overrides = small_run | {"optimizer.learning_rate": 30.0, "conditions": "base_quarter"}
+    results = loopjax.study("elastic:smoke", tmp_path, overrides)
+    assert results.where(metric="perplexity").mean() is None
+    assert "base_quarter, seed 0: did not learn" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -151,7 +162,10 @@ def test_the_study_measures_what_plain_calls_give(small_run, tmp_path):
         ({"measure.tasks": "piqa=absent.jsonl"}, "absent.jsonl"),
         ({"measure.budgets": "2,4"}, "between 2 and 3"),
         ({"measure.schedule_tokens": "many"}, "must be a whole number"),
-        ({"model.loops": 24}, "the limit is 2,000"),
+        ({"model.loops": 24, "measure.budgets": 12}, "the limit is 2,000"),
+        ({"eval.tasks": "piqa=absent.jsonl", "measure.limit": 0}, "limit must be at least 1"),
+        ({"task.kind": "parity"}, "measures text"),
+        ({"objective.kind": "last_loop", "conditions": "loopformer_uniform"}, "objective.sampler"),
     ],
 )
 def test_a_bad_option_is_refused_before_any_training(overrides, message, tmp_path):

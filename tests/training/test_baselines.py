@@ -8,7 +8,7 @@ from flax import nnx
 from jax.interpreters.partial_eval import dce_jaxpr
 
 import loopjax
-from loopjax.studies.definition import Design
+from loopjax.studies.definition import Design, find_study
 from loopjax.training.config import parse_config
 
 CONFIGS = ["memory:smoke", "memory:smoke_scalar", "memory:paper", "loopformer:paper", "lm:base"]
@@ -60,14 +60,26 @@ def test_flops_match_as_counted_in_the_traced_programs(name):
 def test_a_derived_condition_follows_the_users_overrides():
     study = loopjax.Study("memory:smoke", {"deep": loopjax.same_flops})
     assert Design(study, {"model.loops": 5}).run_config("deep", 0).model.blocks == 10
-    with pytest.raises(loopjax.UserError, match="no effect"):
-        Design(study, {"model.step_scale": -1.0})
+    assert Design(study, {"model.loops": 3}).run_config("deep", 0).model.blocks == 6
+    with pytest.raises(loopjax.UserError, match="step_scale would have no effect"):
+        Design(study, {"model.loops": 5, "model.step_scale": -1.0})
+
+
+def test_extra_depth_is_matched_too():
+    config = loopjax.load_config("lm:tiny", {"depth.extra": 4})
+    assert loopjax.same_flops(config)["model.blocks"] == 8
+
+
+def test_pretraining_baselines_keep_the_settings_that_older_folders_recorded():
+    design = Design(find_study("pretrain:smoke"), {"depth.kind": "poisson", "depth.sigma": 0.3})
+    assert design.run_config("one_loop", 0).depth.sigma == 0.3
 
 
 @pytest.mark.parametrize(
     ("name", "overrides", "message"),
     [
         ("maze:smoke", {}, "model.kind"),
+        ("mealy:smoke", {}, "sets the depth"),
         ("finetune", {}, "init.source"),
         ("lm:smoke", {"model.block": loopjax.Block}, "model.block"),
     ],
