@@ -167,6 +167,7 @@ def _ranked(losses: Results, page: Page) -> None:
             xs = [front_loading(from_label(text)) for text in labels]
             for name, row, colour in zip(names, means, itertools.cycle(figures.COLOURS[::2])):
                 axes.plot(xs, row - row.min(), ".", color=colour, label=name)
+            axes.margins(y=0.1)
             figures.mark(axes, 0.5, "equal steps")
             axes.set(
                 title=f"{budget} loops",
@@ -205,6 +206,7 @@ def _geometry(results: Results, page: Page) -> None:
         figure, all_axes = figures.panels(len(names), columns=4, height=2.4)
         for axes, name in zip(all_axes, names, strict=True):
             image = figures.heat_map(axes, alignment.where(condition=name), "loop", "other_loop")
+            image.set_clim(np.nanmin([*alignment.values(), 0.9]), 1)
             axes.set(title=name, ylabel="loop")
         figure.colorbar(image, ax=all_axes, label="CKA", aspect=30)
         page.figure("cka", figure, "Near 1 throughout means that the loops change little.")

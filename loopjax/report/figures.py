@@ -52,6 +52,7 @@ def curves(axes: Axes, results: Results, x: str, percent: bool) -> dict[str, Lin
         if xs := sorted(good.distinct(x)):
             ys = [good.where(**{x: value}).values() for value in xs]
             style: Any = {"color": colour, "marker": MARKERS[turn % len(MARKERS)], "markersize": 3}
+            style["linestyle"] = "--" if turn % 2 else "-"
             (entries[condition],) = axes.plot(xs, [np.mean(y) for y in ys], **style)
             low, high = [min(y) for y in ys], [max(y) for y in ys]
             axes.fill_between(xs, low, high, color=colour, alpha=0.15, linewidth=0)
