@@ -16,6 +16,7 @@ from loopjax.model.transformer import LoopedTransformer
 from loopjax.training.config import RunConfig, parse_config
 from loopjax.training.depth import DepthConfig
 
+# A fixed depth ignores `sigma`, and stored studies record it as the user set it.
 ONE_LOOP: dict[str, Any] = {
     "model.loops": 1,
     **{f"depth.{key}": value for key, value in vars(DepthConfig()).items() if key != "sigma"},
