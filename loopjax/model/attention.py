@@ -7,9 +7,10 @@ from jaxtyping import Array, Float, Int
 from loopjax.model.cache import LayerCache
 from loopjax.model.config import ModelConfig
 from loopjax.model.context import Context
-from loopjax.model.kernels import causal_attention, masked_attention
+from loopjax.model.kernels import cached_attention, causal_attention
 from loopjax.model.layers import Linear, Norm, residual_scale
 from loopjax.model.observers import choose
+from loopjax.model.remat import kept
 from loopjax.model.stops import HeldKeys
 
 
@@ -68,7 +69,7 @@ class Attention(nnx.Module):
         if cache is not None and context.continues:
             visible = jnp.arange(cache.keys.shape[3]) <= columns[..., None]
             visible = visible if context.mask is None else visible & context.mask
-            mixed = masked_attention(q, cache.keys[slot], cache.values[slot], visible)
+            mixed = cached_attention(q, cache, slot, visible)
         else:
             mixed = causal_attention(q, k, v, context.segments, context.mask, config.attention)
-        return self.out(mixed.reshape(batch, length, -1)), cache
+        return kept(self.out(mixed.reshape(batch, length, -1))), cache

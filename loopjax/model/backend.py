@@ -56,3 +56,12 @@ def shard_rows(x: Shaped[Array, "batch ..."]) -> Shaped[Array, "batch ..."]:
     if row_shards(len(x)) == 1:
         return x
     return jax.lax.with_sharding_constraint(x, PartitionSpec(free_axes(*BATCH_AXES)))
+
+
+def as_matrix(x: Shaped[Array, "*rows width"]) -> Shaped[Array, "..."]:
+    """On a CPU, `x` with its rows along one axis. Elsewhere, `x`.
+
+    Given more axes, XLA's CPU backend transposes activations for each weight's gradient, and takes
+    sums up to ten times more slowly.
+    """
+    return x.reshape(-1, x.shape[-1]) if platform() == "cpu" else x

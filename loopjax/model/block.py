@@ -10,15 +10,14 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from loopjax.model.attention import Attention
-from loopjax.model.backend import shard_rows
+from loopjax.model.backend import as_matrix, shard_rows
 from loopjax.model.cache import LayerCache, StackCache
 from loopjax.model.config import ModelConfig
 from loopjax.model.context import Context
 from loopjax.model.layers import FeedForward, Linear, Norm, stream_norm
+from loopjax.model.remat import BLOCK_INPUT
 
 Hidden = Float[Array, "batch length width"]
-
-BLOCK_INPUT = "block_input"
 
 
 class Block(nnx.Module):
@@ -50,12 +49,12 @@ class Block(nnx.Module):
             gates, (attention_gain, ffn_gain) = signals.reshape(2, 2, -1)
             attention_gate, ffn_gate = gates * ffn_gate
 
-        update, cache = self.attention(
-            self.attention_norm(x) * (1 + attention_gain), context, cache
-        )
-        x = self._add(x, update, attention_gate, self.attention_post_norm)
+        shape, x = x.shape, as_matrix(x)
+        normed = self.attention_norm(x) * (1 + attention_gain)
+        update, cache = self.attention(normed.reshape(shape), context, cache)
+        x = self._add(x, as_matrix(update), attention_gate, self.attention_post_norm)
         update = self.ffn(self.ffn_norm(x) * (1 + ffn_gain))
-        return self._add(x, update, ffn_gate, self.ffn_post_norm), cache
+        return self._add(x, update, ffn_gate, self.ffn_post_norm).reshape(shape), cache
 
     def _add(self, x: Hidden, update: Hidden, gate: Array | float, norm: Norm | None) -> Hidden:
         if norm is None:

@@ -30,7 +30,9 @@ class LayerCache(NamedTuple):
             slot = jnp.where(every >= slot, every, slots)
             positions = jnp.where(running, positions, capacity)
         # Writes past the capacity are dropped; dynamic_update_slice would overwrite the last one.
-        where = (slot, jnp.arange(len(keys))[:, None], slice(None), positions)
+        # A single row gets a second, also dropped: for a lone write XLA copies the whole cache.
+        rows = jnp.arange(max(2, len(keys)) if positions.size == 1 else len(keys))
+        where = (slot, rows[:, None], slice(None), positions)
         return LayerCache(
             self.keys.at[where].set(keys.astype(self.keys.dtype), mode="drop"),
             self.values.at[where].set(values.astype(self.values.dtype), mode="drop"),

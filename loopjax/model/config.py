@@ -79,7 +79,7 @@ class ModelConfig(Settings):
     embedding_std: float = 0.02
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     attention: Literal["auto", "xla", "splash", "cudnn"] = "auto"
-    remat: Literal["loop", "block", "none"] = "loop"
+    remat: Literal["loop", "block", "products", "none"] = "loop"
     # New fields go last: callers may give the others by position.
     modulation_init: Literal["normal", "zero"] = "normal"
     residual_init: Literal["passes", "blocks"] = "passes"

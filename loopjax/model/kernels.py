@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from loopjax.errors import require
 from loopjax.model import backend
+from loopjax.model.cache import LayerCache
+from loopjax.model.remat import kept
 
 Queries = Float[Array, "batch length heads head"]
 Keys = Float[Array, "batch length kv_heads head"]
@@ -18,6 +21,27 @@ Segments = Int[Array, "batch length"] | None
 SPLASH_TILE = 128
 QUERY_BLOCK = 64
 MAX_QUERY_BLOCKS = 8
+KEY_BLOCK = 64
+HIDDEN = -1e30
+
+
+class Mix(NamedTuple):
+    """Float32 sums of weighted values and of weights, with each query's `top` score weighing 1.
+
+    Dividing last spares a sweep over the scores, and lets blocks of keys be joined.
+    """
+
+    values: Float[Array, "*queries head"]
+    weight: Float[Array, "*queries 1"]
+    top: Float[Array, "*queries 1"]
+
+    def joined(self, other: "Mix") -> "Mix":
+        top = jnp.maximum(self.top, other.top)
+        a, b = jnp.exp(self.top - top), jnp.exp(other.top - top)
+        return Mix(a * self.values + b * other.values, a * self.weight + b * other.weight, top)
+
+    def mean(self, like: Array) -> Array:
+        return (self.values / self.weight).astype(like.dtype).reshape(like.shape)
 
 
 def causal_attention(
@@ -32,23 +56,58 @@ def causal_attention(
         kernel = _fastest_kernel(q)
     if kernel == "xla" or mask is not None:
         return _blocked(q, k, v, segments, mask)
-    return _on_each_shard(_splash if kernel == "splash" else _cudnn, q, k, v, segments)
+    fused = _splash if kernel == "splash" else _cudnn
+    return kept(_on_each_shard(fused, kept(q), kept(k), kept(v), segments))
 
 
-def masked_attention(
+def cached_attention(
     q: Queries,
+    cache: LayerCache,
+    slot: Int[Array, ""] | int,
+    visible: Bool[Array, "#batch length capacity"],
+) -> Queries:
+    """On a CPU it reads a block of keys at a time, and only as far as any query sees.
+
+    There, taking a slot from the cache is a copy. An accelerator reads it in place.
+    """
+    q, (_, *rows, capacity, head) = q.swapaxes(1, 2), cache.keys.shape
+    if backend.platform() != "cpu" or capacity <= KEY_BLOCK:
+        return _attend(q, cache.keys[slot], cache.values[slot], visible).mean(q).swapaxes(1, 2)
+
+    def add_block(index: Int[Array, ""], before: Mix) -> Mix:
+        start = jnp.minimum(index * KEY_BLOCK, capacity - KEY_BLOCK)
+        k, v = (
+            jax.lax.dynamic_slice(x, (slot, 0, 0, start, 0), (1, *rows, KEY_BLOCK, head))[0]
+            for x in cache
+        )
+        unread = start + jnp.arange(KEY_BLOCK) >= index * KEY_BLOCK
+        seen = jax.lax.dynamic_slice_in_dim(visible, start, KEY_BLOCK, axis=2) & unread
+        return before.joined(_attend(q, k, v, seen))
+
+    zeros = backend.as_matrix(jnp.zeros(q.shape))
+    nothing = Mix(zeros, zeros[..., :1], zeros[..., :1] + HIDDEN)
+    last = jnp.where(visible, jnp.arange(capacity), 0).max()
+    return jax.lax.fori_loop(0, last // KEY_BLOCK + 1, add_block, nothing).mean(q).swapaxes(1, 2)
+
+
+def _attend(
+    q: Float[Array, "batch heads length head"],
     k: Float[Array, "batch kv_heads keys head"],
     v: Float[Array, "batch kv_heads keys head"],
     visible: Bool[Array, "#batch length keys"],
-) -> Queries:
-    """Plain attention, with keys in the cache's layout and a float32 softmax."""
-    batch, length, _, head = q.shape
-    einsum = functools.partial(jnp.einsum, precision=backend.precision(q.dtype))
-    grouped = q.swapaxes(1, 2).reshape(batch, k.shape[1], -1, length, head)
-    scores = einsum("bhgqd,bhkd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -1e30))
-    mixed = einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v)
-    return mixed.reshape(batch, -1, length, head).swapaxes(1, 2)
+) -> Mix:
+    batch, heads, length, head = q.shape
+    einsum = functools.partial(
+        jnp.einsum, precision=backend.precision(q.dtype), preferred_element_type=jnp.float32
+    )
+    sharing = heads // k.shape[1]
+    scores = einsum("bhqd,bhkd->bhqk", q.reshape(batch, -1, sharing * length, head), k)
+    scores = jnp.where(jnp.tile(visible, (1, sharing, 1))[:, None], scores, HIDDEN)
+    rows = backend.as_matrix(scores)
+    top = kept(jax.lax.stop_gradient(rows.max(-1, keepdims=True)))
+    weights = jnp.exp(rows - top)
+    mixed = einsum("bhqk,bhkd->bhqd", weights.reshape(scores.shape).astype(v.dtype), v)
+    return Mix(kept(backend.as_matrix(mixed)), kept(weights.sum(-1, keepdims=True)), top)
 
 
 def _fastest_kernel(q: Queries) -> str:
@@ -69,18 +128,18 @@ def _blocked(q: Queries, k: Keys, v: Keys, segments: Segments, mask: Array | Non
         visible &= segments[:, :, None] == segments[:, None]
     if mask is not None:
         visible &= mask
-    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-    size = max(QUERY_BLOCK, -(-length // MAX_QUERY_BLOCKS))
+    q, k, v = (kept(x.swapaxes(1, 2)) for x in (q, k, v))
+    size = -(-length // min(max(1, length // QUERY_BLOCK), MAX_QUERY_BLOCKS))
     blocks = [
-        masked_attention(
-            q[:, start : start + size],
+        _attend(
+            q[:, :, start : start + size],
             k[:, :, : start + size],
             v[:, :, : start + size],
             visible[:, start : start + size, : start + size],
-        )
+        ).mean(q[:, :, start : start + size])
         for start in range(0, length, size)
     ]
-    return jnp.concatenate(blocks, axis=1)
+    return jnp.concatenate(blocks, axis=2).swapaxes(1, 2)
 
 
 def _on_each_shard(kernel: Callable, q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:

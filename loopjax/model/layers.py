@@ -1,6 +1,5 @@
 """Linear maps, norms and the feed-forward layer. Weights are float32 and cast where used."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -8,11 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from loopjax.model.backend import compute_dtype, precision
+from loopjax.model.backend import as_matrix, compute_dtype, precision
 from loopjax.model.config import ModelConfig
+from loopjax.model.remat import kept
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    # jax.nn.gelu goes through erfc, which costs several times as much as erf.
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
     "gelu_tanh": jax.nn.gelu,
     "relu": jax.nn.relu,
     "swiglu": jax.nn.silu,
@@ -24,18 +25,19 @@ def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> nnx.Param:
 
 
 def product(subscripts: str, a: Array, b: Array, dtype: str, *, exact: bool = False) -> Array:
-    """An einsum in the compute type, returned in float32 if `exact`.
+    """The rows of `a` times the matrix `b`, in the compute type, returned in float32 if `exact`.
 
     Casting here, inside the loop body, keeps the sum of a shared weight's gradients in float32.
     """
     kind = compute_dtype(dtype)
-    return jnp.einsum(
+    result = jnp.einsum(
         subscripts,
-        a.astype(kind),
+        as_matrix(a).astype(kind),
         b.astype(kind),
         precision=precision(kind),
         preferred_element_type=jnp.float32 if exact else kind,
     )
+    return result.reshape(*a.shape[:-1], result.shape[-1])
 
 
 class Linear(nnx.Module):
@@ -68,12 +70,12 @@ class Norm(nnx.Module):
         self.eps, self.centre = eps, centre
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
-        x = x.astype(jnp.float32)
+        shape, x = x.shape, as_matrix(x).astype(jnp.float32)
         if self.centre:
             x = x - x.mean(-1, keepdims=True)
         x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps)
         x = x if self.gain is None else x * self.gain[...]
-        return x if self.bias is None else x + self.bias[...]
+        return (x if self.bias is None else x + self.bias[...]).reshape(shape)
 
 
 def stream_norm(config: ModelConfig, *, gain: bool = True) -> Norm:
@@ -98,5 +100,5 @@ class FeedForward(nnx.Module):
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         activation = ACTIVATIONS[self.kind]
         if self.gate is None:
-            return self.down(activation(self.up(x)))
-        return self.down(activation(self.gate(x)) * self.up(x))
+            return kept(self.down(activation(kept(self.up(x)))))
+        return kept(self.down(activation(kept(self.gate(x))) * kept(self.up(x))))

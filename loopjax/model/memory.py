@@ -24,9 +24,9 @@ class Bank(nnx.Module):
         self.dtype = config.dtype
 
     def __call__(self, query: Hidden, key_norm: Norm) -> Hidden:
-        scores = product("btd,sd->bts", query, key_norm(self.keys[...]), self.dtype, exact=True)
+        scores = product("...d,sd->...s", query, key_norm(self.keys[...]), self.dtype, exact=True)
         weights = jax.nn.softmax(scores * query.shape[-1] ** -0.5)
-        return product("bts,sd->btd", weights, self.values[...], self.dtype)
+        return product("...s,sd->...d", weights, self.values[...], self.dtype)
 
 
 class SharedMemory(nnx.Module):

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from loopjax.errors import UserError, require
 from loopjax.model.attention import rotary_table
-from loopjax.model.block import BLOCK_INPUT, Hidden, make_blocks, run_blocks
+from loopjax.model.block import Hidden, make_blocks, run_blocks
 from loopjax.model.cache import Cache, StackCache
 from loopjax.model.config import ModelConfig
 from loopjax.model.context import Context
@@ -27,17 +27,8 @@ from loopjax.model.network import Batch, Network, Output, cross_entropy, in_chun
 from loopjax.model.observers import Fold, choose
 from loopjax.model.plan import Plan
 from loopjax.model.readouts import Readout
+from loopjax.model.remat import REMAT
 from loopjax.model.stops import Stops, no_keys_yet
-
-REMAT = {
-    "none": None,
-    "loop": functools.partial(jax.checkpoint, prevent_cse=False),
-    "block": functools.partial(
-        jax.checkpoint,
-        prevent_cse=False,
-        policy=jax.checkpoint_policies.save_only_these_names(BLOCK_INPUT),
-    ),
-}
 
 
 class Pass(NamedTuple):
