@@ -29,6 +29,7 @@ _EXPORTS = {
     "model.plan": ("Plan",),
     "model.transformer": ("LoopedTransformer",),
     "parallel.cluster": ("join_hosts",),
+    "parallel.mesh": ("make_mesh",),
     "planning.command": ("plan",),
     "pretrained.export": ("export",),
     "pretrained.loading": ("load",),

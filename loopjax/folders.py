@@ -89,6 +89,15 @@ def owning(folder: Path) -> Iterator[None]:
         yield
 
 
+def require_nothing_lost(folder: Path, names: Sequence[str], kind: str) -> None:
+    """Refuses a folder that is not of this `kind`, if writing `names` there would replace any."""
+    for name in names:
+        require(
+            not (folder / name).exists(),
+            f"{folder} is not {kind}, and its {name} would be lost. Name another folder.",
+        )
+
+
 def write_whole(path: Path, text: str) -> None:
     if in_bucket(path):  # An object appears only when all of it has arrived.
         path.write_bytes(text.encode())

@@ -15,6 +15,7 @@ from loopjax.errors import require
 from loopjax.inference.benchmarks.metrics import exponential
 from loopjax.inference.placement import mesh_of
 from loopjax.model.network import Batch
+from loopjax.model.parameters import count_parameters
 from loopjax.parallel.batches import place_batch
 from loopjax.report.results import Row
 from loopjax.settings import Settings, build
@@ -84,7 +85,7 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
     passes, options = model.config.block_passes, Options.of(run.options)
     last = loopjax.read_metrics(run.folder)[-1]
     yield {"metric": "learned", "value": last["valid/loss"] < math.log(model.config.vocab_size)}
-    yield {"metric": "parameters", "value": sum(x.size for x in jax.tree.leaves(model))}
+    yield {"metric": "parameters", "value": count_parameters(model)}
     by_budget = itertools.chain(
         _logged(last, model.loops), benchmark_rows(model, run, headline_budgets(model.loops))
     )

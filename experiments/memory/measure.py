@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -12,6 +11,7 @@ import loopjax
 from loopjax.errors import require
 from loopjax.model.flops import forward_flops
 from loopjax.model.network import Batch
+from loopjax.model.parameters import count_parameters
 from loopjax.report.results import Row
 from loopjax.studies.benchmarks import benchmark_rows, check_benchmarks
 from loopjax.training.config import TASKS, parse_config
@@ -38,11 +38,11 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
     config, log = model.config, loopjax.read_metrics(run.folder)
     length = run.config.train.length or config.context
     values = {
-        "parameters": sum(x.size for x in jax.tree.leaves(model)),
+        "parameters": count_parameters(model),
         "flops": forward_flops(config, length, model.loops),
         "loss": log[-1]["valid/loss"],
     }
-    learned = values["loss"] < math.log(math.prod(config.outputs or (config.vocab_size,)))
+    learned = values["loss"] < math.log(config.classes)
     if "expected_loops" in log[-1] and model.loops > 1:
         by_layer = list(_by_layer(log[-1]))
         yield from by_layer + list(_history(log))

@@ -13,7 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--readouts", metavar="A,B,...", help="default: all that the model supplies")
     add("--loops", type=int, metavar="N", help="the greatest depth (default: as trained)")
     target = parser.add_mutually_exclusive_group().add_argument
-    target("--depth", type=float, metavar="D", help="calibrate for this mean depth (default: 3/4)")
+    target(
+        "--depth",
+        type=float,
+        metavar="D",
+        help="calibrate for this mean depth (default: 3/4 of the loops)",
+    )
     target("--accuracy", type=float, metavar="A", help="calibrate for this accuracy, a fraction")
 
 

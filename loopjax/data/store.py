@@ -16,7 +16,7 @@ from jaxtyping import Int
 from loopjax.data.bucket_tokens import BucketTokens
 from loopjax.data.files import read_json
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, require, require_version
 from loopjax.folders import as_path, in_bucket, locked
 
 FORMAT = "loopjax-tokens"
@@ -56,11 +56,7 @@ class TokenStore:
             f"{folder} is unfinished: its preparation was interrupted, or still runs. {again}",
         )
         manifest = read_json(folder / MANIFEST_FILE)
-        require(
-            manifest.get("version") == VERSION,
-            f"{folder} has format version {manifest.get('version')}, and this loopjax reads "
-            f"version {VERSION}. Upgrade loopjax, or run `loopjax prepare` again.",
-        )
+        require_version(folder, "store", manifest.get("version"), VERSION)
         require(
             manifest.keys() >= _MANIFEST_KEYS and manifest["dtype"] in _DTYPES,
             f"{folder / MANIFEST_FILE} is damaged. {again}",

@@ -4,7 +4,19 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from loopjax.errors import require
+
 Batch = Mapping[str, Any]
+
+
+def require_rows(batch: Batch, size: int) -> None:
+    for name, value in batch.items():
+        require(
+            np.ndim(value) == 0 or len(value) == size,
+            f"The task's '{name}' has shape {np.shape(value)}, but train.batch_size is {size}.",
+        )
 
 
 class Task:

@@ -23,13 +23,13 @@ from loopjax.diagnosis.report import Report
 from loopjax.diagnosis.search import Search
 from loopjax.diagnosis.survey import Survey, at_depth
 from loopjax.errors import require
-from loopjax.folders import as_path, owning
+from loopjax.folders import as_path, owning, require_nothing_lost
 from loopjax.inference.arguments import language_model, require_counts, window_length
 from loopjax.inference.evaluation import loaded
 from loopjax.inference.placement import hardware_of
 from loopjax.inference.policy import read_policy, write_policy
 from loopjax.model.network import Network
-from loopjax.report.page import Page
+from loopjax.report.page import REPORT_FILES, Page
 from loopjax.report.results import Results, RunStatus
 from loopjax.training.runs import saved_task
 
@@ -66,7 +66,7 @@ def diagnose(
     counts = {"loops": loops, "limit": limit, "max_length": max_length}
     require_counts(2, **{name: value for name, value in counts.items() if value is not None})
     folder, config = as_path(workdir), None if config is None else load_config(config)
-    _require_nothing_lost(folder)
+    _require_replaceable(folder)
     network = loaded(model, mesh, config)
     if text is None:
         require(max_length is None, "max_length is for text, and a task has its own length.")
@@ -111,8 +111,7 @@ def diagnose(
         report.reuse()
         report.geometry()
         report.what_to_run(advice)
-        log.info("%s", "\n".join([*page.statements, f"Report: {page.write()}"]))
-    return page.reported()
+        return page.publish()
 
 
 def _text(network: Network, text: Any, max_length: int | None) -> Examples:
@@ -121,16 +120,9 @@ def _text(network: Network, text: Any, max_length: int | None) -> Examples:
     return (sources.of_text if sources.names_files(text) else sources.of_ids)(model, text, length)
 
 
-def _require_nothing_lost(folder: Path) -> None:
+def _require_replaceable(folder: Path) -> None:
     """Only an earlier diagnosis may be replaced."""
     if (folder / POLICY_FILE).exists():
         read_policy(folder / POLICY_FILE)
-    for name in ("results.csv", "report.html"):
-        require(
-            not (folder / name).exists() or _is_diagnosis(folder),
-            f"{folder} is not a diagnosis, and its {name} would be lost. Name another folder.",
-        )
-
-
-def _is_diagnosis(folder: Path) -> bool:
-    return (folder / POLICY_FILE).exists() and not (folder / "runs").exists()
+    if not (folder / POLICY_FILE).exists() or (folder / "runs").exists():
+        require_nothing_lost(folder, REPORT_FILES, "a diagnosis")

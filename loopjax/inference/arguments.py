@@ -51,6 +51,13 @@ def window_length(model: LoopedTransformer, max_length: int | None) -> int:
     return length
 
 
+def require_unicode(kind: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"The {kind} {text!a:.60} is not valid Unicode.") from None
+
+
 def scheduled_plan(
     model: LoopedTransformer, loops: int | Sequence[int] | None, schedule: Sequence[float]
 ) -> Plan:

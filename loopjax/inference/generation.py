@@ -12,8 +12,14 @@ import numpy as np
 from jaxtyping import Bool, UInt32
 
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.errors import UserError, require
-from loopjax.inference.arguments import language_model, require_counts, scheduled_plan, tokenizer_of
+from loopjax.errors import require
+from loopjax.inference.arguments import (
+    language_model,
+    require_counts,
+    require_unicode,
+    scheduled_plan,
+    tokenizer_of,
+)
 from loopjax.inference.decoding import Decoder, advance, prefill
 from loopjax.inference.depths import Generated
 from loopjax.inference.placement import bucket, mesh_of, row_shards
@@ -119,10 +125,7 @@ def prompt_ids(model: LoopedTransformer, prompt: Prompt) -> list[int]:
     """An empty text starts a new document, from the end-of-text token."""
     if isinstance(prompt, str):
         tokenizer = tokenizer_of(model)
-        try:
-            prompt.encode()
-        except UnicodeEncodeError:
-            raise UserError(f"The prompt {prompt!a:.60} is not valid Unicode.") from None
+        require_unicode("prompt", prompt)
         start = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
         prompt = tokenizer.encode(prompt) or start
     tokens = np.asarray(prompt)

@@ -7,10 +7,10 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from loopjax.errors import require
-from loopjax.model.backend import BATCH_AXES, TENSOR_AXIS
+from loopjax.model.backend import BATCH_AXES
 from loopjax.model.network import Network
 from loopjax.parallel.hosts import require_every_device
-from loopjax.parallel.mesh import make_mesh
+from loopjax.parallel.mesh import make_mesh, require_auto_axes
 
 
 def mesh_with_shape(shape: Sequence[int] | None) -> Mesh:
@@ -31,11 +31,7 @@ def mesh_of(model: Network) -> Mesh:
     sharding = getattr(jax.tree.leaves(model)[0], "sharding", None)
     mesh = sharding.mesh if isinstance(sharding, NamedSharding) else None
     if isinstance(mesh, Mesh):
-        axes = (*BATCH_AXES, TENSOR_AXIS)
-        require(
-            set(mesh.auto_axes) >= set(axes),
-            f"The model's mesh needs the Auto axes {axes}: use loopjax.parallel.mesh.make_mesh.",
-        )
+        require_auto_axes(mesh)
         return mesh
     return make_mesh((1, 1, 1), list(sharding.device_set) if sharding else jax.local_devices())
 

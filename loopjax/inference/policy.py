@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loopjax.data.files import read_json
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, require, require_version
 from loopjax.folders import as_path, write_whole
 from loopjax.inference.arguments import require_counts
 from loopjax.model.readouts import Exit, make_exit
@@ -43,11 +43,7 @@ def read_policy(path: str | os.PathLike) -> Policy:
         record.pop("format", None) == FORMAT,
         f"{path} is not a policy. Give the policy.json that loopjax diagnose wrote.",
     )
-    version = record.pop("version", None)
-    require(
-        version == VERSION,
-        f"{path} has policy format {version!r}, and this loopjax reads {VERSION}. Upgrade loopjax.",
-    )
+    require_version(path, "policy", record.pop("version", None), VERSION)
     try:
         for key in record.keys() - set(Policy._fields):
             raise UserError(f"'{key}' is none of {', '.join(Policy._fields)}.")

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.errors import UserError
+from loopjax.inference.arguments import require_unicode
 from loopjax.inference.benchmarks import Request
 
 Ids = Int[np.ndarray, " _tokens"]
@@ -67,8 +67,5 @@ def _rolled(window: Window, length: int, stride: int) -> list[Window]:
 
 def _encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Ids]:
     for text in texts:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise UserError(f"The text {text!a:.60} is not valid Unicode.") from None
+        require_unicode("text", text)
     return tokenizer.encode_arrays(texts)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Shaped
 
 BATCH_AXES = ("data", "fsdp")
 TENSOR_AXIS = "tensor"
+AXES = (*BATCH_AXES, TENSOR_AXIS)
 
 
 def platform() -> str:

@@ -1,11 +1,15 @@
 """The sizes and options of the one model class."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Literal
 
 from loopjax.errors import require
 from loopjax.settings import Settings
+
+# These choose how the work is done, and not what it computes.
+EXECUTION = ("dtype", "attention", "remat")
 
 # What a loop applies besides its blocks, at the values that apply nothing.
 PLAIN = {
@@ -110,6 +114,11 @@ class ModelConfig(Settings):
             not self.state_std or self.injection != "none",
             "model.state_std needs model.injection: without it the state starts as the input.",
         )
+
+    @property
+    def classes(self) -> int:
+        """The logits of one position."""
+        return math.prod(self.outputs or (self.vocab_size,))
 
     @property
     def key_heads(self) -> int:

@@ -1,6 +1,5 @@
 """Floating-point work counted from block passes: XLA's own count sees a scan's body once."""
 
-import math
 from dataclasses import replace
 
 from loopjax.model.config import ModelConfig
@@ -19,7 +18,7 @@ def forward_flops(config: ModelConfig, length: int, loops: float) -> float:
     banks = [slots for slots in (config.local_slots, config.global_slots) if slots]
     iteration = sum(width * (2 * slots + width + config.memory_gate_width) for slots in banks)
     iteration += 2 * width * width * (config.injection == "adapter")
-    head = width * math.prod(config.outputs or (config.vocab_size,))
+    head = width * config.classes
     return 2 * (block * config.block_passes(loops) + iteration * config.groups * loops + head)
 
 

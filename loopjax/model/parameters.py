@@ -23,3 +23,8 @@ def named_parameters(network: Any) -> Parameters:
 def with_parameters(network: Module, parameters: Mapping[str, Any]) -> Module:
     """A copy of `network`, which may hold mere shapes, with every array taken from `parameters`."""
     return jax.tree.map_with_path(lambda path, _: parameters[_name(path)], network)
+
+
+def count_parameters(network: Any) -> int:
+    """Of a network or its parameters, which may be mere shapes."""
+    return sum(leaf.size for leaf in jax.tree.leaves(network))

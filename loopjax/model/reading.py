@@ -1,6 +1,5 @@
 """Readouts' scores from a transformer's states: in a loop that halts, or along a whole run."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -51,7 +50,7 @@ def score_readings(
         return jnp.stack([readout.score(*views) for readout in readouts], axis=-1)
 
     before = before._replace(state=jnp.where(iteration == 1, 0, before.state))
-    classes = math.prod(model.config.outputs or (model.config.vocab_size,))
+    classes = model.config.classes
     size = -(-LOGITS_PER_CHUNK // classes)
     if now.features is None or now.state.shape[1] <= size:
         return score((now, before))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -69,7 +68,7 @@ class LoopedTransformer(Network):
         has_memory = config.local_slots or config.global_slots
         self.memory = SharedMemory(config, rngs) if has_memory else None
         self.final_norm = stream_norm(config)
-        classes = math.prod(config.outputs or (config.vocab_size,))
+        classes = config.classes
         self.head = None if config.tie_head else Linear(config, config.width, classes, rngs)
 
     @property

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Shaped
 
 from loopjax.errors import UserError, require
-from loopjax.model.backend import BATCH_AXES, TENSOR_AXIS
+from loopjax.model.backend import AXES
 from loopjax.model.config import ModelConfig
 from loopjax.settings import Settings
 
@@ -47,7 +47,7 @@ def choose_shape(
     Only the data axis crosses from one of the `slices` to another.
     """
     given = (config.data, config.fsdp, config.tensor)
-    sizes_by_axis = zip((*BATCH_AXES, TENSOR_AXIS), given, strict=True)
+    sizes_by_axis = zip(AXES, given, strict=True)
     asked = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes_by_axis if size)
     if all(given):
         needed = math.prod(size or 1 for size in given)
@@ -113,7 +113,7 @@ def count_slices(devices: Sequence[Any] | None = None) -> int:
 def make_mesh(shape: Shape, devices: Sequence[Any] | None = None) -> Mesh:
     """A mesh with Auto axes, so that a user's block needs no sharding annotations."""
     devices = jax.devices() if devices is None else devices
-    return Mesh(device_grid(shape, devices), (*BATCH_AXES, TENSOR_AXIS))
+    return Mesh(device_grid(shape, devices), AXES)
 
 
 def device_grid(shape: Shape, devices: Sequence[Any]) -> Shaped[np.ndarray, "data fsdp tensor"]:
@@ -131,4 +131,12 @@ def device_grid(shape: Shape, devices: Sequence[Any]) -> Shaped[np.ndarray, "dat
     )
     return mesh_utils.create_hybrid_device_mesh(
         (data // slices, fsdp, tensor), (slices, 1, 1), devices, allow_split_physical_axes=True
+    )
+
+
+def require_auto_axes(mesh: object) -> None:
+    require(
+        isinstance(mesh, Mesh) and set(mesh.auto_axes) >= set(AXES),
+        f"mesh must be a jax.sharding.Mesh with the Auto axes {AXES}, as loopjax.make_mesh gives, "
+        f"not {mesh!r}.",
     )

@@ -13,6 +13,7 @@ from loopjax.data.mealy_task import MealyTask
 from loopjax.data.prepare import bpe_size
 from loopjax.data.sources import find_sources, split_names
 from loopjax.data.store import TokenStore
+from loopjax.data.task import require_rows
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.folders import in_bucket, local_path
@@ -63,11 +64,7 @@ def _task_shapes(run: RunConfig) -> Shapes:
         task.stage = len(task.stages) - 1
     batches = map(task.batch, range(SAMPLED_BATCHES))
     largest = max(batches, key=lambda batch: sum(map(np.size, batch.values())))
-    for name, value in largest.items():
-        require(
-            np.ndim(value) == 0 or len(value) == size,
-            f"The task's '{name}' has shape {np.shape(value)}, but train.batch_size is {size}.",
-        )
+    require_rows(largest, size)
     return jax.eval_shape(lambda batch: batch, dict(largest))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from loopjax.model.loop import SCOPE
+from loopjax.model.parameters import count_parameters
 from loopjax.parallel.batches import batch_spec
 from loopjax.parallel.chips import Tpu
 from loopjax.parallel.collectives import Collective, read_collectives
@@ -49,7 +50,7 @@ def plan_on(run: RunConfig, batch: Shapes, devices: Sequence[Any], chip: Tpu) ->
     shape = run.mesh_shape(len(devices), count_slices(devices))
     learner, chips = Learner(run, make_mesh(shape, devices)), math.prod(shape)
     weights = [value.shape for value in learner.abstract_state.parameters.values()]
-    parameters, shares = sum(map(math.prod, weights)), step_shares(learner, batch)
+    parameters, shares = count_parameters(learner.skeleton), step_shares(learner, batch)
     log.info(
         f"Compiling {parameters:,} parameters for data x fsdp x tensor = %d x %d x %d.", *shape
     )

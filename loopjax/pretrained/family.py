@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from loopjax.errors import UserError, require
-from loopjax.model.config import ModelConfig
+from loopjax.model.config import EXECUTION, ModelConfig
 from loopjax.pretrained.layout import Tensor, Weight
 
 Fields = dict[str, Any]
@@ -108,7 +108,7 @@ def explicit_settings(config: ModelConfig) -> Fields:
 # These choose the first weights, or how the work is done, and not what given weights compute.
 INCIDENTAL = (
     *("init_std", "embedding_std", "memory_gate_bias", "modulation_init", "residual_init"),
-    *("dtype", "attention", "remat"),
+    *EXECUTION,
 )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from loopjax.compilation import keep_compiled_programs
 from loopjax.config import load_config
 from loopjax.data.files import read_json
 from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
@@ -35,6 +36,7 @@ def load(source: str | os.PathLike, *, config: Any = None, mesh: Mesh | None = N
     It is sharded over `mesh`, or else lies on one device. A model with the user's own block or
     network needs the `config` that trained it.
     """
+    keep_compiled_programs()
     return open_model(source, None if config is None else load_config(config)).load(mesh)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, require_version
 from loopjax.model.config import ModelConfig
 from loopjax.pretrained.family import Fields
 from loopjax.pretrained.layout import Tensor, same
@@ -22,11 +22,7 @@ def fields(config: ModelConfig) -> Fields:
 
 def read(fields: Fields, config: Any) -> ModelConfig:
     """`config` supplies a user's own block, which the file only names."""
-    require(
-        fields.get("version") == VERSION,
-        f"the export format is version {fields.get('version')!r}, and this loopjax reads version "
-        f"{VERSION}. Upgrade loopjax.",
-    )
+    require_version("it", "export", fields.get("version"), VERSION)
     if not isinstance(settings := fields.get("model"), dict):
         raise UserError("the section 'model' is missing. Export the model again.")
     return build(ModelConfig, "model", with_own_code(settings, config, "the model"))

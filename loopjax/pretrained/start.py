@@ -11,7 +11,7 @@ import jax
 from loopjax.data.prepare import bpe_size
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
-from loopjax.model.config import ModelConfig
+from loopjax.model.config import EXECUTION, ModelConfig
 from loopjax.model.parameters import Parameters, named_parameters
 from loopjax.pretrained.family import INCIDENTAL, explicit_settings
 from loopjax.pretrained.loading import open_model
@@ -23,8 +23,6 @@ from loopjax.training.step import Learner
 
 log = logging.getLogger("loopjax")
 
-# How the work is done is the new run's choice, whatever the source's was.
-EXECUTION = ("dtype", "attention", "remat")
 GATE = "groups.0.gate*"
 
 

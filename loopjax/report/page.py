@@ -4,6 +4,7 @@ import base64
 import collections
 import dataclasses
 import io
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -20,6 +21,10 @@ STUDY_NOTE = (
     "Runs: {}. Lines and numbers are means over seeds; bands and brackets give the range. "
     "A run that did not learn is shown apart, dotted, and is in no mean."
 )
+
+REPORT_FILES = ("results.csv", "report.html")
+
+log = logging.getLogger("loopjax")
 
 
 class Page:
@@ -113,6 +118,11 @@ class Page:
         )
         write_whole(self._folder / "report.html", html)
         return self._folder / "report.html"
+
+    def publish(self) -> Results:
+        """Writes the page, logs its findings, and returns `reported()`."""
+        log.info("%s", "\n".join([*self.statements, f"Report: {self.write()}"]))
+        return self.reported()
 
     def reported(self) -> Results:
         """The page's results, which a notebook now shows as this page."""

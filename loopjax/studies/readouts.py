@@ -13,13 +13,13 @@ from jax.sharding import Mesh
 from loopjax.analysis.task_trajectories import Part, halves, record_part, run_part
 from loopjax.analysis.trajectory import Trajectory, best_point, pareto_front, recordable
 from loopjax.errors import require
-from loopjax.folders import as_path, owning
+from loopjax.folders import as_path, owning, require_nothing_lost
 from loopjax.inference.evaluation import NamedPaths, loaded, read_tasks
 from loopjax.inference.placement import hardware_of
 from loopjax.inference.scoring import Scorer
 from loopjax.model.network import Network
 from loopjax.model.readouts import ORACLE, Exit, ReadoutLike
-from loopjax.report.page import Page
+from loopjax.report.page import REPORT_FILES, Page
 from loopjax.report.results import Results, Row, RunStatus
 
 log = logging.getLogger("loopjax")
@@ -55,11 +55,7 @@ def compare_readouts(
     require(depth is None or depth >= 1, "The target depth must be at least 1.")
     folder, tasks = as_path(workdir), read_tasks(task, format, shots, (), limit, 0)
     require(len(tasks) == 1, "Readouts are compared on one task at a time.")
-    for name in ("results.csv", "report.html"):
-        require(
-            not (folder / name).exists(),
-            f"{folder} already has a {name}, which would be lost. Name another folder.",
-        )
+    require_nothing_lost(folder, REPORT_FILES, "empty")
     model = loaded(model, mesh, config)
     found, scorer = recordable(model, readouts), Scorer(model, loops, max_length)
     name, deepest = tasks[0].name, scorer.depths[-1]
@@ -95,8 +91,7 @@ def compare_readouts(
         page = Page(f"Readouts on {name}, with up to {deepest} loops", results, folder)
         target = f"a mean depth of {depth:g}" if accuracy is None else f"{accuracy:.1%} accuracy"
         _report(results, page, test.metric, target)
-        log.info("%s", "\n".join([*page.statements, f"Report: {page.write()}"]))
-    return page.reported()
+        return page.publish()
 
 
 def _curve(test: Trajectory, readout: str, thresholds: list[float], part: Part) -> Iterator[Row]:

@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, require, require_version
 from loopjax.folders import write_whole
 from loopjax.report.results import Row
 from loopjax.studies.definition import Design, Run
@@ -33,6 +33,7 @@ INCIDENTAL = (
     "train.micro_batches",
     "train.*_every",
     "train.keep_checkpoints",
+    "train.profile_steps",
 )
 
 Record = dict[str, Any]
@@ -108,11 +109,7 @@ def _read(path: Path) -> Record | None:
         isinstance(record, dict) and record.get("format") == FORMAT,
         f"{path} is not a loopjax result. Name another folder.",
     )
-    require(
-        record.get("version") == VERSION,
-        f"{path} has result format {record.get('version')}, and this loopjax reads {VERSION}. "
-        "Upgrade loopjax.",
-    )
+    require_version(path, "result", record.get("version"), VERSION)
     return record
 
 

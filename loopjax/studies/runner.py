@@ -11,9 +11,9 @@ import jax
 
 from loopjax.api import train
 from loopjax.errors import require
-from loopjax.folders import as_path, owning
+from loopjax.folders import as_path, owning, require_nothing_lost
 from loopjax.parallel import hosts
-from loopjax.report.page import Page
+from loopjax.report.page import REPORT_FILES, Page
 from loopjax.report.results import Results, RunStatus
 from loopjax.studies import records
 from loopjax.studies.definition import Design, Run, Study, find_study
@@ -68,11 +68,8 @@ def _check(design: Design, folder: Path, report_only: bool) -> None:
         require(records.stored_runs(folder), f"{folder} holds no runs of a study to report.")
     elif design.study.check:
         design.study.check(design.config, design.options)
-    for name in ("results.csv", "report.html"):
-        require(
-            (folder / "runs").is_dir() or not (folder / name).exists(),
-            f"{folder} is not a study, and its {name} would be lost. Name another folder.",
-        )
+    if not (folder / "runs").is_dir():
+        require_nothing_lost(folder, REPORT_FILES, "a study")
 
 
 def _carry_out(design: Design, run: Run, folder: Path) -> None:
@@ -124,5 +121,4 @@ def _report(study: Study, results: Results, folder: Path) -> Results:
     results.write_csv(folder / "results.csv")
     page = Page(study.title, results, folder)
     study.report(results, page)
-    log.info("%s", "\n".join([*page.statements, f"Report: {page.write()}"]))
-    return page.reported()
+    return page.publish()

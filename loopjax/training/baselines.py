@@ -1,7 +1,6 @@
 """Plain transformers that match a looped config in parameters or in FLOPs."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from loopjax.config import load_config
 from loopjax.errors import UserError, require
 from loopjax.model.config import PLAIN, ModelConfig
 from loopjax.model.flops import forward_flops
+from loopjax.model.parameters import count_parameters
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.training.config import RunConfig, parse_config
 from loopjax.training.depth import DepthConfig
@@ -68,7 +68,7 @@ def _parsed(config: Any) -> tuple[RunConfig, ModelConfig]:
 
 def _parameters(config: ModelConfig) -> float:
     shapes = jax.eval_shape(lambda: LoopedTransformer(config, nnx.Rngs(0)))
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes))
+    return count_parameters(shapes)
 
 
 def _matched(

@@ -45,9 +45,16 @@ class TrainConfig(Settings):
     validate_every: int | None = None
     checkpoint_every: int = 500
     keep_checkpoints: int = 3
+    profile_steps: tuple[int, ...] = ()  # The first and the last to trace.
 
     def check(self) -> None:
-        self.at_least(1, *vars(self))
+        self.at_least(1, *(name for name in vars(self) if name != "profile_steps"))
+        traced = list(self.profile_steps)
+        require(
+            len(traced) <= 2 and sorted([1, *traced, self.steps]) == [1, *traced, self.steps],
+            f"train.profile_steps must be a step, or (first, last), from 1 to train.steps="
+            f"{self.steps}, not {self.profile_steps}.",
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from loopjax.errors import UserError, require
-from loopjax.folders import as_path, write_whole
+from loopjax.errors import UserError, require, require_version
+from loopjax.folders import as_path, require_nothing_lost, write_whole
+from loopjax.model.config import EXECUTION
 from loopjax.training.checkpoints import saved_steps
 from loopjax.training.config import RunConfig
 
@@ -21,9 +22,7 @@ MAY_CHANGE = (
     "data.*",
     "eval.*",
     "train.*",
-    "model.attention",
-    "model.remat",
-    "model.dtype",
+    *(f"model.{key}" for key in EXECUTION),
     "optimizer.*",
 )
 MAY_NOT_CHANGE = (
@@ -83,22 +82,14 @@ class RunFolder:
             isinstance(record, dict) and record.get("format") == FORMAT,
             f"{self.path} holds something other than a loopjax run. Name another folder.",
         )
-        require(
-            record.get("version") == VERSION,
-            f"{self.path} has run format {record.get('version')}, and this loopjax reads "
-            f"{VERSION}. Upgrade loopjax.",
-        )
+        require_version(self.path, "run", record.get("version"), VERSION)
         return record
 
     def changes(self, config: RunConfig) -> list[str]:
         """How `config` differs from the saved run. Raises UserError if it is another run."""
         has_checkpoint = self.latest_checkpoint() is not None
         if not (has_checkpoint or self.record_file.exists()):
-            for name in ("metrics.jsonl", "tokenizer.json"):
-                require(
-                    not (self.path / name).exists(),
-                    f"{self.path} is not a run, and its {name} would be lost. Name another folder.",
-                )
+            require_nothing_lost(self.path, ("metrics.jsonl", "tokenizer.json"), "a run")
             return []
         saved = WHEN_ABSENT | flatten(self.record()["config"])
         new = flatten(as_json(config.to_dict()))

@@ -12,11 +12,10 @@ from loopjax.data.files import read_json
 from loopjax.data.task import Task
 from loopjax.data.tokenizer import SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
-from loopjax.model.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.model.config import ModelConfig
 from loopjax.model.network import Network
 from loopjax.model.parameters import Parameters, named_parameters, with_parameters
-from loopjax.parallel.mesh import make_mesh
+from loopjax.parallel.mesh import make_mesh, require_auto_axes
 from loopjax.parallel.sharding import parameter_shardings
 from loopjax.training.checkpoints import restore_parameters
 from loopjax.training.config import TASKS, Component, RunConfig, parse_config
@@ -31,12 +30,8 @@ class Saved(NamedTuple):
 
     def load(self, mesh: Mesh | None = None) -> Network:
         """The network on `mesh`, or else on one device."""
-        axes = (*BATCH_AXES, TENSOR_AXIS)
-        require(
-            mesh is None or (isinstance(mesh, Mesh) and set(mesh.auto_axes) >= set(axes)),
-            f"mesh must be a jax.sharding.Mesh with the Auto axes {axes}, not {mesh!r}.",
-        )
         mesh = mesh or make_mesh((1, 1, 1), jax.local_devices())
+        require_auto_axes(mesh)
         shardings = parameter_shardings(named_parameters(self.skeleton), mesh)
         return with_parameters(self.skeleton, self.read(shardings))
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from loopjax.errors import require
 from loopjax.model.network import Batch, Network
 from loopjax.model.parameters import Parameters, named_parameters, with_parameters
+from loopjax.model.plan import Count
 from loopjax.parallel.sharding import Gradient, gather_once, parameter_shardings
 from loopjax.training import optimizer
 from loopjax.training.config import RunConfig
@@ -27,6 +28,12 @@ class TrainState(NamedTuple):
     step: Int[Array, ""]
     parameters: Parameters
     moments: optimizer.Moments
+
+
+def step_keys(seed: Count, step: Count) -> PRNGKeyArray:
+    """A step's three keys: for its depth, for its rows, and for its objective."""
+    stream = jax.random.fold_in(jax.random.key(seed), STEP_STREAM)
+    return jax.random.split(jax.random.fold_in(stream, step), 3)
 
 
 class Learner:
@@ -86,8 +93,7 @@ class Learner:
         import optax
 
         config = self.config
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), STEP_STREAM), state.step)
-        plan_key, rows_key, shared_key = jax.random.split(key, 3)
+        plan_key, rows_key, shared_key = step_keys(seed, state.step)
         plan, clipped = draw_plan(config.depth, self.skeleton.loops, plan_key, batch.get("loops"))
         rows = {name: value for name, value in batch.items() if value.ndim}
         scalars = {name: value for name, value in batch.items() if not value.ndim}

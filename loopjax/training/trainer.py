@@ -11,12 +11,13 @@ import jax
 import numpy as np
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from loopjax.data.task import Task
+from loopjax.compilation import keep_compiled_programs
+from loopjax.data.task import Task, require_rows
 from loopjax.data.text import TextData
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError
 from loopjax.model.network import Batch, Network
-from loopjax.model.parameters import Parameters
+from loopjax.model.parameters import Parameters, count_parameters
 from loopjax.parallel import hosts
 from loopjax.parallel.batches import own_rows, place_batch
 from loopjax.parallel.mesh import count_slices, make_mesh
@@ -25,6 +26,7 @@ from loopjax.training.config import RunConfig
 from loopjax.training.metrics import MetricsWriter, Window
 from loopjax.training.objectives import Terms
 from loopjax.training.opening import opened
+from loopjax.training.profiling import Profiler
 from loopjax.training.progress import Progress
 from loopjax.training.run_folder import RunFolder
 from loopjax.training.signals import StopRequest
@@ -57,13 +59,14 @@ def train(
     evaluate: Evaluator | None = None,
 ) -> Network:
     """Trains to `train.steps`, going on from the folder's last checkpoint if it has one."""
+    keep_compiled_programs()
     settings, folder = config.train, RunFolder(workdir)
     shape = config.mesh_shape(jax.device_count(), count_slices())
     hosts.require_every_device(shape)
     config.make_objective()  # mistakes in the config come before the wait for data
     tokenizer = start.tokenizer if start else None
     with opened(config, folder, make_mesh(shape), tokenizer) as (learner, task):
-        size = sum(math.prod(p.shape) for p in learner.abstract_state.parameters.values())
+        size = count_parameters(learner.skeleton)
         kind = jax.devices()[0].device_kind
         log.info(
             f"{size:,} parameters on {kind}; mesh data x fsdp x tensor = %d x %d x %d.", *shape
@@ -112,12 +115,17 @@ def _run(
         logging_redirect_tqdm([log]),
         MetricsWriter(folder.path, first) if hosts.is_first() else nullcontext() as metrics,
         CheckpointWriter(folder.checkpoints, settings.keep_checkpoints) as checkpoints,
+        Profiler(settings.profile_steps if hosts.is_first() else (), folder.path) as profiler,
     ):
         for step in range(first + 1, settings.steps + 1):
+            profiler.before(step, state)
             batch = next(batches)
             if step == first + 1:
-                _check_batch(learner, batch, given)
-            state, terms = learner.step(state, place_batch(batch, mesh, settings.batch_size), seed)
+                require_rows(batch, given)
+                learner.skeleton.check(batch, None)
+            with jax.profiler.StepTraceAnnotation("step", step_num=step):
+                placed = place_batch(batch, mesh, settings.batch_size)
+                state, terms = learner.step(state, placed, seed)
             unread.append((step, terms))
             progress.count(batch)
             _advance(task, step, learner, state)
@@ -164,15 +172,6 @@ def _advance(task: Task, step: int, learner: Learner, state: TrainState) -> None
         task.advance(step, model)
     if probed:
         task.stage = hosts.exchange(int(task.stage))[0]
-
-
-def _check_batch(learner: Learner, batch: Batch, size: int) -> None:
-    for name, value in batch.items():
-        require(
-            np.ndim(value) == 0 or len(value) == size,
-            f"The task's '{name}' has shape {np.shape(value)}, but train.batch_size is {size}.",
-        )
-    learner.skeleton.check(batch, None)
 
 
 def _finite(step: int, terms: Terms, folder: RunFolder) -> Terms:

@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from loopjax.model.kernels import causal_attention
+from loopjax.model.cache import LayerCache
+from loopjax.model.kernels import cached_attention, causal_attention
 
 LENGTH = 150  # several query blocks, and not a whole number of splash tiles
 
@@ -28,3 +29,28 @@ def test_a_kernel_equals_jaxs_plain_attention_in_outputs_and_gradients(kernel):
     )
     for a, b in zip(ours, plain, strict=True):
         np.testing.assert_allclose(a, b, atol=2e-5)
+
+
+@pytest.mark.parametrize("last", [3, 63, 64, 140, LENGTH - 1])
+def test_a_cache_read_in_blocks_gives_plain_attention_over_the_visible_keys(last):
+    rng = np.random.default_rng(0)
+    q = 4 * rng.standard_normal((2, 3, 4, 8), np.float32)
+    k, v = rng.standard_normal((2, 3, 2, 2, LENGTH, 8), np.float32)
+    columns = np.array([[0, 1, 2], [last - 2, last - 1, last]])
+    # The second row sees nothing of the first blocks, as in a later document of a packed row.
+    first = np.array([0, max(0, last - 20)])[:, None, None]
+    visible = (first <= np.arange(LENGTH)) & (np.arange(LENGTH) <= columns[..., None])
+    ours = jax.jit(cached_attention)(q, LayerCache(k, v), 1, visible)
+    plain = jax.nn.dot_product_attention(
+        q, k[1].swapaxes(1, 2), v[1].swapaxes(1, 2), mask=visible[:, None], scale=1.0
+    )
+    np.testing.assert_allclose(ours, plain, atol=2e-5)
+
+
+@pytest.mark.parametrize("position", [2, 4])
+def test_a_lone_write_changes_one_place_or_past_the_end_none(position):
+    empty, new = jax.numpy.zeros((2, 1, 1, 4, 3)), np.ones((1, 1, 1, 3), np.float32)
+    written = LayerCache(empty, empty).write(1, np.array([[position]]), new, 2 * new)
+    expected = np.zeros(empty.shape)
+    expected[1, 0, 0, position : position + 1] = 1
+    np.testing.assert_array_equal(written, [expected, 2 * expected])

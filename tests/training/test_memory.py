@@ -1,5 +1,12 @@
-import jax
+import re
 
+import jax
+import numpy as np
+from flax import nnx
+
+import loopjax
+from loopjax.inference.decoding import Decoder, advance, prefill
+from loopjax.inference.sampling import Sampler
 from loopjax_experiments.speed.abstract import lower_step, make_learner
 
 BATCH, LENGTH, WIDTH = 8, 32, 32
@@ -21,3 +28,24 @@ def test_whole_logits_never_exist():
     vocabulary, length = 50_000, 512
     step = compiled({"model.vocab_size": vocabulary, "model.context": length})
     assert step.memory_analysis().temp_size_in_bytes < BATCH * length * vocabulary * 4 / 2
+
+
+def test_keeping_products_multiplies_no_weight_again_and_holds_less_than_keeping_all():
+    steps = {remat: compiled({"model.remat": remat}) for remat in ("loop", "products", "none")}
+    held = [step.memory_analysis().temp_size_in_bytes for step in steps.values()]
+    assert held == sorted(set(held))
+    again = re.compile(r"rematted_computation/\.\.\.i,io->\.\.\.o/dot_general")
+    assert again.search(steps["loop"].as_text())
+    assert not again.search(steps["products"].as_text())
+
+
+def test_decoding_one_stream_never_copies_its_cache():
+    config = loopjax.ModelConfig(vocab_size=9, width=16, heads=2, blocks=2, loops=1)
+    model = loopjax.LoopedTransformer(config, nnx.Rngs(0))
+    decoder = Decoder(model, loopjax.Plan.fixed(1), Sampler(), np.zeros(9, bool))
+    one = np.ones(1, np.int32)
+    with jax.set_mesh(loopjax.make_mesh((1, 1, 1))):
+        state = prefill(decoder, np.zeros((1, 4), np.int32), one, np.zeros((1, 2), np.uint32), 256)
+        program = advance.lower(decoder, state, 9 * one, 8).compile().as_text()
+    assert "f32[1,1,2,256,8]" in program
+    assert not re.search(r"f32\[1,1,2,256,8\]\S* copy\(", program)

@@ -1,6 +1,7 @@
 import math
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
@@ -27,7 +28,7 @@ def assert_same_weights(a, b):
     [
         {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2},
         {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "mesh.gather_once": False},
-        {"mesh.fsdp": 2, "train.micro_batches": 4},
+        {"mesh.fsdp": 2, "train.micro_batches": 4, "model.remat": "products"},
     ],
 )
 def test_the_mesh_and_micro_batches_keep_the_losses(tmp_path, random_depth, unbroken, change):
@@ -124,3 +125,18 @@ def test_a_users_block_and_objective_train_with_frozen_parameters(tmp_path, smal
     assert isinstance(earlier.groups[0].blocks[0], Halved)
     for name, value in named_parameters(last).items():
         assert np.array_equal(value, named_parameters(earlier)[name]) == (name == "embedding")
+
+
+def test_a_profile_holds_the_chosen_steps_and_changes_no_loss(tmp_path, random_depth, unbroken):
+    loopjax.train("lm:smoke", tmp_path, random_depth | {"train.profile_steps": (8, 9)})
+    assert losses(tmp_path) == losses(unbroken[0])
+    [trace] = tmp_path.glob("plugins/profile/*/*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(trace)).planes
+    names = [event.name for plane in planes for line in plane.lines for event in line.events]
+    assert names.count("step") == 2
+
+
+@pytest.mark.parametrize("steps", [0, 11, (3, 2), (1, 2, 3)])
+def test_a_profile_of_steps_that_do_not_run_is_refused(tmp_path, steps):
+    with pytest.raises(UserError, match=r"train\.profile_steps"):
+        loopjax.train("lm:smoke", tmp_path, {"train.profile_steps": steps})
