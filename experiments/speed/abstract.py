@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from loopjax.model.backend import BATCH_AXES, TENSOR_AXIS
+from loopjax.model.backend import AXES
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.topology import find_topology
 from loopjax.planning.inputs import planned_run, settled
@@ -31,7 +31,7 @@ def lower_for_tpu(name: str, topology: str, overrides: Mapping[str, Any]) -> dic
     (run, batch), slices = planned_run(name, overrides), find_topology(topology)
     mesh: Any = AbstractMesh(
         run.mesh_shape(slices.chips, slices.slices),
-        (*BATCH_AXES, TENSOR_AXIS),
+        AXES,
         (AxisType.Auto,) * 3,
         abstract_device=AbstractDevice(slices.chip.kind, slices.chip.cores, "tpu"),
     )

@@ -5,24 +5,15 @@ import numpy as np
 
 from loopjax_experiments.speed.abstract import make_learner
 from loopjax_experiments.speed.steps import timed_steps
+from loopjax_experiments.speed.works import LOOPFORMER
 
-LOOPS, REPEATS = 8, 2
-MODEL = {
-    "model.blocks": 3,
-    "model.loops": LOOPS,
-    "model.width": 256,
-    "model.heads": 4,
-    "model.ffn_width": 640,
-    "model.vocab_size": 8192,
-    "model.context": 256,
-    "train.batch_size": 8,
-}
+LOOPS, REPEATS = LOOPFORMER["model.loops"], 2
 
 
 def main() -> None:
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
     with_shortcut, without = (
-        timed_steps(make_learner("loopformer:paper", MODEL | kind, jax.devices()[:1]))
+        timed_steps(make_learner("loopformer:paper", LOOPFORMER | kind, jax.devices()[:1]))
         for kind in ({}, {"objective.kind": "last_loop"})
     )
     plain: list[float] = []

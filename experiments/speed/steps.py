@@ -2,25 +2,31 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from loopjax.parallel.batches import place_batch
+from loopjax.training.config import RunConfig
 from loopjax.training.objectives import Terms
 from loopjax.training.step import Learner
 
 WARM_UP = 2
 
 
+def random_text(run: RunConfig) -> dict[str, Any]:
+    model, length = run.text_model()
+    shape = (run.train.batch_size, length + 1)
+    tokens = np.random.default_rng(0).integers(0, model.vocab_size, shape, np.int32)
+    weights = np.ones((len(tokens), length), np.float32)
+    return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "weights": weights}
+
+
 def timed_steps(learner: Learner) -> Iterator[tuple[float, Terms]]:
     """The seconds and the metrics of each step on random tokens, once warm, without end."""
-    assert learner.config.transformer
-    shape = (learner.config.train.batch_size, learner.config.transformer.context)
-    tokens = np.random.default_rng(0).integers(0, 256, shape, np.int32)
-    rows = {"inputs": tokens, "targets": tokens, "weights": np.ones(shape, np.float32)}
     with jax.set_mesh(learner.mesh):
-        state, batch = learner.first_state(), place_batch(rows, learner.mesh)
+        state, batch = learner.first_state(), place_batch(random_text(learner.config), learner.mesh)
     while True:
         with jax.set_mesh(learner.mesh):
             began = time.perf_counter()

@@ -1,0 +1,55 @@
+"""Both sides of the comparison on tokenizing a corpus. Neither needs JAX or PyTorch."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import loopjax
+from loopjax.data.tokenizer import Tokenizer
+from loopjax_experiments.speed.sides import Job
+
+DOCUMENT_CHARACTERS = 4096
+BATCH_DOCUMENTS = 512
+COMPARED_TOKENS = 256
+
+
+def write_repeated(source: Path, target: Path, size: int) -> None:
+    """About `size` bytes of JSON lines, made of `source` over and over."""
+    text = source.read_text(encoding="utf-8")
+    starts = itertools.cycle(range(0, len(text) - DOCUMENT_CHARACTERS, DOCUMENT_CHARACTERS))
+    with target.open("w", encoding="utf-8") as file:
+        for start in itertools.islice(starts, size // DOCUMENT_CHARACTERS):
+            print(json.dumps({"text": text[start : start + DOCUMENT_CHARACTERS]}), file=file)
+
+
+def prepare(scratch: Path, file: str, source: str, compared: bool = True) -> Job:
+    """Reads, encodes and stores. The numbers are the count of tokens, and the first ones."""
+    tokenizer, out = Tokenizer.load(source), scratch / f"{file}.tokens"
+
+    def job() -> list[int] | None:
+        shutil.rmtree(out, ignore_errors=True)
+        store = loopjax.prepare(scratch / file, out, tokenizer=tokenizer)
+        numbers = [len(store) - store.documents, *store.tokens[:COMPARED_TOKENS].tolist()]
+        return numbers if compared else None
+
+    return job
+
+
+def encode(scratch: Path, file: str, source: str) -> Job:
+    """Only encodes: the texts are read beforehand, and the ids are dropped."""
+    import tokenizers
+    from huggingface_hub import hf_hub_download
+
+    backend: Any = tokenizers.Tokenizer.from_file(hf_hub_download(source, "tokenizer.json"))
+    with (scratch / file).open(encoding="utf-8") as lines:
+        texts = [json.loads(line)["text"] for line in lines]
+
+    def job() -> list[int]:
+        starts = range(0, len(texts), BATCH_DOCUMENTS)
+        batches = (backend.encode_batch(texts[n : n + BATCH_DOCUMENTS]) for n in starts)
+        count = sum(len(encoding) for batch in batches for encoding in batch)
+        return [count, *backend.encode(texts[0]).ids[:COMPARED_TOKENS]]
+
+    return job

@@ -1,0 +1,71 @@
+"""Makes what both sides of a comparison read: weights, batches, requests and a trained model."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import loopjax
+from loopjax.data.mealy_task import MealyTask
+from loopjax.inference.benchmarks import read_benchmark
+from loopjax.model.flops import forward_flops
+from loopjax.training.config import TASKS, RunConfig
+from loopjax.training.shortcut import Shortcut, draw_shortcut
+from loopjax.training.step import step_keys
+from loopjax_experiments.speed.abstract import make_learner
+from loopjax_experiments.speed.sides import Job
+from loopjax_experiments.speed.steps import random_text
+
+
+def model(scratch: Path, config: str, overrides: Mapping[str, Any], steps: int) -> Job:
+    """Writes first weights, a batch and a recipe. The job gives a step's FLOPs."""
+    learner = make_learner(config, overrides, jax.devices()[:1])
+    run, sizes = learner.config, learner.config.transformer
+    assert sizes
+    with jax.set_mesh(learner.mesh):
+        weights: Any = jax.device_get(learner.drawn(learner.trained))
+    np.savez(scratch / "weights.npz", **weights)
+    batch = random_text(run) if run.task.kind == "text" else _longest_traces(run)
+    np.savez(scratch / "batch.npz", **batch)
+    passes, draws = [sizes.loops], [(run.seed, [])] * steps  # type: ignore[var-annotated]
+    if isinstance(learner.objective, Shortcut):
+        passes.append(sizes.loops // 2)
+        draws = [next(_shortcuts(learner.objective, sizes.loops, step)) for step in range(steps)]
+    recipe = {"config": config, "overrides": overrides, "draws": draws} | run.to_dict()
+    recipe["objective"] = vars(learner.objective)
+    (scratch / "recipe.json").write_text(json.dumps(recipe))
+    rows, length = batch["weights"].shape
+    return lambda: 3 * rows * length * sum(forward_flops(sizes, length, n) for n in passes)
+
+
+def _shortcuts(objective: Shortcut, loops: int, step: int) -> Iterator[tuple[int, list[float]]]:
+    """The seeds at which `step` draws a shortcut of half the loops, and its step sizes."""
+    draw = jax.jit(draw_shortcut, static_argnums=(1, 2, 3))
+    for seed in itertools.count():
+        plan = draw(step_keys(seed, step)[2], loops, loops, objective.sampler)
+        if plan.loops == loops // 2:
+            yield seed, plan.step_size[: loops // 2].tolist()
+
+
+def _longest_traces(run: RunConfig) -> dict[str, Any]:
+    task: MealyTask = run.task.make(TASKS, batch_size=run.train.batch_size, seed=run.seed)
+    task.stage = len(task.stages) - 1
+    batches = map(task.batch, itertools.count())
+    return jax.device_get(next(batch for batch in batches if batch["loops"] == task.length))
+
+
+def trained(scratch: Path, config: str, overrides: Mapping[str, Any]) -> Job:
+    loopjax.train(config, scratch / "run", overrides)
+    return lambda: None
+
+
+def requests(scratch: Path, path: str, questions: int) -> Job:
+    """Each question has five examples of its own, drawn as lm-evaluation-harness draws them."""
+    [benchmark] = read_benchmark("arc_easy", path, shots=5, limit=questions)
+    pairs = [(r.context, r.continuation) for item in benchmark.items for r in item.requests]
+    (scratch / "requests.json").write_text(json.dumps(pairs))
+    return lambda: None

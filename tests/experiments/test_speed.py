@@ -1,0 +1,61 @@
+"""The benchmarks' machinery, and their PyTorch peer. Nothing here asserts a speed."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from loopjax_experiments.speed import corpus, inputs, ours, works
+from loopjax_experiments.speed.rows import compared, fastest, table
+from loopjax_experiments.speed.sides import Side, Timing, take_turns
+
+TINY = {"model.blocks": 1, "model.loops": 4, "model.width": 16, "model.heads": 2}
+TINY |= works.STEADY_RATE | {"model.ffn_width": 16, "train.batch_size": 4}
+TEXT = {"model.vocab_size": 256, "model.context": 24, "model.init_std": None}
+MODELS = {
+    "loopformer:paper": TINY | TEXT,
+    "mealy:paper": TINY | {"task.length": 4, "task.stages": (4,)},
+}
+
+
+def test_a_row_sets_the_fastest_variant_of_the_peer_against_ours():
+    seconds = {"torch: a": [9, 9, 9], "torch: b": [4, 6, 8], "torch_bfloat16": [1, 1, 1]}
+    timings = {name: Timing(name, times, 400, [0]) for name, times in seconds.items()}
+    row = compared("train", Timing("loopjax", [2, 2, 1], 100, [7]), fastest(timings, "torch"), 2)
+    keys = ("work", "peer", "ratio", "ratio_low", "ratio_high", "memory_ratio")
+    assert [json.loads(json.dumps(row))[key] for key in keys] == ["train", "torch", 3, 2, 8, 0.25]
+    assert "`torch: b` | **3.00** (2.00 to 8.00)" in table([row])
+
+
+def test_sides_are_timed_only_if_they_compute_the_same(tmp_path):
+    (tmp_path / "text").write_text("".join(f"{n} é\n" for n in range(4000)), encoding="utf-8")
+    for name, documents in (("a.jsonl", 2), ("b.jsonl", 3)):
+        corpus.write_repeated(tmp_path / "text", tmp_path / name, documents * 4096)
+    a, same, other = (
+        Side(name, "corpus.prepare", {"file": file, "source": "bytes"})
+        for name, file in (("a", "a.jsonl"), ("same", "a.jsonl"), ("other", "b.jsonl"))
+    )
+    timings = take_turns([a, same], tmp_path, rounds=2)
+    assert [len(timing.seconds) for timing in timings.values()] == [2, 2]
+    with pytest.raises(AssertionError, match=re.escape("other computes different numbers.")):
+        take_turns([a, other], tmp_path, rounds=2)
+
+
+@pytest.mark.parametrize("config", MODELS)
+def test_pytorch_takes_the_same_steps_and_writes_the_same_tokens(tmp_path, config):
+    pytest.importorskip("torch")
+    from loopjax_experiments.speed import peers
+
+    inputs.model(tmp_path, config, MODELS[config], steps=3)
+    steps = (
+        ours.train(tmp_path, {"model.remat": "products"}),
+        peers.train(tmp_path, micro_batches=2),
+    )
+    for _ in range(3):
+        np.testing.assert_allclose(*(step() for step in steps), rtol=1e-3)
+    if config.startswith("loopformer"):
+        asked = works.random_prompts(2, 8)
+        written = ours.generate(tmp_path, None, **asked)()
+        for cached in (False, True):
+            assert peers.generate(tmp_path, **asked, cached=cached)() == written
