@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -55,3 +57,13 @@ def test_a_mistake_gives_one_message_before_compiling(
 
 def test_every_public_name_resolves():
     assert all(callable(getattr(loopjax, name)) for name in loopjax.__all__)
+
+
+def test_help_loads_no_heavy_library():
+    command = "from loopjax.cli import main; main(['--help'])"
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", command], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "train" in done.stdout and "loopjax.cli" in imported
+    assert not imported & {"jax", "numpy", "ml_collections", "tokenizers"}

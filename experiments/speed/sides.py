@@ -26,7 +26,7 @@ Job = Callable[[], Any]
 # A first call is a warm-up, unless it compiled nothing and took so long that warming cannot matter.
 LONG_SECONDS = 10
 # A side takes no more turns once it has been timed for this long.
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 40
 
 
 class Unavailable(Exception):

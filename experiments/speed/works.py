@@ -27,14 +27,18 @@ LOOPFORMER = {
     "model.context": 256,
     "train.batch_size": 8,
 }
-# Every loop is trained to predict, as a draft needs.
+# Trained at random depths, as Huginn is, so that a shallow pass makes a good draft.
 DRAFTING = {
-    "objective.kind": "prior",
-    "model.loops": 8,
-    "train.batch_size": 8,
-    "train.steps": 300,
+    "model.loops": 32,
+    "depth.kind": "uniform",
+    "depth.gradient_loops": 4,
+    "optimizer.warmup_steps": 20,
+    "train.batch_size": 4,
+    "train.steps": 200,
     "data.valid_tokens": 1024,
 }
+# Chosen on prompts from the validation text.
+DRAFT = {"speculate": 5, "lookahead": 11}
 
 
 def store_model(scratch: Path, config: str, overrides: Mapping[str, Any]) -> float:
@@ -142,7 +146,7 @@ def generate_looped(scratch: Path, data: Path) -> Iterator[Row]:
 
 def generate(scratch: Path, data: Path) -> Iterator[Row]:
     for rows in (1, 8):
-        asked = random_prompts(rows, 48) | {"source": SMOLLM2}
+        asked = random_prompts(rows, 32) | {"source": SMOLLM2}
         sides = [
             Side(f"loopjax: batch {rows}", "ours.generate", asked, True),
             Side("transformers", "peers.generate_released", asked),
@@ -159,7 +163,7 @@ def speculate(scratch: Path, data: Path) -> Iterator[Row]:
     # Sampled, since the greedy text of so small a model is a few words in a cycle.
     asked = {"source": "run", "prompts": prompts, "new": 112, "batch_size": 1, "temperature": 0.8}
     sides = [
-        Side("loopjax", "ours.generate", asked | {"speculate": 1, "lookahead": 4}, True),
+        Side("loopjax", "ours.generate", asked | DRAFT, True),
         Side("plain", "ours.generate", asked, True),
     ]
     ours, peer = take_turns(sides, scratch, ROUNDS).values()
@@ -167,7 +171,7 @@ def speculate(scratch: Path, data: Path) -> Iterator[Row]:
 
 
 def score(scratch: Path, data: Path) -> Iterator[Row]:
-    sample = {"path": str(data / ARC_EASY), "questions": 16}
+    sample = {"path": str(data / ARC_EASY), "questions": 8}
     run_once(Side("inputs", "inputs.requests", sample), scratch)
     sides = [Side("loopjax", "ours.score", {"source": GPT2}, True)]
     for size in (1, 8):
