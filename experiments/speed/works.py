@@ -15,6 +15,7 @@ GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 TEXT, ARC_EASY = "text/wikitext-2/wiki.train.tokens", "eval/arc/ARC-Easy-Test.jsonl"
 PROMPT_TOKENS = 16
 PRODUCT_SIZE = 2048
+LOW_MEMORY = 0.4
 
 STEADY_RATE = {"optimizer.warmup_steps": 0, "optimizer.final_share": 1.0}
 LOOPFORMER = {
@@ -77,12 +78,12 @@ def _in_parts(rows: int, rows_at_once: int, remat: str) -> dict[str, Any]:
     return parts | {"model.remat": remat}
 
 
+WHOLE_BATCH = torch_training("torch: eager"), torch_training("torch: compiled", compiled=True)
+
+
 def _torch_variants(micro_batches: int) -> list[Side]:
-    return [
-        torch_training("torch: eager"),
-        torch_training("torch: compiled", compiled=True),
-        torch_training("torch: eager, micro-batches", micro_batches=micro_batches),
-    ]
+    in_parts = torch_training("torch: eager, micro-batches", micro_batches=micro_batches)
+    return [*WHOLE_BATCH, in_parts]
 
 
 def _timed_training(sides: Sequence[Side], scratch: Path) -> tuple[dict[str, Timing], float]:
@@ -101,14 +102,26 @@ def train(scratch: Path, data: Path) -> Iterator[Row]:
     ]
     timings, rate = _timed_training(sides, scratch)
     ours = fastest(timings, "loopjax")
-    lean = min((timings[side.name] for side in sides[:2]), key=lambda timing: timing.peak_bytes)
-    whole_batch = {name: timings[name] for name in ("torch: eager", "torch: compiled")}
-    for row in (
-        compared("train", ours, fastest(timings, "torch"), 2),
-        compared("train", ours, fastest(timings, "torch_bfloat16"), 1),
-        compared("train_low_memory", lean, fastest(whole_batch, "torch"), 1.7, memory_target=0.4),
-    ):
+    for peer, target in (("torch", 2), ("torch_bfloat16", 1)):
+        row = compared("train", ours, fastest(timings, peer), target)
         yield with_rates(row, flops, rate, timings)
+
+
+def train_low_memory(scratch: Path, data: Path) -> Iterator[Row]:
+    """Our fastest setting within the memory allowed, or else our leanest, against whole batches."""
+    flops = store_model(scratch, "loopformer:paper", LOOPFORMER)
+    sides = [
+        our_training("loopjax: two devices", _in_parts(8, 1, "loop")),
+        our_training("loopjax: one device", {"train.micro_batches": 4}),
+    ]
+    timings, rate = _timed_training([*sides, *WHOLE_BATCH], scratch)
+    peer = fastest(timings, "torch")
+    ours = min(
+        (timings[side.name] for side in sides),
+        key=lambda timing: (max(timing.peak_bytes, LOW_MEMORY * peer.peak_bytes), timing.median),
+    )
+    row = compared("train_low_memory", ours, peer, 1.7, memory_target=LOW_MEMORY)
+    yield with_rates(row, flops, rate, timings)
 
 
 def mealy(scratch: Path, data: Path) -> Iterator[Row]:
@@ -197,6 +210,15 @@ def prepare(scratch: Path, data: Path) -> Iterator[Row]:
 
 WORKS: dict[str, Callable[[Path, Path], Iterator[Row]]] = {
     work.__name__: work
-    for work in (train, mealy, generate_looped, generate, speculate, score, prepare)
+    for work in (
+        train,
+        train_low_memory,
+        mealy,
+        generate_looped,
+        generate,
+        speculate,
+        score,
+        prepare,
+    )
 }
 NEEDED_FILES = {"speculate": TEXT, "score": ARC_EASY, "prepare": TEXT}
