@@ -24,15 +24,14 @@ def write_repeated(source: Path, target: Path, size: int) -> None:
             print(json.dumps({"text": text[start : start + DOCUMENT_CHARACTERS]}), file=file)
 
 
-def prepare(scratch: Path, file: str, source: str, compared: bool = True) -> Job:
+def prepare(scratch: Path, file: str, source: str) -> Job:
     """Reads, encodes and stores. The numbers are the count of tokens, and the first ones."""
     tokenizer, out = Tokenizer.load(source), scratch / f"{file}.tokens"
 
-    def job() -> list[int] | None:
+    def job() -> list[int]:
         shutil.rmtree(out, ignore_errors=True)
         store = loopjax.prepare(scratch / file, out, tokenizer=tokenizer)
-        numbers = [len(store) - store.documents, *store.tokens[:COMPARED_TOKENS].tolist()]
-        return numbers if compared else None
+        return [len(store) - store.documents, *store.tokens[:COMPARED_TOKENS].tolist()]
 
     return job
 

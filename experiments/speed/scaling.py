@@ -1,14 +1,14 @@
 """How time and memory grow beside the work, at ten times the loops and the length."""
 
+import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from loopjax_experiments.speed.sides import Side, Timing, take_turns
-from loopjax_experiments.speed.works import LOOPFORMER, random_prompts, store_model
+from loopjax_experiments.speed.sides import Side, take_turns
+from loopjax_experiments.speed.works import LOOPFORMER, ROUNDS, random_prompts, store_model
 
-ROUNDS = 3
 BASE = LOOPFORMER | {
     "objective.kind": "last_loop",
     "model.blocks": 1,
@@ -17,36 +17,45 @@ BASE = LOOPFORMER | {
     "model.vocab_size": 256,
     "train.batch_size": 4,
 }
-TENFOLD = {"loops": {"model.loops": 40}, "length": {"model.context": 1280}}
+SIZES: dict[str, dict[str, Any]] = {
+    "base": {},
+    "loops": {"model.loops": 40},
+    "length": {"model.context": 1280},
+}
 
 
-def measure(overrides: dict[str, Any]) -> tuple[float, dict[str, Timing]]:
-    """The FLOPs of a training step, and the timings of that and of generating the whole context."""
-    asked = random_prompts(1, overrides["model.context"] * 7 // 8) | {"source": None}
-    sides = [
-        Side("Training", "ours.train", {"settings": {}}, True),
-        Side("Generation", "ours.generate", asked, True),
+def jobs(size: str, context: int) -> list[Side]:
+    """A training step, and generating most of the context."""
+    asked = random_prompts(1, context * 7 // 8) | {"source": None}
+    side = functools.partial(Side, compiles=True, tolerance=None, folder=size)
+    return [
+        side(f"{size} | Training", "ours.train", {"settings": {}}),
+        side(f"{size} | Generation", "ours.generate", asked),
     ]
-    with tempfile.TemporaryDirectory(prefix="loopjax-speed-") as name:
-        flops = store_model(Path(name), "loopformer:paper", overrides)
-        return flops, {s.name: take_turns([s], Path(name), ROUNDS)[s.name] for s in sides}
 
 
-def lines() -> Iterator[str]:
+def lines(scratch: Path) -> Iterator[str]:
+    flops, sides = {}, []
+    for size, change in SIZES.items():
+        overrides: dict[str, Any] = BASE | change
+        (scratch / size).mkdir()
+        flops[size] = store_model(scratch / size, "loopformer:paper", overrides)
+        sides += jobs(size, overrides["model.context"])
+    timings = take_turns(sides, scratch, ROUNDS)
     yield "| Ten times the | Job | FLOPs | Time | Peak memory | Compiling |"
     yield "|---" * 6 + "|"
-    flops, base = measure(BASE)
-    for name, change in TENFOLD.items():
-        more_flops, timings = measure(BASE | change)
-        for job, timing in timings.items():
-            growth = (
-                more_flops / flops,
-                timing.median / base[job].median,
-                timing.peak_bytes / base[job].peak_bytes,
-                timing.compile_seconds[0] / base[job].compile_seconds[0],
-            )
-            yield f"| {name} | {job} | {' | '.join(f'{value:.1f}x' for value in growth)} |"
+    for side in sides:
+        timing, base = timings[side.name], timings[side.name.replace(side.folder, "base")]
+        growth = (
+            flops[side.folder] / flops["base"],
+            timing.median / base.median,
+            timing.peak_bytes / base.peak_bytes,
+            timing.compile_seconds[0] / base.compile_seconds[0],
+        )
+        if timing is not base:
+            yield f"| {side.name} | {' | '.join(f'{value:.1f}x' for value in growth)} |"
 
 
 if __name__ == "__main__":
-    print("\n".join(lines()))
+    with tempfile.TemporaryDirectory(prefix="loopjax-speed-") as name:
+        print("\n".join(lines(Path(name))))

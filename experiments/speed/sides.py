@@ -45,8 +45,10 @@ class Side:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     compiles: bool = False
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # How far its numbers may lie from those of the first side, relatively.
-    tolerance: float = 0.0
+    # How far its numbers may lie from those of the first side, relatively. None for other work.
+    tolerance: float | None = 0.0
+    # Where its inputs are, within the scratch folder.
+    folder: str = ""
 
 
 @dataclasses.dataclass
@@ -105,7 +107,7 @@ def take_turns(
 ) -> dict[str, Timing]:
     """Checks each side against `expected`, or else the first, and then times them.
 
-    A side whose job returns None is not checked.
+    A side is not checked if its job returns None, or if it has no tolerance.
     """
     with contextlib.ExitStack() as stack:
         started: list[tuple[Worker, Timing]] = []
@@ -123,7 +125,7 @@ def take_turns(
                 print(f"    left out: {reason}", file=sys.stderr)
                 continue
             expected = first.numbers if expected is None else expected
-            if first.numbers is not None:
+            if first.numbers is not None and side.tolerance is not None:
                 failure = f"{side.name} computes different numbers."
                 np.testing.assert_allclose(first.numbers, expected, side.tolerance, err_msg=failure)
             timing.compile_seconds.append(first.compile_seconds)
@@ -156,7 +158,7 @@ def _serve(side: Side, scratch: Path, pipe: Connection) -> None:
         while pipe.recv() is None:
             try:
                 module = importlib.import_module(f"loopjax_experiments.speed.{name}")
-                job = job or getattr(module, function)(scratch, **side.options)
+                job = job or getattr(module, function)(scratch / side.folder, **side.options)
             except ModuleNotFoundError as error:
                 sys.exit(f'{error}. Run: pip install ".[benchmarks]"')
             except Unavailable as reason:

@@ -201,7 +201,7 @@ def prepare(scratch: Path, data: Path) -> Iterator[Row]:
     sides = [
         Side("loopjax", "corpus.prepare", whole),
         Side("tokenizers", "corpus.encode", whole),
-        Side("tenth", "corpus.prepare", whole | {"file": "tenth.jsonl", "compared": False}),
+        Side("tenth", "corpus.prepare", whole | {"file": "tenth.jsonl"}, tolerance=None),
     ]
     ours, peer, tenth = take_turns(sides, scratch, 3).values()
     growth = {"memory_over_tenth": ours.peak_bytes / tenth.peak_bytes}

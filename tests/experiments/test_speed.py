@@ -36,8 +36,12 @@ def test_sides_are_timed_only_if_they_compute_the_same(tmp_path):
         Side(name, "corpus.prepare", {"file": file, "source": "bytes"})
         for name, file in (("a", "a.jsonl"), ("same", "a.jsonl"), ("other", "b.jsonl"))
     )
-    timings = take_turns([a, same], tmp_path, rounds=2)
-    assert [len(timing.seconds) for timing in timings.values()] == [2, 2]
+    (tmp_path / "apart").mkdir()
+    corpus.write_repeated(tmp_path / "text", tmp_path / "apart" / "c.jsonl", 4096)
+    options = {"file": "c.jsonl", "source": "bytes"}
+    unchecked = Side("unchecked", "corpus.prepare", options, tolerance=None, folder="apart")
+    timings = take_turns([a, same, unchecked], tmp_path, rounds=2)
+    assert [len(timing.seconds) for timing in timings.values()] == [2, 2, 2]
     with pytest.raises(AssertionError, match=re.escape("other computes different numbers.")):
         take_turns([a, other], tmp_path, rounds=2)
 
