@@ -15,7 +15,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 from loopjax.inference.sampling import Sampler
 from loopjax.model.backend import BATCH_AXES, TENSOR_AXIS
+from loopjax.model.block import plan_modulation
 from loopjax.model.cache import Cache, empty_cache
+from loopjax.model.loop import ticks_of
 from loopjax.model.plan import Plan
 from loopjax.model.readouts import Exit
 from loopjax.model.transformer import LoopedTransformer
@@ -86,6 +88,7 @@ def prefill(
 @functools.partial(jax.jit, donate_argnames="state")
 def advance(decoder: Decoder, state: Decoding, limits: PerRow, rounds: int) -> Decoding:
     """Decodes until every row has stopped or is as long as its limit, for at most `rounds`."""
+    full, drafter = _serving(decoder, decoder.plan), _serving(decoder, decoder.draft_plan)
 
     def unfinished(carry: tuple[int, Decoding]) -> Bool[Array, ""]:
         done, state = carry
@@ -93,9 +96,25 @@ def advance(decoder: Decoder, state: Decoding, limits: PerRow, rounds: int) -> D
 
     def one_round(carry: tuple[int, Decoding]) -> tuple[int, Decoding]:
         done, state = carry
-        return done + 1, _verify(decoder, _draft(decoder, state), limits)
+        return done + 1, _verify(full, _draft(drafter, state), limits)
 
     return _laid_out(jax.lax.while_loop(unfinished, one_round, (0, state))[1])
+
+
+def _serving(decoder: Decoder, plan: Plan | None) -> Decoder:
+    """A copy for `plan` alone, whose modulation is computed once and not for every token.
+
+    In LoopFormer that is 30% of a block's weights. A user's block may read the condition otherwise.
+    """
+    config = decoder.model.config
+    if plan is None or config.modulation == "none" or config.block:
+        return decoder
+    decoder = jax.tree.map(lambda x: x, decoder)
+    for group in decoder.model.groups:
+        conditions = jax.vmap(group.condition)(ticks_of(plan))
+        for block in group.blocks:
+            plan_modulation(block, conditions)
+    return decoder
 
 
 def _draft(decoder: Decoder, state: Decoding) -> Decoding:

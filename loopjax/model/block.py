@@ -23,6 +23,9 @@ Hidden = Float[Array, "batch length width"]
 class Block(nnx.Module):
     """Attention, then feed-forward. A user's own block has the same two signatures."""
 
+    # The modulation's output at each iteration, in a copy that serves one plan.
+    _planned: Float[Array, "loops signals"] | None = None
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         modulated, sandwich = config.modulation != "none", config.norm_placement != "pre"
         self.attention_norm = stream_norm(config, gain=not modulated)
@@ -45,7 +48,8 @@ class Block(nnx.Module):
         attention_gate = ffn_gate = 1.0 if context.step_scale is None else context.step_scale
         attention_gain = ffn_gain = jnp.zeros(())
         if self.modulation is not None and context.condition is not None:
-            signals = self.modulation(jax.nn.silu(context.condition)).astype(jnp.float32)
+            planned = self._planned
+            signals = self._signals(context.condition) if planned is None else planned[context.slot]
             gates, (attention_gain, ffn_gain) = signals.reshape(2, 2, -1)
             attention_gate, ffn_gate = gates * ffn_gate
 
@@ -55,6 +59,10 @@ class Block(nnx.Module):
         x = self._add(x, as_matrix(update), attention_gate, self.attention_post_norm)
         update = self.ffn(self.ffn_norm(x) * (1 + ffn_gain))
         return self._add(x, update, ffn_gate, self.ffn_post_norm).reshape(shape), cache
+
+    def _signals(self, condition: Float[Array, "*loops width"]) -> Float[Array, "*loops signals"]:
+        assert self.modulation is not None
+        return self.modulation(jax.nn.silu(condition)).astype(jnp.float32)
 
     def _add(self, x: Hidden, update: Hidden, gate: Array | float, norm: Norm | None) -> Hidden:
         if norm is None:
@@ -66,6 +74,11 @@ def make_blocks(config: ModelConfig, count: int, rngs: nnx.Rngs, *, looped: bool
     if not looped:
         config = dataclasses.replace(config, modulation="none")
     return nnx.List([(config.block or Block)(config, rngs) for _ in range(count)])
+
+
+def plan_modulation(block: Block, conditions: Float[Array, "loops width"]) -> None:
+    """From now on, `block` looks up each iteration's signals instead of computing them."""
+    block._planned = nnx.data(block._signals(conditions))
 
 
 def run_blocks(

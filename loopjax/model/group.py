@@ -58,16 +58,17 @@ class Group(nnx.Module):
         if self.memory is not None and shared_memory is not None:
             x = self.memory(x, shared_memory)
         if self.time_embedding is not None:
-            condition = (
-                self.time_embedding(tick.iteration - 1.0)
-                if self.step_embedding is None
-                else self.time_embedding(tick.time) + self.step_embedding(tick.step_size)
-            )
-            context = dataclasses.replace(context, condition=condition)
+            context = dataclasses.replace(context, condition=self.condition(tick))
         if self.step_scales is not None:
             scale = jax.nn.softplus(self.step_scales[...][tick.iteration - 1])
             context = dataclasses.replace(context, step_scale=scale)
         return run_blocks(self.blocks, x, context, cache, remat=self.config.remat == "block")
+
+    def condition(self, tick: Tick) -> Float[Array, " width"]:
+        assert self.time_embedding is not None
+        if self.step_embedding is None:
+            return self.time_embedding(tick.iteration - 1.0)
+        return self.time_embedding(tick.time) + self.step_embedding(tick.step_size)
 
     def inject(self, x: Hidden, source: Hidden) -> Hidden:
         if self.adapter is not None:

@@ -48,6 +48,12 @@ def first_carry(hook: Edit | Observer | None, state: PyTree, plan: Plan) -> PyTr
     return init(state, plan) if init else None
 
 
+def ticks_of(plan: Plan, key: PRNGKeyArray | None = None) -> Tick:
+    """Every iteration's tick, stacked."""
+    keys = None if key is None else jax.random.split(key, plan.max_loops)
+    return Tick(jnp.arange(1, plan.max_loops + 1), plan.time, plan.step_size, keys)
+
+
 def branch_choices(plan: Plan) -> tuple[list[str], Int[Array, " iterations"]]:
     """The branches that a loop compiles for `plan`, and which of them each iteration takes."""
     names, choice = ["run"], jnp.zeros(plan.max_loops, jnp.int32)
@@ -101,8 +107,7 @@ def loop(
     def body(carry: Outcome, inputs: tuple[Int[Array, ""], Tick]) -> tuple[Outcome, None]:
         return jax.lax.switch(inputs[0], branches, carry, inputs[1]), None
 
-    keys = None if key is None else jax.random.split(key, plan.max_loops)
-    ticks = Tick(jnp.arange(1, plan.max_loops + 1), plan.time, plan.step_size, keys)
+    ticks = ticks_of(plan, key)
     first = Outcome(state, first_carry(observe, state, plan), first_carry(edit, state, plan))
     if until is not None:
 

@@ -24,6 +24,7 @@ FAMILIES = {
         "qk_bias": True,
     },
     "loopformer": {"modulation": "time_and_step", "positions": "learned"},
+    "tmlt": {"modulation": "iteration", "blocks": 2},
     "memory": {
         "groups": 2,
         "gate": "router",

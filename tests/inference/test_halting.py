@@ -119,6 +119,18 @@ def test_speculation_changes_neither_tokens_nor_depths(random_model):
     assert drafted == plain
 
 
+def test_a_model_that_reads_its_iteration_decodes_as_it_scores(random_model):
+    model = random_model("tmlt")
+    threshold = splitting_threshold(model, "entropy")
+    rule = {"loops": LOOPS, "readout": "entropy", "threshold": threshold}
+    options = {"stop_tokens": (), "return_depths": True, "speculate": 1}
+    written = loopjax.generate(model, TOKENS[:2, :3], 8, **options, **rule)
+    output = model(np.hstack([TOKENS[:2, :3], [new.output for new in written]]), **rule)
+    assert [new.output for new in written] == output.logits[:, 2:-1].argmax(-1).tolist()
+    assert [new.depths for new in written] == output.exit_loops[0, :, 2:-1].tolist()
+    assert len(np.unique(output.exit_loops[0, :, 2:-1])) > 1
+
+
 def surprise(now, before):
     return -abs(now.logits - before.logits).max(-1) - before.state[..., 0]
 
