@@ -6,10 +6,12 @@ from typing import Any
 
 from loopjax.config import load_config
 from loopjax.model.network import Network
+from loopjax.model.weights_mesh import without_mesh
 from loopjax.training import trainer
 from loopjax.training.config import parse_config
 
 
+@without_mesh()
 def train(
     config: Any, workdir: str | os.PathLike, overrides: Mapping[str, Any] | None = None
 ) -> Network:

@@ -39,6 +39,10 @@ class BucketPath(gpath.PosixGPath):
     Every failure is an `OSError`. A folder exists while some object's name starts with it.
     """
 
+    @property
+    def _backend(self) -> backend.Backend:
+        return backend.fsspec_backend
+
     def resolve(self, strict: bool = False) -> Self:
         return self  # epath's would put the working directory in front.
 
@@ -123,6 +127,11 @@ class BucketPath(gpath.PosixGPath):
         allowed = [FileNotFoundError] if missing_ok else []
         with contextlib.suppress(*allowed), self._request() as files:
             files.rm_file(str(self))
+
+    def rmtree(self, missing_ok: bool = False) -> None:
+        allowed = [FileNotFoundError] if missing_ok else []
+        with contextlib.suppress(*allowed), self._request() as files:
+            files.rm(str(self), recursive=True)
 
     def rename(self, target: Any) -> NoReturn:
         self._refuse("renamed")  # gcsfs would move a folder object by object.

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -96,6 +97,13 @@ def require_nothing_lost(folder: Path, names: Sequence[str], kind: str) -> None:
             not (folder / name).exists(),
             f"{folder} is not {kind}, and its {name} would be lost. Name another folder.",
         )
+
+
+def remove_folder(folder: Path) -> None:
+    if in_bucket(folder):
+        cast(Any, folder).rmtree(missing_ok=True)
+    else:
+        shutil.rmtree(folder)
 
 
 def write_whole(path: Path, text: str) -> None:

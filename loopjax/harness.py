@@ -15,13 +15,14 @@ from lm_eval.models.utils import Collator, normalize_gen_kwargs
 
 from loopjax.errors import require
 from loopjax.inference.arguments import require_counts
+from loopjax.inference.batch_size import decoding_rows, free_bytes
 from loopjax.inference.benchmarks import Request
+from loopjax.inference.evaluation import loaded
 from loopjax.inference.generation import generate, new_text, prompt_ids
 from loopjax.inference.placement import mesh_with_shape
 from loopjax.inference.scoring import Scorer
 from loopjax.inference.windows import document_windows
 from loopjax.model.network import Network
-from loopjax.pretrained.loading import load
 
 __all__ = ["LoopjaxLM"]
 
@@ -33,7 +34,9 @@ SAMPLING = ("temperature", "top_k", "top_p")
 class LoopjaxLM(LM):
     """`pretrained` is a model, or anything that `loopjax.load` reads. It runs at one depth.
 
-    The harness also passes `batch_size`, `max_batch_size` and `device`, which have no effect.
+    `dtype` and `param_dtype` are as for `loopjax.load`. With a `batch_size` of None or "auto", the
+    batch follows the devices' memory, up to `max_batch_size`. The harness also passes `device`,
+    which has no effect: JAX chooses the devices.
     """
 
     def __init__(
@@ -46,12 +49,23 @@ class LoopjaxLM(LM):
         batch_size: Any = None,
         max_batch_size: Any = None,
         device: Any = None,
+        dtype: Any = None,
+        param_dtype: Any = None,
     ) -> None:
         super().__init__()
         require_counts(1, loops=1 if loops is None else loops)
-        if not isinstance(pretrained, Network):
-            pretrained = load(pretrained, mesh=mesh_with_shape(None))
-        self._scorer, self._seed = Scorer(pretrained, loops, max_length), seed
+        mesh = None if isinstance(pretrained, Network) else mesh_with_shape(None)
+        model = loaded(pretrained, mesh, None, dtype, param_dtype)
+        self._seed, self._rows = seed, _count("batch_size", batch_size)
+        self._scorer = scorer = Scorer(model, loops, max_length, batch_size=self._rows)
+        if self._rows is None and (most := _count("max_batch_size", max_batch_size)):
+            scorer.batch_size = min(most, scorer.default_rows(scorer.length))
+            room = free_bytes(model, scorer.mesh), scorer.length, scorer.depths
+            self._rows = min(most, decoding_rows(scorer.model.config, scorer.mesh, *room))
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness adds these to the `config` of its results."""
+        return {"loops": self._scorer.depths[0], **self._scorer.settings}
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         scores = self._scorer.requests([Request(*r.args) for r in requests], "loglikelihood")
@@ -98,10 +112,20 @@ class LoopjaxLM(LM):
             count,
             loops=scorer.depths[0],
             seed=self._seed,
+            batch_size=self._rows,
             on_output=lambda index, new: text_and_end(index, new)[1] is not None,
             **sampling,
         )
         return [text[:end] for text, end in map(text_and_end, range(len(outputs)), outputs)]
+
+
+def _count(name: str, given: Any) -> int | None:
+    """The harness's command line gives text, in which `auto` may have a suffix such as `:4`."""
+    if given is None or str(given).startswith("auto"):
+        return None
+    count = int(given) if str(given).isdecimal() else given
+    require_counts(1, **{name: count})
+    return count
 
 
 if __name__ == "__main__":

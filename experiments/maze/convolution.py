@@ -12,8 +12,14 @@ Kernel = Float[Array, "rows columns inputs outputs"]
 
 
 def slide(x: Image, kernel: Kernel) -> Image:
-    layout = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(x, kernel, (1, 1), [(1, 1)] * 2, dimension_numbers=layout)
+    return jax.lax.conv_general_dilated(
+        x,
+        kernel,
+        (1, 1),
+        [(1, 1)] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        precision="highest",  # Accelerators round float32 products unless told not to.
+    )
 
 
 def _gradients(inputs: tuple[Image, Kernel], cotangent: Image) -> tuple[Image, Kernel]:

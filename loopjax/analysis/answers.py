@@ -12,6 +12,7 @@ from loopjax.model.loop import Edit
 from loopjax.model.network import Network
 from loopjax.model.observers import Trace, as_pytree
 from loopjax.model.plan import Plan
+from loopjax.model.weights_mesh import moved_to, on_mesh_of
 
 
 def answers_by_loop(
@@ -21,9 +22,11 @@ def answers_by_loop(
 
     In a model of several loops, these are the iterations of the last.
     """
-    batch, plan = {"inputs": jnp.asarray(inputs)}, Plan.fixed(loops)
-    model.check(batch, loops)
-    return np.asarray(_answers(model, batch, plan, as_pytree(edit)))
+    with on_mesh_of(model) as mesh:
+        inputs, edit = moved_to(mesh, (inputs, as_pytree(edit)))
+        batch, plan = {"inputs": jnp.asarray(inputs)}, Plan.fixed(loops)
+        model.check(batch, loops)
+        return np.asarray(_answers(model, batch, plan, edit))
 
 
 @jax.jit

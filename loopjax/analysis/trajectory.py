@@ -16,6 +16,7 @@ from loopjax.model.plan import Plan
 from loopjax.model.reading import take_columns, trace_readouts
 from loopjax.model.readouts import ORACLE, READOUTS, Readout, ReadoutLike, find_readout
 from loopjax.model.transformer import LoopedTransformer
+from loopjax.model.weights_mesh import on_mesh_of, without_mesh
 
 Exits = Int[np.ndarray, " units"]
 THRESHOLDS = 200
@@ -139,6 +140,7 @@ def recordable(model: Network, readouts: Sequence[ReadoutLike] | None) -> tuple[
     return found
 
 
+@without_mesh()
 def record(
     model: Network,
     tokens: ArrayLike | Sequence,
@@ -167,7 +169,8 @@ def record(
     whole = {"inputs": inputs, "targets": answers, "columns": columns}
     starts = range(0, rows, batch_size)
     parts = ({name: x[start : start + batch_size] for name, x in whole.items()} for start in starts)
-    values = np.concatenate([_record(model, part, plan, found) for part in parts], axis=1)
+    with on_mesh_of(model):
+        values = np.concatenate([_record(model, part, plan, found) for part in parts], axis=1)
     right, *scores = np.moveaxis(values.reshape(loops, -1, values.shape[-1]), -1, 0)
     return Trajectory({r.name: score for r, score in zip(found, scores, strict=True)}, right)
 

@@ -79,6 +79,29 @@ def accept_model(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE.py", help="the config that trained it, if it has your own code")
 
 
+def accept_dtypes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        metavar="NAME",
+        help="compute in float32 or bfloat16 (default: the model's; bfloat16 on an accelerator)",
+    )
+    parser.add_argument(
+        "--param-dtype",
+        metavar="NAME",
+        help="hold the weights in float32 (the default), or in bfloat16 for half the memory",
+    )
+
+
+def accept_mesh(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--mesh", type=integers, metavar="DATA,FSDP,TENSOR", help=f"default: {default}"
+    )
+
+
+def integers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]
+
+
 def accept_readout(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--readout",

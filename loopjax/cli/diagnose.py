@@ -48,4 +48,6 @@ def run(args: argparse.Namespace) -> None:
         limit=args.limit,
         config=args.config,
         mesh=mesh_with_shape(args.mesh),
+        dtype=args.dtype,
+        param_dtype=args.param_dtype,
     )

@@ -5,7 +5,15 @@ import json
 from typing import Any
 
 import loopjax
-from loopjax.cli import accept_hosts, accept_model, accept_readout, accept_schedule
+from loopjax.cli import (
+    accept_dtypes,
+    accept_hosts,
+    accept_mesh,
+    accept_model,
+    accept_readout,
+    accept_schedule,
+    integers,
+)
 
 TASK_NAMES = (
     "arc_easy, arc_challenge, hellaswag, piqa, winogrande, openbookqa, copa, lambada, gsm8k, "
@@ -22,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--examples", default=[], help="a file whose first rows are a task's examples", **NAMED)
     add("--seed", type=int, default=0, metavar="N", help="for drawing examples (default: 0)")
     accept_readout(parser)
+    add("--batch-size", type=int, metavar="N", help="rows at once (default: what memory allows)")
     add("--json", action="store_true", help="print a list of rows, and nothing else")
     accept_hosts(parser)
 
@@ -33,21 +42,13 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", default="harness", help="the prompts' wording: harness (default) or olmes")
     add("--shots", type=int, default=0, metavar="N", help="examples in a prompt (default: 0)")
     add("--limit", type=int, metavar="N", help="score the first N items, or windows of text")
-    add("--max-length", type=int, metavar="N", help="tokens of context (default: the model's)")
+    add("--max-length", type=int, metavar="N", help="tokens of context (default: up to 4096)")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     accept_model(parser)
-    parser.add_argument(
-        "--mesh",
-        type=integers,
-        metavar="DATA,FSDP,TENSOR",
-        help="default: a copy of the model on every device",
-    )
-
-
-def integers(text: str) -> list[int]:
-    return [int(number) for number in text.split(",")]
+    accept_mesh(parser, "a copy of the model on every device")
+    accept_dtypes(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -71,6 +72,9 @@ def run(args: argparse.Namespace) -> None:
         threshold=args.threshold,
         delay=args.delay,
         policy=args.policy,
+        dtype=args.dtype,
+        param_dtype=args.param_dtype,
+        batch_size=args.batch_size,
     )
     if is_first():
         print(json.dumps(rows, indent=1, allow_nan=False) if args.json else _table(rows))

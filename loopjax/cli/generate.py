@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import loopjax
-from loopjax.cli import accept_model, accept_readout, accept_schedule
+from loopjax.cli import accept_dtypes, accept_mesh, accept_model, accept_readout, accept_schedule
 
 USUAL_NEW_TOKENS = 128
 
@@ -12,6 +12,8 @@ USUAL_NEW_TOKENS = 128
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     accept_model(parser)
+    accept_mesh(parser, "one device")
+    accept_dtypes(parser)
     add("--prompt", required=True, metavar="TEXT", help="the text to continue")
     add(
         "--max-new-tokens",
@@ -34,8 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from loopjax.inference.arguments import language_model
     from loopjax.inference.generation import prompt_ids
+    from loopjax.inference.placement import mesh_with_shape
 
-    model, count = language_model(loopjax.load(args.model, config=args.config)), args.max_new_tokens
+    mesh = args.mesh and mesh_with_shape(args.mesh)
+    types = {"dtype": args.dtype, "param_dtype": args.param_dtype}
+    model = language_model(loopjax.load(args.model, config=args.config, mesh=mesh, **types))
+    count = args.max_new_tokens
     if count is None:
         room = model.config.context - len(prompt_ids(model, args.prompt))
         count = max(1, min(USUAL_NEW_TOKENS, room))

@@ -39,4 +39,6 @@ def run(args: argparse.Namespace) -> None:
         max_length=args.max_length,
         config=args.config,
         mesh=mesh_with_shape(args.mesh),
+        dtype=args.dtype,
+        param_dtype=args.param_dtype,
     )

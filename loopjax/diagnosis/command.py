@@ -24,11 +24,19 @@ from loopjax.diagnosis.search import Search
 from loopjax.diagnosis.survey import Survey, at_depth
 from loopjax.errors import require
 from loopjax.folders import as_path, owning, require_nothing_lost
-from loopjax.inference.arguments import language_model, require_counts, window_length
+from loopjax.inference.arguments import (
+    describe_settings,
+    language_model,
+    require_counts,
+    window_length,
+)
 from loopjax.inference.evaluation import loaded
 from loopjax.inference.placement import hardware_of
 from loopjax.inference.policy import read_policy, write_policy
+from loopjax.model.dtypes import dtypes_of
 from loopjax.model.network import Network
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.model.weights_mesh import without_mesh
 from loopjax.report.page import REPORT_FILES, Page
 from loopjax.report.results import Results, RunStatus
 from loopjax.training.runs import saved_task
@@ -41,6 +49,7 @@ DELAYS = (0, 1, 2, 4, 8)
 log = logging.getLogger("loopjax")
 
 
+@without_mesh()
 def diagnose(
     model: Network | str | os.PathLike,
     text: Any,
@@ -52,12 +61,15 @@ def diagnose(
     limit: int | None = None,
     config: Any = None,
     mesh: Mesh | None = None,
+    dtype: Any = None,
+    param_dtype: Any = None,
 ) -> Results:
     """Writes `report.html`, `results.csv` and `policy.json`, which `generate` and `evaluate` take.
 
     `text` names files of text, or is token ids, or is None for a run folder's own synthetic task.
     `tolerance` is the relative rise in loss that counts as safe, or on a task the fall in accuracy.
-    `loops` is the full depth, `limit` counts windows or examples, and `config` is as for `load`.
+    `loops` is the full depth, and `limit` counts windows or examples. `config`, `mesh`, `dtype` and
+    `param_dtype` are as for `load`.
     """
     require(
         isinstance(tolerance, Real) and 0 <= float(tolerance) < 1,
@@ -67,12 +79,13 @@ def diagnose(
     require_counts(2, **{name: value for name, value in counts.items() if value is not None})
     folder, config = as_path(workdir), None if config is None else load_config(config)
     _require_replaceable(folder)
-    network = loaded(model, mesh, config)
+    network, name = loaded(model, mesh, config, dtype, param_dtype), _name_of(model)
+    settings: dict[str, Any] = dtypes_of(network) if isinstance(network, LoopedTransformer) else {}
     if text is None:
         require(max_length is None, "max_length is for text, and a task has its own length.")
-        examples = sources.of_task(saved_task(None if model is network else model, config))
+        examples = sources.of_task(saved_task(name, config))
     else:
-        examples = _text(network, text, max_length)
+        examples, settings["max_length"] = _text(network, text, max_length)
     examples = dataclasses.replace(examples, limit=limit)
     loops = loops or examples.loops or network.loops
     require(loops > 1, "This model runs one loop, so it has no depths to compare. Give it loops.")
@@ -99,25 +112,33 @@ def diagnose(
         advice = advise(passes, examples, finalists, tolerance)
 
         rows = [*survey.rows(tolerance), *advice.rows(), *(lens.rows() if lens else ())]
+        rows = [{**row, **settings} for row in rows]
         hardware = hardware_of(passes.mesh)
         conditions = dict.fromkeys(row["condition"] for row in rows)
         results = Results(rows, [RunStatus(c, 0, "finished", hardware) for c in conditions], None)
         write_policy(folder / POLICY_FILE, advice.policy)
         results.write_csv(folder / "results.csv")
-        page = Page("Diagnosis" if model is network else f"Diagnosis of {model}", results, folder)
+        page = Page(f"Diagnosis of {name}" if name else "Diagnosis", results, folder)
         report = Report(page, results, survey, examples.is_text, tolerance)
         report.compute(lens)
         report.retain()
         report.reuse()
         report.geometry()
         report.what_to_run(advice)
+        if settings:
+            page.text(describe_settings(settings))
         return page.publish()
 
 
-def _text(network: Network, text: Any, max_length: int | None) -> Examples:
+def _name_of(model: Network | str | os.PathLike) -> str | os.PathLike | None:
+    return None if isinstance(model, Network) else model
+
+
+def _text(network: Network, text: Any, max_length: int | None) -> tuple[Examples, int]:
     model = language_model(network)
     length = window_length(model, max_length or min(model.config.context, sources.USUAL_LENGTH))
-    return (sources.of_text if sources.names_files(text) else sources.of_ids)(model, text, length)
+    read = sources.of_text if sources.names_files(text) else sources.of_ids
+    return read(model, text, length), length
 
 
 def _require_replaceable(folder: Path) -> None:

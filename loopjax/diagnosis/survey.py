@@ -120,7 +120,8 @@ class Survey:
             for loop, value in enumerate(values, 1):
                 if loop > 1 or name != "turn_cosine":
                     yield row(PLAIN, name, value, loop=loop)
-        dtype = compute_dtype(self.passes.config.dtype if self.passes.config else "float32")
+        with jax.set_mesh(self.passes.mesh):
+            dtype = compute_dtype(self.passes.config.dtype if self.passes.config else "float32")
         if found := fate(means, self.loops, float(jax.numpy.finfo(dtype).eps)):
             yield from (row(PLAIN, n, n == found) for n in ("converges", "stalls", "drifts"))
 

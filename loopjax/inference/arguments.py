@@ -1,8 +1,9 @@
 """Checks of the arguments that generation and scoring have in common."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.model.plan import Plan
 from loopjax.model.transformer import LoopedTransformer
+
+# Some models declare a context of 65,536 tokens or more, which no single device could score.
+LONGEST_DEFAULT_WINDOW = 4096
 
 log = logging.getLogger("loopjax")
 
@@ -42,13 +46,18 @@ def require_counts(least: int, **values: object) -> None:
 
 def window_length(model: LoopedTransformer, max_length: int | None) -> int:
     context = model.config.context
-    length = context if max_length is None else max_length
+    length = min(context, LONGEST_DEFAULT_WINDOW) if max_length is None else max_length
     require_counts(1, max_length=length)
     require(
         length <= context,
         f"max_length={max_length} is past the model's context limit of {context}. Lower it.",
     )
     return length
+
+
+def describe_settings(settings: Mapping[str, Any]) -> str:
+    windows = f", in windows of up to {n:,} tokens" if (n := settings.get("max_length")) else ""
+    return f"Computed in {settings['dtype']}, from weights in {settings['param_dtype']}{windows}."
 
 
 def require_unicode(kind: str, text: str) -> None:

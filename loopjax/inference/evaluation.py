@@ -17,8 +17,10 @@ from loopjax.inference.benchmarks.metrics import Estimate, depth_metrics
 from loopjax.inference.perplexity import measure_text
 from loopjax.inference.policy import with_policy
 from loopjax.inference.scoring import Scorer
+from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.readouts import ReadoutLike, make_exit
+from loopjax.model.weights_mesh import without_mesh
 from loopjax.training.config import EvalConfig
 
 TEXT = "text"
@@ -36,6 +38,7 @@ class EvalTask(NamedTuple):
     documents: list[str]
 
 
+@without_mesh()
 def evaluate(
     model: Network | str | os.PathLike,
     tasks: NamedPaths,
@@ -54,6 +57,9 @@ def evaluate(
     threshold: float | None = None,
     delay: int = 0,
     policy: str | os.PathLike | None = None,
+    dtype: Any = None,
+    param_dtype: Any = None,
+    batch_size: int | None = None,
 ) -> list[Result]:
     """Rows of `task`, `format`, `shots`, `loops`, `metric`, `value`, `stderr` and `items`.
 
@@ -62,25 +68,30 @@ def evaluate(
     With a `readout`, each token exits `delay` loops after it reaches `threshold`, and after `loops`
     at the most. A `policy` file from `diagnose` gives all four.
     A `schedule` of step sizes that sum to 1 takes the place of `loops`.
+    `dtype` and `param_dtype` are as for `load`. Each row records both, and `max_length`.
     """
     given = (loops, readout, threshold, delay)
     loops, readout, threshold, delay = with_policy(policy, given, schedule)
     exit = make_exit(readout, threshold, delay)
     read = read_tasks(tasks, format, shots, examples, limit, seed)
-    scorer = Scorer(loaded(model, mesh, config), loops, max_length, exit, schedule)
+    model = loaded(model, mesh, config, dtype, param_dtype)
+    scorer = Scorer(model, loops, max_length, exit, schedule, batch_size)
     rule: Result = {"readout": exit.readout.name, "threshold": _finite(threshold)} if exit else {}
     rule |= {"delay": int(delay)} if delay else {}
     rule |= {} if schedule is None else {"schedule": [float(size) for size in schedule]}
+    rule |= scorer.settings
     return [row | rule for task in read for row in _results(scorer, task, format, limit)]
 
 
-def loaded(model: Network | str | os.PathLike, mesh: Mesh | None, config: Any = None) -> Network:
+def loaded(
+    model: Network | str | os.PathLike, mesh: Mesh | None, config: Any, dtype: Any, param_dtype: Any
+) -> Network:
     if isinstance(model, str | os.PathLike):
         from loopjax.pretrained.loading import load
 
-        return load(model, config=config, mesh=mesh)
+        return load(model, config=config, mesh=mesh, dtype=dtype, param_dtype=param_dtype)
     require(mesh is None, "A loaded model runs where it is. Give the mesh to loopjax.load.")
-    return model
+    return with_dtypes(model, dtype, param_dtype)
 
 
 def training_evaluator(config: EvalConfig) -> Callable[[Network], dict[str, float]]:

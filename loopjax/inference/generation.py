@@ -20,15 +20,18 @@ from loopjax.inference.arguments import (
     scheduled_plan,
     tokenizer_of,
 )
+from loopjax.inference.batch_size import decoding_rows, free_bytes
 from loopjax.inference.decoding import Decoder, advance, prefill
 from loopjax.inference.depths import Generated
-from loopjax.inference.placement import bucket, mesh_of, row_shards
+from loopjax.inference.placement import bucket, length_bucket, mesh_of, row_shards
 from loopjax.inference.policy import with_policy
 from loopjax.inference.sampling import Sampler
+from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.plan import Plan
 from loopjax.model.readouts import ReadoutLike, make_exit
 from loopjax.model.transformer import LoopedTransformer
+from loopjax.model.weights_mesh import without_mesh
 
 SHORTEST_PREFILL = 16
 SMALLEST_CACHE = 64
@@ -39,6 +42,7 @@ Prompt = str | Sequence[int]
 Written = tuple[list[int], list[float]]
 
 
+@without_mesh()
 def generate(
     model: Network,
     prompts: Sequence[Prompt],
@@ -53,13 +57,15 @@ def generate(
     stop_tokens: Sequence[int] | None = None,
     speculate: int | None = None,
     lookahead: int = 4,
-    batch_size: int = 16,
+    batch_size: int | None = None,
     on_output: Callable[[int, Any], bool | None] | None = None,
     readout: ReadoutLike | None = None,
     threshold: float | None = None,
     delay: int = 0,
     policy: str | os.PathLike | None = None,
     return_depths: bool = False,
+    dtype: Any = None,
+    param_dtype: Any = None,
 ) -> list[Any]:
     """What follows each prompt: new ids for a list of ids, new text for a string.
 
@@ -68,12 +74,13 @@ def generate(
     `lookahead` tokens are drafted for each full pass. `on_output(index, so_far)` is called as an
     output grows, and ends it by returning True. With a `readout`, each token leaves the loop
     `delay` loops after it reaches `threshold`; a `policy` file from `diagnose` gives those and
-    `loops`. With `return_depths`, each output comes inside a `Generated`.
+    `loops`. With `return_depths`, each output comes inside a `Generated`. `batch_size` follows the
+    devices' memory unless it is given. `dtype` and `param_dtype` are as for `load`.
     """
-    model = language_model(model)
+    model = with_dtypes(language_model(model), dtype, param_dtype)
     require(not isinstance(prompts, str), "prompts is a list: write [text] for a single prompt.")
     require_counts(0, max_new_tokens=max_new_tokens, seed=seed)
-    require_counts(1, lookahead=lookahead, batch_size=batch_size)
+    require_counts(1, lookahead=lookahead, batch_size=1 if batch_size is None else batch_size)
     given = (loops, readout, threshold, delay)
     loops, readout, threshold, delay = with_policy(policy, given, schedule)
     plan = _plan(model, loops, schedule)
@@ -107,9 +114,11 @@ def generate(
     seeds = _seeds(ids, seed)
     results: dict[int, Written] = {}
     by_length = sorted(range(len(ids)), key=lambda index: -len(ids[index]))
-    for start in range(0, len(ids), batch_size):
-        batch = {index: ids[index] for index in by_length[start : start + batch_size]}
-        results |= _decode(decoder, batch, seeds, max_new_tokens, report if on_output else None)
+    while (done := len(results)) < len(ids):
+        size = batch_size or _default_rows(decoder, len(ids[by_length[done]]) + max_new_tokens)
+        batch = {index: ids[index] for index in by_length[done : done + size]}
+        streaming = report if on_output else None
+        results |= _decode(decoder, batch, seeds, max_new_tokens, size, streaming)
 
     def result(index: int) -> Any:
         new, depths = results[index]
@@ -154,19 +163,32 @@ def _pieces(tokenizer: Tokenizer | None, prompt: list[int], new: list[int]) -> l
     return [whole[start:end] for start, end in itertools.pairwise(cuts)][: len(new)]
 
 
+def cache_capacity(model: LoopedTransformer, length: int) -> int:
+    return min(length_bucket(max(length, SMALLEST_CACHE)), model.config.context)
+
+
+def _default_rows(decoder: Decoder, length: int) -> int:
+    model, mesh = decoder.model, mesh_of(decoder.model)
+    plans = [decoder.plan, None if model.shares_prefix else decoder.draft_plan]
+    depths = [plan.max_loops for plan in plans if plan]
+    free, capacity = free_bytes(model, mesh), cache_capacity(model, length)
+    return decoding_rows(model.config, mesh, free, capacity, depths)
+
+
 def _decode(
     decoder: Decoder,
     prompts: dict[int, list[int]],
     seeds: UInt32[np.ndarray, "prompts 2"],
     max_new_tokens: int,
+    most_rows: int,
     report: Callable[[int, list[int], bool], bool] | None,
 ) -> dict[int, Written]:
     """One batch, in one call of the compiled loop, or in a call a round if it has to report."""
     mesh, context = mesh_of(decoder.model), decoder.model.config.context
     shards, longest = row_shards(mesh), max(map(len, prompts.values()))
-    rows = shards * bucket(-(-len(prompts) // shards))
-    width = min(bucket(max(longest, SHORTEST_PREFILL)), context)
-    capacity = min(bucket(max(longest + max_new_tokens, SMALLEST_CACHE)), context)
+    rows = shards * min(bucket(-(-len(prompts) // shards)), -(-most_rows // shards))
+    width = min(length_bucket(max(longest, SHORTEST_PREFILL)), context)
+    capacity = cache_capacity(decoder.model, longest + max_new_tokens)
 
     # Spare rows hold one token and have a limit of 0, so they are finished from the start.
     padded, row_seeds = np.zeros((rows, width), np.int32), np.zeros((rows, 2), np.uint32)

@@ -4,13 +4,16 @@ import math
 from collections.abc import Sequence
 
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from loopjax.errors import require
 from loopjax.model.backend import BATCH_AXES
 from loopjax.model.network import Network
+from loopjax.model.weights_mesh import holding_mesh
 from loopjax.parallel.hosts import require_every_device
 from loopjax.parallel.mesh import make_mesh, require_auto_axes
+
+LENGTH_STEP = 1024
 
 
 def mesh_with_shape(shape: Sequence[int] | None) -> Mesh:
@@ -28,11 +31,10 @@ def mesh_with_shape(shape: Sequence[int] | None) -> Mesh:
 
 def mesh_of(model: Network) -> Mesh:
     """The mesh that holds the parameters, or else one made of the device that does."""
-    sharding = getattr(jax.tree.leaves(model)[0], "sharding", None)
-    mesh = sharding.mesh if isinstance(sharding, NamedSharding) else None
-    if isinstance(mesh, Mesh):
+    if (mesh := holding_mesh(model)) is not None:
         require_auto_axes(mesh)
         return mesh
+    sharding = getattr(jax.tree.leaves(model)[0], "sharding", None)
     return make_mesh((1, 1, 1), list(sharding.device_set) if sharding else jax.local_devices())
 
 
@@ -47,3 +49,8 @@ def row_shards(mesh: Mesh) -> int:
 def bucket(size: int) -> int:
     """The next power of two."""
     return 1 << (size - 1).bit_length()
+
+
+def length_bucket(length: int) -> int:
+    """As `bucket`, but in even steps for long rows, where doubling would waste gigabytes."""
+    return min(bucket(length), -(-length // LENGTH_STEP) * LENGTH_STEP)

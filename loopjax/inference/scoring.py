@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +21,13 @@ from loopjax.inference.arguments import (
     tokenizer_of,
     window_length,
 )
+from loopjax.inference.batch_size import free_bytes, scoring_rows
 from loopjax.inference.benchmarks import Request
 from loopjax.inference.packing import Row, pack
 from loopjax.inference.placement import bucket, mesh_of, row_shards
 from loopjax.inference.windows import Window, encode_requests, fitted
 from loopjax.model.block import Hidden
+from loopjax.model.dtypes import dtypes_of
 from loopjax.model.loop import At
 from loopjax.model.network import LOGITS_PER_CHUNK, Batch, Network, cross_entropy
 from loopjax.model.observers import Fold
@@ -33,6 +35,7 @@ from loopjax.model.plan import Plan
 from loopjax.model.reading import trace_readouts
 from loopjax.model.readouts import Exit, Readout
 from loopjax.model.transformer import LoopedTransformer
+from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.batches import place_batch
 
 log = logging.getLogger("loopjax")
@@ -56,9 +59,10 @@ class Scores(NamedTuple):
 class Scorer:
     """Scores at each of `loops`, by default the trained depth, with `max_length` inputs at most.
 
-    A `schedule` sets the one depth and the sizes of its steps.
+    A `schedule` sets the one depth and the sizes of its steps. `batch_size` counts packed rows.
     """
 
+    @without_mesh()
     def __init__(
         self,
         model: Network,
@@ -66,8 +70,10 @@ class Scorer:
         max_length: int | None = None,
         exit: Exit | None = None,
         schedule: Sequence[float] | None = None,
+        batch_size: int | None = None,
     ) -> None:
-        self.model, self.exit = language_model(model), exit
+        require_counts(1, batch_size=1 if batch_size is None else batch_size)
+        self.model, self.exit, self.batch_size = language_model(model), exit, batch_size
         if exit:
             self.model.check_readout(exit.readout)
         self.tokenizer, self.mesh = tokenizer_of(self.model), mesh_of(self.model)
@@ -82,6 +88,15 @@ class Scorer:
             require_counts(1, loops=depth)
         self.depths: list[int] = sorted(set(depths))
         self.model.check({"inputs": np.zeros((1, 1), np.int32)}, self.depths[-1])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a result records, since its figures depend on these too."""
+        return dtypes_of(self.model) | {"max_length": self.length}
+
+    def default_rows(self, width: int) -> int:
+        free, exits = free_bytes(self.model, self.mesh), self.exit is not None
+        return scoring_rows(self.model.config, self.mesh, free, width, TOKENS_PER_SHARD, exits)
 
     def requests(self, requests: Sequence[Request], name: str) -> Scores:
         return self.sums(self.windows_of(requests, name), name)
@@ -155,7 +170,8 @@ class Scorer:
         share = self.model.config.block is None
         longest = max(len(window.tokens) - 1 for window in windows)
         width = min(bucket(max(longest * (2 if share else 1), NARROWEST_ROW)), self.length)
-        size = row_shards(self.mesh) * max(1, TOKENS_PER_SHARD // width)
+        shards = row_shards(self.mesh)
+        size = shards * -(-(self.batch_size or self.default_rows(width)) // shards)
         rows = pack(windows, width, share)
         while batch := list(islice(rows, size)):
             yield batch + [Row(width)] * (size - len(batch))

@@ -23,7 +23,9 @@ def platform() -> str:
 
 def is_ampere_or_later() -> bool:
     """Earlier GPUs, such as Colab's T4, have neither bfloat16 units nor cuDNN attention."""
-    device = jax.local_devices()[0]
+    device, target = jax.local_devices()[0], jax.sharding.get_abstract_mesh().abstract_device
+    if target is not None and target.device_kind != device.device_kind:
+        return True  # It is only described, and `loopjax plan` describes no earlier one.
     is_cuda = "cuda" in device.client.platform_version.lower()
     return is_cuda and float(device.compute_capability) >= 8
 

@@ -1,6 +1,7 @@
 """Causal attention in each backend's fastest form. All take queries that are already scaled."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from loopjax.errors import require
 from loopjax.model import backend
 from loopjax.model.cache import LayerCache
-from loopjax.model.remat import kept
+from loopjax.model.remat import PRODUCT, kept
 
 Queries = Float[Array, "batch length heads head"]
 Keys = Float[Array, "batch length kv_heads head"]
@@ -144,15 +145,26 @@ def _blocked(q: Queries, k: Keys, v: Keys, segments: Segments, mask: Array | Non
 
 def _on_each_shard(kernel: Callable, q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
     """The compiler cannot partition a fused kernel, so each device runs its own rows and heads."""
-    rows, heads = backend.free_axes(*backend.BATCH_AXES), backend.free_axes(backend.TENSOR_AXIS)
-    if not rows + heads:
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:  # as under a user's own jit, where only the arrays know their mesh
+        mesh = jax.typeof(q).sharding.mesh
+    unsplit = set(mesh.axis_names) - set(mesh.manual_axes)
+    if mesh.size <= 1 or not unsplit:
         return kernel(q, k, v, segments)
-    spec = PartitionSpec(rows or None, None, heads or None)
+
+    def dividing(size: int, *names: str) -> tuple[str, ...] | None:
+        axes = tuple(name for name in names if name in mesh.auto_axes)
+        return axes if axes and size % math.prod(mesh.shape[axis] for axis in axes) == 0 else None
+
+    # Along an axis that divides neither, every device repeats the work.
+    rows = dividing(len(q), *backend.BATCH_AXES)
+    spec = PartitionSpec(rows, None, dividing(k.shape[2], backend.TENSOR_AXIS))
     return jax.shard_map(
         kernel,
-        in_specs=(spec, spec, spec, PartitionSpec(rows or None)),
+        mesh=mesh,
+        in_specs=(spec, spec, spec, PartitionSpec(rows)),
         out_specs=spec,
-        axis_names={*rows, *heads},
+        axis_names=unsplit,
         check_vma=False,
     )(q, k, v, segments)
 
@@ -175,6 +187,7 @@ def _splash(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
             block_q_dq=tile,
             block_kv_dq=tile,
         ),
+        residual_checkpoint_name=PRODUCT,
         interpret=backend.platform() != "tpu",
     )
     ids = None

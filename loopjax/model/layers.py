@@ -1,4 +1,4 @@
-"""Linear maps, norms and the feed-forward layer. Weights are float32 and cast where used."""
+"""Linear maps, norms and the feed-forward layer. Weights are cast where they are used."""
 
 from collections.abc import Callable
 

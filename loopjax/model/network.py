@@ -15,6 +15,7 @@ from loopjax.model.loop import Edit, Observer, Outcome
 from loopjax.model.observers import as_pytree
 from loopjax.model.plan import Plan
 from loopjax.model.readouts import Readout, ReadoutLike, make_exit
+from loopjax.model.weights_mesh import moved_to, on_mesh_of
 
 Batch = Mapping[str, Any]
 # Arrays that begin with [batch, positions].
@@ -133,43 +134,50 @@ class Network(nnx.Module):
         each token exits `delay` loops after it reaches `threshold`, or each row after its position
         `decide_at` does.
         """
-        require(
-            plan is None or (loops is None and schedule is None),
-            "Give a plan, or loops or a schedule, but not both.",
-        )
-        if plan is None:
+        with on_mesh_of(self) as mesh:
+            inputs = inputs if isinstance(inputs, jax.Array) else np.asarray(inputs)
+            given = {"inputs": inputs, "state": state, "segments": segments, "positions": positions}
+            batch = {name: value for name, value in given.items() if value is not None}
+            hooks = as_pytree(edit), as_pytree(observe)
+            batch, plan, key, hooks = moved_to(mesh, (batch, plan, key, hooks))
+            plan, loops = self._planned(plan, loops, schedule, observed=observe is not None)
+            self.check(batch, loops)
+            if exit := make_exit(readout, threshold, delay):
+                self.check_readout(exit.readout)
+                require(
+                    edit is None and observe is None, "A run that halts takes no edit or observer."
+                )
+                batch["exit"] = exit
+            if decide_at is not None:
+                require(exit, "decide_at has no effect without a readout.")
+                batch["decide_at"] = deciding_positions(decide_at, *inputs.shape[:2])
+            if key is not None:
+                batch["keys"] = jax.random.split(key, len(inputs))
+            output = _compiled_output(self, batch, plan, *hooks)
+            if output.gate_logits is None:
+                return output
+            return dataclasses.replace(output, gate_logits=output.gate_logits[..., :loops])
+
+    def _planned(
+        self, plan: Plan | None, loops: int | None, schedule: Sequence[float] | None, observed: bool
+    ) -> tuple[Plan, int | None]:
+        """A call's plan, and its depth unless that is traced."""
+        if plan is not None:
             require(
-                schedule is None or loops in (None, len(schedule)),
-                f"loops={loops} disagrees with the length of the schedule. Give one of them.",
+                loops is None and schedule is None,
+                "Give a plan, or loops or a schedule, but not both.",
             )
-            loops = (
-                len(schedule) if schedule is not None else self.loops if loops is None else loops
-            )
-            plan = Plan.fixed(loops)
-            # Spare iterations let depths share a program, but would show in what is observed.
-            room = max(self.loops, 2 ** int(loops - 1).bit_length()) if observe is None else None
-            plan = (
-                Plan.fixed(loops, room) if schedule is None else Plan.from_schedule(schedule, room)
-            )
-        elif not isinstance(plan.loops, jax.core.Tracer):
-            loops = int(plan.loops)
-        inputs = inputs if isinstance(inputs, jax.Array) else np.asarray(inputs)
-        given = {"inputs": inputs, "state": state, "segments": segments, "positions": positions}
-        batch = {name: value for name, value in given.items() if value is not None}
-        self.check(batch, loops)
-        if exit := make_exit(readout, threshold, delay):
-            self.check_readout(exit.readout)
-            require(edit is None and observe is None, "A run that halts takes no edit or observer.")
-            batch["exit"] = exit
-        if decide_at is not None:
-            require(exit, "decide_at has no effect without a readout.")
-            batch["decide_at"] = deciding_positions(decide_at, *inputs.shape[:2])
-        if key is not None:
-            batch["keys"] = jax.random.split(key, len(inputs))
-        output = _compiled_output(self, batch, plan, as_pytree(edit), as_pytree(observe))
-        if output.gate_logits is None:
-            return output
-        return dataclasses.replace(output, gate_logits=output.gate_logits[..., :loops])
+            return plan, None if isinstance(plan.loops, jax.core.Tracer) else int(plan.loops)
+        require(
+            schedule is None or loops in (None, len(schedule)),
+            f"loops={loops} disagrees with the length of the schedule. Give one of them.",
+        )
+        loops = len(schedule) if schedule is not None else self.loops if loops is None else loops
+        plan = Plan.fixed(loops)
+        # Spare iterations let depths share a program, but would show in what is observed.
+        room = None if observed else max(self.loops, 2 ** int(loops - 1).bit_length())
+        plan = Plan.fixed(loops, room) if schedule is None else Plan.from_schedule(schedule, room)
+        return plan, loops
 
 
 def deciding_positions(given: ArrayLike, rows: int, length: int) -> Int[np.ndarray, " rows"]:

@@ -169,7 +169,7 @@ class LoopedTransformer(Network):
         return Context(positions, rotary, **fields)
 
     def _embed(self, batch: Batch, context: Context) -> Hidden:
-        x = self.embedding[...][batch["inputs"]]
+        x = self.embedding[...][batch["inputs"]].astype(jnp.float32)
         x = (x.sum(2) if x.ndim == 4 else x) * self.config.embedding_scale
         if self.position_embedding is None:
             return x

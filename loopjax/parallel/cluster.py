@@ -30,10 +30,11 @@ def join_hosts(
     import jax  # the command line's help reads this module, and must not wait for JAX
 
     require(peer_timeout >= 1, f"--peer-timeout must be at least 1 second, not {peer_timeout}.")
+    on_tpu = "tpu" in (jax.config.values["jax_platforms"] or "tpu") and _has_tpu()
     if (coordinator, num_processes, process_id) == (None, None, None):
-        options = _detected(jax.config.values["jax_platforms"])
-    else:
-        options = _explicit(coordinator, num_processes, process_id)
+        options = _detected(on_tpu)
+    elif (options := _explicit(coordinator, num_processes, process_id)) is None and on_tpu:
+        _leave_the_slice()
     if options is None or jax.distributed.is_initialized():
         return
     # That service would swallow a SIGTERM that comes outside training, which has its own handler.
@@ -77,11 +78,11 @@ def _explicit(coordinator: str | None, count: int | None, index: int | None) -> 
     }
 
 
-def _detected(platforms: str | None) -> dict[str, Any] | None:
+def _detected(on_tpu: bool) -> dict[str, Any] | None:
     """Decided here, as JAX's own detection fails on a lone machine and may ask a cloud's server."""
     if "SLURM_STEP_NODELIST" in os.environ and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         return {"cluster_detection_method": "slurm"}
-    if "tpu" not in (platforms or "tpu") or not _has_tpu():
+    if not on_tpu:
         return None
     # Colab, Kaggle and Kubernetes list the workers. A TPU VM has to be asked.
     workers = os.environ.get("TPU_WORKER_HOSTNAMES")
@@ -90,6 +91,18 @@ def _detected(platforms: str | None) -> dict[str, Any] | None:
     return {} if "," in workers or os.environ.get("MEGASCALE_NUM_SLICES", "1") != "1" else None
 
 
+def _leave_the_slice() -> None:
+    """libtpu starts a whole pod, whatever JAX is told, unless it is bounded to one host."""
+    if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # The user has chosen this host's chips.
+        return
+    os.environ.update(TPU_PROCESS_BOUNDS="1,1,1", TPU_HOST_BOUNDS="1,1,1")  # two names for it
+    if len(_tpu_files()) == 4:  # as on every host of a pod; libtpu knows a lone host's own layout
+        os.environ.setdefault("TPU_CHIPS_PER_PROCESS_BOUNDS", "2,2,1")
+
+
 def _has_tpu() -> bool:
-    chips = glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*")
-    return bool(chips and importlib.util.find_spec("libtpu"))
+    return bool(_tpu_files() and importlib.util.find_spec("libtpu"))
+
+
+def _tpu_files() -> list[str]:
+    return glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*")

@@ -123,6 +123,8 @@ def device_grid(shape: Shape, devices: Sequence[Any]) -> Shaped[np.ndarray, "dat
         devices = sorted(devices, key=lambda device: device.slice_index)
     devices = devices[: math.prod(shape)]
     (data, fsdp, tensor), slices = shape, count_slices(devices)
+    if slices == 1 and not _form_a_box(devices):  # such as 3 of 4 chips, which JAX cannot arrange
+        return np.array(devices).reshape(shape)
     if slices == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     require(
@@ -132,6 +134,13 @@ def device_grid(shape: Shape, devices: Sequence[Any]) -> Shaped[np.ndarray, "dat
     return mesh_utils.create_hybrid_device_mesh(
         (data // slices, fsdp, tensor), (slices, 1, 1), devices, allow_split_physical_axes=True
     )
+
+
+def _form_a_box(devices: Sequence[Any]) -> bool:
+    if devices[0].platform != "tpu":
+        return True
+    places = np.array([(*device.coords, device.core_on_chip) for device in devices])
+    return math.prod(np.ptp(places, axis=0) + 1) == len(devices)
 
 
 def require_auto_axes(mesh: object) -> None:

@@ -38,6 +38,11 @@ def parameter_shardings(parameters: Mapping[str, Any], mesh: Mesh) -> dict[str, 
     }
 
 
+def laid_out(shapes: Mapping[str, Any], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+    layouts = parameter_shardings(shapes, mesh)
+    return {name: shape.update(sharding=layouts[name]) for name, shape in shapes.items()}
+
+
 def _keeping(axis: str, spec: PartitionSpec) -> PartitionSpec:
     return PartitionSpec(*(name if name == axis else None for name in spec))
 

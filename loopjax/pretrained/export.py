@@ -14,6 +14,7 @@ from loopjax.folders import local_path
 from loopjax.model.network import Network
 from loopjax.model.parameters import named_parameters
 from loopjax.model.transformer import LoopedTransformer
+from loopjax.model.weights_mesh import without_mesh
 from loopjax.pretrained import native
 from loopjax.pretrained.families import FAMILIES
 from loopjax.pretrained.files import CONFIG_FILE, STAGING
@@ -23,6 +24,7 @@ from loopjax.pretrained.weights import write_weights
 log = logging.getLogger("loopjax")
 
 
+@without_mesh()
 def export(
     model: Network | str | os.PathLike, out: str | os.PathLike, *, config: Any = None
 ) -> None:

@@ -17,9 +17,11 @@ from loopjax.data.files import read_json
 from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.folders import in_bucket
+from loopjax.model.config import ModelConfig
 from loopjax.model.network import Network
 from loopjax.model.parameters import named_parameters
 from loopjax.model.transformer import LoopedTransformer
+from loopjax.model.weights_mesh import without_mesh
 from loopjax.pretrained import native
 from loopjax.pretrained.families import FAMILIES
 from loopjax.pretrained.family import Family, Fields
@@ -27,17 +29,31 @@ from loopjax.pretrained.files import ModelFiles
 from loopjax.pretrained.layout import Tensor
 from loopjax.pretrained.weights import Weights
 from loopjax.training import run_folder
-from loopjax.training.runs import Saved, open_run
+from loopjax.training.config import Component
+from loopjax.training.runs import Saved, open_run, saved_config
 
 
-def load(source: str | os.PathLike, *, config: Any = None, mesh: Mesh | None = None) -> Network:
+@without_mesh()
+def load(
+    source: str | os.PathLike,
+    *,
+    config: Any = None,
+    mesh: Mesh | None = None,
+    dtype: Any = None,
+    param_dtype: Any = None,
+) -> Network:
     """The model in a run folder, an export or a Hugging Face folder, or with that hub name.
 
     It is sharded over `mesh`, or else lies on one device. A model with the user's own block or
     network needs the `config` that trained it.
+
+    `dtype` is what matrices are multiplied in: float32, bfloat16, or auto, which is bfloat16 on an
+    accelerator. By default it is the model's own setting. `param_dtype` is what they are held in:
+    float32, or bfloat16 for half the memory.
     """
     keep_compiled_programs()
-    return open_model(source, None if config is None else load_config(config)).load(mesh)
+    saved = open_model(source, None if config is None else load_config(config))
+    return saved.load(mesh, dtype, param_dtype)
 
 
 def open_model(source: str | os.PathLike, config: Any = None) -> Saved:
@@ -54,12 +70,7 @@ def open_model(source: str | os.PathLike, config: Any = None) -> Saved:
         "Copy it to one (gcloud storage cp -r), or mount the bucket.",
     )
 
-    try:
-        family = _family(fields)
-        settings = family.read(fields) if family else native.read(fields, config)
-        require(settings.vocab_size, "vocab_size must be at least 1, not 0.")
-    except UserError as error:
-        raise UserError(f"{os.path.join(files.name, files.config.name)}: {error}") from None
+    family, settings = _described(files, fields, config)
     skeleton = jax.eval_shape(lambda: LoopedTransformer(settings, nnx.Rngs(0)))
     shapes, weights = named_parameters(skeleton), Weights(files)
     if family:
@@ -67,7 +78,26 @@ def open_model(source: str | os.PathLike, config: Any = None) -> Saved:
     else:
         weights.check(layout := native.layout(shapes), shapes, spare=())
     skeleton.tokenizer = _tokenizer(files, fields)
-    return Saved(settings, skeleton, functools.partial(weights.place, layout, shapes))
+    return Saved(settings, skeleton, functools.partial(weights.place, layout))
+
+
+def model_settings(source: str | os.PathLike, config: Any = None) -> ModelConfig | Component:
+    """From its config.json alone, so the weights need not be there."""
+    files = ModelFiles(source)
+    fields = read_json(files.config)
+    if fields.get("format") == run_folder.FORMAT:
+        return saved_config(run_folder.RunFolder(files.config.parent), config).model
+    return _described(files, fields, config)[1]
+
+
+def _described(files: ModelFiles, fields: Fields, config: Any) -> tuple[Family | None, ModelConfig]:
+    try:
+        family = _family(fields)
+        settings = family.read(fields) if family else native.read(fields, config)
+        require(settings.vocab_size, "vocab_size must be at least 1, not 0.")
+    except UserError as error:
+        raise UserError(f"{os.path.join(files.name, files.config.name)}: {error}") from None
+    return family, settings
 
 
 def _family(fields: Fields) -> Family | None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -77,13 +76,13 @@ class Weights:
             )
 
     def place(
-        self, layout: Sequence[Tensor], shapes: Mapping[str, Any], shardings: Mapping[str, Sharding]
+        self, layout: Sequence[Tensor], wanted: Mapping[str, jax.ShapeDtypeStruct]
     ) -> Parameters:
-        """Float32 parameters, of which each device receives only its own part."""
+        """Each device receives only its own part, already in the type that is wanted."""
         return {
-            name: _placed(value, shardings[name])
+            name: _placed(value, wanted[name])
             for tensor in layout
-            for name, value in tensor.split(self.read(tensor.key), shapes).items()
+            for name, value in tensor.split(self.read(tensor.key), wanted).items()
         }
 
 
@@ -117,9 +116,9 @@ def write_weights(
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
-def _placed(value: Weight, sharding: Sharding) -> jax.Array:
+def _placed(value: Weight, wanted: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.make_array_from_callback(
-        value.shape, sharding, lambda part: np.asarray(value[part], np.float32, order="C")
+        value.shape, wanted.sharding, lambda part: np.asarray(value[part], wanted.dtype, order="C")
     )
 
 

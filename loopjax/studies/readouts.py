@@ -14,11 +14,13 @@ from loopjax.analysis.task_trajectories import Part, halves, record_part, run_pa
 from loopjax.analysis.trajectory import Trajectory, best_point, pareto_front, recordable
 from loopjax.errors import require
 from loopjax.folders import as_path, owning, require_nothing_lost
+from loopjax.inference.arguments import describe_settings
 from loopjax.inference.evaluation import NamedPaths, loaded, read_tasks
 from loopjax.inference.placement import hardware_of
 from loopjax.inference.scoring import Scorer
 from loopjax.model.network import Network
 from loopjax.model.readouts import ORACLE, Exit, ReadoutLike
+from loopjax.model.weights_mesh import without_mesh
 from loopjax.report.page import REPORT_FILES, Page
 from loopjax.report.results import Results, Row, RunStatus
 
@@ -29,6 +31,7 @@ LONG_RUN_SECONDS = 300
 FULL = "no exit"
 
 
+@without_mesh()
 def compare_readouts(
     model: Network | str | os.PathLike,
     task: NamedPaths,
@@ -44,6 +47,8 @@ def compare_readouts(
     max_length: int | None = None,
     config: Any = None,
     mesh: Mesh | None = None,
+    dtype: Any = None,
+    param_dtype: Any = None,
 ) -> Results:
     """Writes `results.csv` and `report.html`, with a condition for each readout.
 
@@ -56,7 +61,7 @@ def compare_readouts(
     folder, tasks = as_path(workdir), read_tasks(task, format, shots, (), limit, 0)
     require(len(tasks) == 1, "Readouts are compared on one task at a time.")
     require_nothing_lost(folder, REPORT_FILES, "empty")
-    model = loaded(model, mesh, config)
+    model = loaded(model, mesh, config, dtype, param_dtype)
     found, scorer = recordable(model, readouts), Scorer(model, loops, max_length)
     name, deepest = tasks[0].name, scorer.depths[-1]
     require(deepest > 1, "With one loop there is no exit to choose. Give more loops.")
@@ -84,13 +89,14 @@ def compare_readouts(
                 own += _real(Scorer(model, deepest, max_length, exit), test, name)
             rows += [{"condition": label, **row} for row in own]
 
-        hardware = hardware_of(scorer.mesh)
+        hardware, settings = hardware_of(scorer.mesh), scorer.settings
         runs = [RunStatus(label, 0, "finished", hardware) for label in (FULL, *tuning.readouts)]
-        results = Results([{"seed": 0, **row} for row in rows], runs, None)
+        results = Results([{"seed": 0, **row, **settings} for row in rows], runs, None)
         results.write_csv(folder / "results.csv")
         page = Page(f"Readouts on {name}, with up to {deepest} loops", results, folder)
         target = f"a mean depth of {depth:g}" if accuracy is None else f"{accuracy:.1%} accuracy"
         _report(results, page, test.metric, target)
+        page.text(describe_settings(settings))
         return page.publish()
 
 

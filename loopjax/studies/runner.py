@@ -12,6 +12,7 @@ import jax
 from loopjax.api import train
 from loopjax.errors import require
 from loopjax.folders import as_path, owning, require_nothing_lost
+from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel import hosts
 from loopjax.report.page import REPORT_FILES, Page
 from loopjax.report.results import Results, RunStatus
@@ -24,6 +25,7 @@ DIVERGED_ROWS = ({"metric": "diverged", "value": 1}, {"metric": "learned", "valu
 log = logging.getLogger("loopjax")
 
 
+@without_mesh()
 def study(
     source: Study | str | os.PathLike,
     workdir: str | os.PathLike,

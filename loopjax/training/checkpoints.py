@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import re
-import shutil
 import zlib
 from collections.abc import Iterator
 from concurrent import futures
@@ -14,10 +13,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from etils import epath
 
 from loopjax.errors import UserError, require
-from loopjax.folders import in_bucket
+from loopjax.folders import in_bucket, remove_folder
 from loopjax.model.parameters import Parameters
 from loopjax.parallel import hosts
 from loopjax.training.checksums import checksums
@@ -119,7 +117,7 @@ class CheckpointWriter:
                 for path in list(folder.glob("*")):
                     ours = path.name.partition(UNFINISHED_SUFFIX)[0].isdecimal()
                     if ours and not _is_whole(path):
-                        epath.Path(path).rmtree()
+                        remove_folder(path)
         self.writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         self.background = futures.ThreadPoolExecutor(1)
         self.saving = self.background.submit(lambda: None)
@@ -162,9 +160,9 @@ class CheckpointWriter:
             path = self.folder / str(step)
             if in_bucket(path):
                 (path / COMMIT_FILE).unlink()
-                epath.Path(path).rmtree(missing_ok=True)
             else:
-                shutil.rmtree(path.rename(f"{path}{UNFINISHED_SUFFIX}"))
+                path = path.rename(f"{path}{UNFINISHED_SUFFIX}")
+            remove_folder(path)
 
     def __enter__(self) -> "CheckpointWriter":
         logging.getLogger("absl").addFilter(_has_no_traceback)

@@ -1,4 +1,4 @@
-"""TensorBoard's event files, as bytes.
+"""TensorBoard's event files.
 
 tensorboardX's own writer is not used: once its thread has died of a full disk, it blocks for ever.
 """
@@ -7,25 +7,30 @@ import socket
 import struct
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import scalar
 
-
-def file_name() -> str:
-    return f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}"
+from loopjax.training.logs import open_log
 
 
-def opening(step: int) -> bytes:
-    """Has TensorBoard drop what earlier files hold from `step` on."""
-    restart = SessionLog(status=SessionLog.START)
-    return _record(file_version="brain.Event:2") + _record(step=step, session_log=restart)
+class EventLog:
+    def __init__(self, folder: Path, step: int) -> None:
+        """Has TensorBoard drop what earlier files hold from `step` on."""
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}"
+        self._log, restart = open_log(folder / name), SessionLog(status=SessionLog.START)
+        self._log.append(
+            _record(file_version="brain.Event:2") + _record(step=step, session_log=restart)
+        )
 
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        self._log.append(b"".join(_record(step=step, summary=scalar(*v)) for v in values.items()))
 
-def scalars(step: int, values: Mapping[str, float]) -> bytes:
-    return b"".join(_record(step=step, summary=scalar(*item)) for item in values.items())
+    def flush(self) -> None:
+        self._log.flush()
 
 
 def _record(**fields: Any) -> bytes:

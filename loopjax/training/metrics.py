@@ -1,6 +1,8 @@
 """`metrics.jsonl` and TensorBoard events, which stay in step with the checkpoints."""
 
+import importlib.util
 import json
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +13,8 @@ from loopjax.folders import as_path, write_whole
 from loopjax.training.logs import open_log
 
 FILE = "metrics.jsonl"
+
+log = logging.getLogger("loopjax")
 
 
 def read_metrics(run: str | os.PathLike) -> list[dict[str, Any]]:
@@ -41,24 +45,28 @@ class MetricsWriter:
     """A context manager. It drops rows after `step`, left by a run that outlived its save."""
 
     def __init__(self, folder: Path, step: int) -> None:
-        from loopjax.training import events  # Slow to import, and readers do not need it.
-
         self.path = folder / FILE
         rows = read_metrics(folder) if self.path.exists() else []
         write_whole(self.path, "".join(json.dumps(r) + "\n" for r in rows if r["step"] <= step))
         self._rows = open_log(self.path)
-        self._events = open_log(folder / "tensorboard" / events.file_name())
-        self._events.append(events.opening(step + 1))
-        self._encode_events = events.scalars
+        self._events = None
+        if importlib.util.find_spec("tensorboardX"):
+            from loopjax.training.events import EventLog  # Slow to import.
+
+            self._events = EventLog(folder / "tensorboard", step + 1)
+        else:
+            log.warning("tensorboardX is not installed, so metrics go to %s alone.", FILE)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         self._rows.append(json.dumps({"step": step, **values}).encode() + b"\n")
-        self._events.append(self._encode_events(step, values))
+        if self._events:
+            self._events.write(step, values)
 
     def flush(self) -> None:
         """Makes every row so far durable, as it must be before a checkpoint of its step is."""
         self._rows.flush()
-        self._events.flush()
+        if self._events:
+            self._events.flush()
 
     def __enter__(self) -> "MetricsWriter":
         return self

@@ -9,6 +9,7 @@ import fnmatch
 from collections.abc import Iterable
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -115,7 +116,8 @@ def update(
         axes = dict.fromkeys(matrices, optax.contrib.MuonDimensionNumbers())
         muon = optax.contrib.scale_by_muon(beta=config.muon_momentum, weight_dimension_numbers=axes)
         state = muon.init(matrices)._replace(count=step, mu=part(moments["first"], muon=True))
-        orthogonal, state = muon.update(matrices, state)
+        with jax.default_matmul_precision("highest"):  # Accelerators would round its products.
+            orthogonal, state = muon.update(matrices, state)
         directions |= {n: MUON_UPDATE_RMS * max(u.shape) ** 0.5 * u for n, u in orthogonal.items()}
         first |= state.mu
 

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
-from jax.sharding import Mesh, Sharding
+from jax.sharding import Mesh
 
 from loopjax.data.files import read_json
 from loopjax.data.task import Task
 from loopjax.data.tokenizer import SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
+from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.parameters import Parameters, named_parameters, with_parameters
 from loopjax.parallel.mesh import make_mesh, require_auto_axes
-from loopjax.parallel.sharding import parameter_shardings
+from loopjax.parallel.sharding import laid_out
 from loopjax.training.checkpoints import restore_parameters
 from loopjax.training.config import TASKS, Component, RunConfig, parse_config
 from loopjax.training.run_folder import FORMAT, RunFolder
@@ -26,14 +27,15 @@ class Saved(NamedTuple):
     settings: ModelConfig | Component
     # The network with shapes in place of arrays, and with its tokenizer.
     skeleton: Network
-    read: Callable[[Mapping[str, Sharding]], Parameters]
+    # Given the shape, type and sharding that each parameter should have.
+    read: Callable[[Mapping[str, jax.ShapeDtypeStruct]], Parameters]
 
-    def load(self, mesh: Mesh | None = None) -> Network:
+    def load(self, mesh: Mesh | None = None, dtype: Any = None, param_dtype: Any = None) -> Network:
         """The network on `mesh`, or else on one device."""
         mesh = mesh or make_mesh((1, 1, 1), jax.local_devices())
         require_auto_axes(mesh)
-        shardings = parameter_shardings(named_parameters(self.skeleton), mesh)
-        return with_parameters(self.skeleton, self.read(shardings))
+        skeleton = with_dtypes(self.skeleton, dtype, param_dtype)
+        return with_parameters(skeleton, self.read(laid_out(named_parameters(skeleton), mesh)))
 
 
 def with_own_code(
@@ -77,6 +79,8 @@ def saved_task(path: Any, config: Any) -> Task:
 def saved_config(folder: RunFolder, config: Any = None) -> RunConfig:
     """The run's model settings. `config` supplies the classes that the folder only names."""
     model = folder.record()["config"]["model"]
+    if "kind" not in model and model.get("attention") in ("splash", "cudnn"):
+        model["attention"] = "auto"  # That kernel may not exist here, or for the dtype asked for.
     return parse_config({"model": with_own_code(model, config, folder.path)})
 
 
@@ -90,9 +94,11 @@ def open_run(path: str | os.PathLike, config: Any = None) -> Saved:
     if (folder.path / SPEC_FILE).exists():
         skeleton.tokenizer = Tokenizer.load(folder.path)
 
-    def read(shardings: Mapping[str, Sharding]) -> Parameters:
-        shapes: dict[str, Any] = named_parameters(skeleton)
-        abstract = {name: shape.update(sharding=shardings[name]) for name, shape in shapes.items()}
-        return restore_parameters(checkpoint, abstract)
+    def read(wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Parameters:
+        """In the saved types first, as the checksums are of those."""
+        types = {name: x.dtype for name, x in named_parameters(skeleton).items()}
+        as_saved: Any = {name: x.update(dtype=types[name]) for name, x in wanted.items()}
+        saved = restore_parameters(checkpoint, as_saved)
+        return {name: saved.pop(name).astype(x.dtype) for name, x in wanted.items()}
 
     return Saved(run.model, skeleton, read)

@@ -4,8 +4,21 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Family
+from loopjax.pretrained.family import Family, Fields
 from loopjax.pretrained.layout import Tensor, linear, norm, query_key_value, same
+
+# What the authors' code runs unless it is told otherwise.
+USUAL_LOOPS = 8
+RELEASED_WIDTH, RELEASED_LOOPS = 2048, {1: 24, 2: 12, 3: 8}
+
+
+def _unstated_loops(fields: Fields) -> int:
+    """The releases do not state their depth, which follows from their number of blocks."""
+    # An export with no `loops` was made at 8. It has this field, and transformers did not write it.
+    is_export = "bos_token_id" in fields and "transformers_version" not in fields
+    if is_export or fields["n_embd"] != RELEASED_WIDTH or not isinstance(fields["n_layer"], int):
+        return USUAL_LOOPS
+    return RELEASED_LOOPS.get(fields["n_layer"], USUAL_LOOPS)
 
 
 class LoopFormer(Family):
@@ -29,14 +42,22 @@ class LoopFormer(Family):
         "n_layer": 3,
         "bias": False,
     }
-    # No field holds the depth or the eps, which is PyTorch's default for float32.
+    # No field holds the eps, which is PyTorch's default for float32.
     fixed: ClassVar = {
-        "loops": 8,
         "norm_eps": 2.0**-23,
         "positions": "learned",
         "modulation": "time_and_step",
     }
     head = "gpt.lm_head"
+
+    def settings(self, fields: Fields) -> Fields:
+        return super().settings(fields) | {"loops": fields.get("loops") or _unstated_loops(fields)}
+
+    def fields(self, config: ModelConfig) -> Fields:
+        """`loops` is ours. It only ever states a depth that the authors' models have."""
+        fields = super().fields(config)
+        is_usual = config.loops in (USUAL_LOOPS, _unstated_loops(fields))
+        return fields | {"loops": config.loops if is_usual else USUAL_LOOPS}
 
     def tensors(self, config: ModelConfig) -> Iterator[Tensor]:
         yield same("gpt.transformer.wte.weight", "embedding")

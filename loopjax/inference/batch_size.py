@@ -1,0 +1,86 @@
+"""How many rows to decode or score at once, from the memory that the devices have left."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import psutil
+from jax.sharding import Mesh
+
+from loopjax.inference.placement import row_shards
+from loopjax.model.backend import TENSOR_AXIS, compute_dtype
+from loopjax.model.cache import empty_cache
+from loopjax.model.config import ModelConfig
+from loopjax.model.network import LOGITS_PER_CHUNK
+
+# The sizes below are estimates, and an allocator loses some memory between its blocks.
+USABLE_SHARE = 0.8
+# Beyond these a larger batch gains little. The CPU's rows are for all its devices together.
+CPU_DECODING_ROWS, ACCELERATOR_DECODING_ROWS = 16, 64
+# An accelerator scores this many times as many tokens at once as a CPU does.
+ACCELERATOR_SCORING = 8
+
+
+def free_bytes(model: Any, mesh: Mesh) -> int:
+    """On one device. Hosts must agree on it, so on several only the weights count as in use."""
+    stats = mesh.local_devices[0].memory_stats() or {}
+    limit = stats.get("bytes_limit") or psutil.virtual_memory().total // len(mesh.local_devices)
+    in_use = 0 if mesh.is_multi_process else stats.get("bytes_in_use", 0)
+    return limit - max(in_use, weight_bytes(model))
+
+
+def weight_bytes(model: Any) -> int:
+    """Of one device's part."""
+
+    def held(x: Any) -> tuple[int, ...]:
+        return x.sharding.shard_shape(x.shape) if getattr(x, "sharding", None) else x.shape
+
+    return sum(math.prod(held(x)) * x.dtype.itemsize for x in jax.tree.leaves(model))
+
+
+def decoding_rows(
+    config: ModelConfig, mesh: Mesh, free: int, capacity: int, depths: Sequence[int]
+) -> int:
+    """`depths` has the loops of each cache that a row needs."""
+    row = sum(cache_bytes(config, mesh, capacity, loops) for loops in depths)
+    row += _activation_bytes(config, mesh, capacity)
+    if _on_cpu(mesh):
+        return min(CPU_DECODING_ROWS, _fitting(mesh, free, row, CPU_DECODING_ROWS))
+    return _fitting(mesh, free, row, ACCELERATOR_DECODING_ROWS)
+
+
+def scoring_rows(
+    config: ModelConfig, mesh: Mesh, free: int, width: int, cpu_tokens: int, exits: bool = False
+) -> int:
+    """Tokens that exit leave their keys and values behind, in a cache of one iteration."""
+    row = _activation_bytes(config, mesh, width) + exits * 2 * cache_bytes(config, mesh, width, 1)
+    tokens = cpu_tokens * (1 if _on_cpu(mesh) else ACCELERATOR_SCORING)
+    return _fitting(mesh, free, row, max(1, tokens // width))
+
+
+def cache_bytes(config: ModelConfig, mesh: Mesh, capacity: int, loops: int) -> int:
+    """Of one row, on one device."""
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        cache = jax.eval_shape(lambda: empty_cache(config, 1, capacity, loops, probes=True))
+    tensor = mesh.shape[TENSOR_AXIS]
+    return weight_bytes(cache) // (1 if config.key_heads % tensor else tensor)
+
+
+def _activation_bytes(config: ModelConfig, mesh: Mesh, length: int) -> int:
+    """What one row needs inside a block, if its attention is not fused, and for its logits."""
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        size = compute_dtype(config.dtype).itemsize
+    token = 4 * 8 * config.width + size * 3 * config.hidden_width
+    scores = (4 + size) * config.heads * length // 4
+    return length * (token + scores) + 4 * 4 * LOGITS_PER_CHUNK
+
+
+def _fitting(mesh: Mesh, free: int, row_bytes: int, most: int) -> int:
+    """Rows for the whole mesh. Each device gets `most`, or else a power of two, so few compile."""
+    fit = max(1, int(USABLE_SHARE * free) // row_bytes)
+    return row_shards(mesh) * (most if fit >= most else 1 << (fit.bit_length() - 1))
+
+
+def _on_cpu(mesh: Mesh) -> bool:
+    return mesh.devices.flat[0].platform == "cpu"
