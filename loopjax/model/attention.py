@@ -13,11 +13,19 @@ from loopjax.model.observers import choose
 from loopjax.model.remat import kept
 from loopjax.model.stops import HeldKeys
 
+Heads = Float[Array, "batch length _heads head"]
+
 
 def rotary_table(
     config: ModelConfig, positions: Int[Array, "batch length"]
 ) -> Float[Array, "2 batch length 1 half_head"]:
     rates = config.rotary_base ** -(jnp.arange(0, config.head_width, 2) / config.head_width)
+    if config.rotary_scaling:
+        # Llama 3 slows the pairs that turn few times in the original context, and blends between.
+        factor, low, high, context = config.rotary_scaling
+        turns = rates * context / (2 * jnp.pi)
+        unscaled = jnp.clip((turns - low) / (high - low), 0, 1)
+        rates *= unscaled + (1 - unscaled) / factor
     angles = positions[..., None, None] * rates
     return jnp.stack([jnp.cos(angles), jnp.sin(angles)])
 
@@ -35,12 +43,14 @@ def rotate(
 
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        width, head, bias = config.width, config.head_width, config.bias
+        width, head = config.width, config.head_width
+        bias = config.bias or config.attention_bias != "none"
+        out_bias = config.bias or config.attention_bias == "all"
         inner, kv_inner = config.heads * head, config.key_heads * head
         self.query = Linear(config, width, inner, rngs, bias=bias or config.qk_bias)
         self.key = Linear(config, width, kv_inner, rngs, bias=bias or config.qk_bias)
         self.value = Linear(config, width, kv_inner, rngs, bias=bias)
-        self.out = Linear(config, inner, width, rngs, bias=bias, scale=residual_scale(config))
+        self.out = Linear(config, inner, width, rngs, bias=out_bias, scale=residual_scale(config))
         self.query_norm = Norm(head, config.norm_eps) if config.qk_norm else None
         self.key_norm = Norm(head, config.norm_eps) if config.qk_norm else None
         self.config = config
@@ -53,10 +63,12 @@ class Attention(nnx.Module):
             project(x).reshape(batch, length, -1, config.head_width)
             for project in (self.query, self.key, self.value)
         )
+        if config.qk_norm_order == "before_rotary":
+            q, k = self._normed(q, k)
         if context.rotary is not None:
             q, k = (rotate(part, context.rotary, config.rotary_pairs) for part in (q, k))
-        if self.query_norm is not None and self.key_norm is not None:
-            q, k = self.query_norm(q), self.key_norm(k)
+        if config.qk_norm_order == "after_rotary":
+            q, k = self._normed(q, k)
         q, k = (q * config.head_width**-0.5).astype(v.dtype), k.astype(v.dtype)
 
         if isinstance(cache, HeldKeys):
@@ -73,3 +85,8 @@ class Attention(nnx.Module):
         else:
             mixed = causal_attention(q, k, v, context.segments, context.mask, config.attention)
         return kept(self.out(mixed.reshape(batch, length, -1))), cache
+
+    def _normed(self, q: Heads, k: Heads) -> tuple[Heads, Heads]:
+        if self.query_norm is None or self.key_norm is None:
+            return q, k
+        return self.query_norm(q), self.key_norm(k)

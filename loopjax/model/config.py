@@ -88,6 +88,9 @@ class ModelConfig(Settings):
     modulation_init: Literal["normal", "zero"] = "normal"
     residual_init: Literal["passes", "blocks"] = "passes"
     memory_gate: Literal["vector", "scalar"] = "vector"
+    rotary_scaling: tuple[float, ...] = ()
+    attention_bias: Literal["none", "qkv", "all"] = "none"
+    qk_norm_order: Literal["after_rotary", "before_rotary"] = "after_rotary"
 
     def check(self) -> None:
         self.at_least(1, "context", "width", "heads", "kv_heads", "head_size", "ffn_width")
@@ -114,6 +117,17 @@ class ModelConfig(Settings):
             not self.state_std or self.injection != "none",
             "model.state_std needs model.injection: without it the state starts as the input.",
         )
+        require(
+            self.qk_norm or self.qk_norm_order == "after_rotary",
+            "model.qk_norm_order needs model.qk_norm=True.",
+        )
+        if scaling := self.rotary_scaling:
+            require(self.positions == "rotary", "model.rotary_scaling needs rotary positions.")
+            require(
+                len(scaling) == 4 and min(scaling) > 0 and scaling[1] < scaling[2],
+                "model.rotary_scaling is four positive numbers (factor, low, high, original "
+                f"context) with low below high, such as (8, 1, 4, 8192), and not {scaling}.",
+            )
 
     @property
     def classes(self) -> int:

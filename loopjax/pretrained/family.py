@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from loopjax.errors import UserError, require
 from loopjax.model.config import EXECUTION, ModelConfig
 from loopjax.pretrained.layout import Tensor, Weight
+from loopjax.pretrained.rotary import read_rotary
 
 Fields = dict[str, Any]
 
@@ -38,6 +39,8 @@ class Family:
     recomputed = r".*\.inv_freq"
     # What some releases leave off the front of every key.
     optional_prefix = ""
+    # Whether its own code knows Llama 3's rotary scaling.
+    scales_rotary = False
 
     def tensors(self, config: ModelConfig) -> Iterator[Tensor]:
         """Every tensor but the head. Those whose parameters the model lacks are passed over."""
@@ -62,10 +65,11 @@ class Family:
         }
 
     def read(self, fields: Fields) -> ModelConfig:
-        fields = self.defaults | fields | _rotary_base(fields)
+        fields = self.defaults | fields
+        fields |= read_rotary(fields, self.scales_rotary)
         if fields.get("use_sliding_window") is False:
             fields["sliding_window"] = None
-        for option, values in (COMMON_OPTIONS | self.options).items():
+        for option, values in (self.options | COMMON_OPTIONS).items():
             require_implemented(option, fields.get(option, values[0]), values)
         for theirs in self.renamed:
             require(theirs in fields, f"the field {theirs} is missing. Add it.")
@@ -73,6 +77,7 @@ class Family:
             return ModelConfig(**self.settings(fields))
         except UserError as error:
             names = {f"model.{ours}": theirs for theirs, ours in self.renamed.items()}
+            names["model.rotary_scaling"] = "rope_scaling"
             message = re.sub(r"model\.\w+", lambda key: names.get(key[0], key[0]), str(error))
             raise UserError(message) from None
 
@@ -116,19 +121,3 @@ def function_of(config: ModelConfig) -> Fields:
     """The settings that decide what a model computes from its weights."""
     settings = explicit_settings(config) | {"step_scale": config.step_scale is not None}
     return {name: value for name, value in settings.items() if name not in INCIDENTAL}
-
-
-def _rotary_base(fields: Fields) -> Fields:
-    """Transformers 5 moved `rope_theta` into the section that also describes scaling."""
-    found = {}
-    for option in ("rope_scaling", "rope_parameters"):
-        section = fields.get(option) or {}
-        rest = dict(section) if isinstance(section, dict) else {"rope_type": section}
-        if "rope_theta" in rest:
-            found["rope_theta"] = rest.pop("rope_theta")
-        require(
-            all(value == "default" for value in rest.values()),
-            f"{option} is {json.dumps(section)}, which loopjax does not implement. "
-            "It loads models whose rotary positions are not scaled.",
-        )
-    return found

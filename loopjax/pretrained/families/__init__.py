@@ -6,8 +6,9 @@ from loopjax.pretrained.families.huginn import Huginn
 from loopjax.pretrained.families.llama import Llama
 from loopjax.pretrained.families.loopformer import LoopFormer
 from loopjax.pretrained.families.ouro import Ouro
+from loopjax.pretrained.families.qwen import Qwen2, Qwen3
 
 FAMILIES = {
-    family.model_type: family
-    for family in (GPT2(), Llama(), Ouro(), Huginn(), LoopFormer(), AdaptiveMemory())
+    family.model_type: family()
+    for family in (GPT2, Llama, Qwen2, Qwen3, Ouro, Huginn, LoopFormer, AdaptiveMemory)
 }

@@ -5,8 +5,9 @@ from typing import ClassVar
 
 from loopjax.errors import require
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Family, Fields
+from loopjax.pretrained.family import Family, Fields, require_implemented
 from loopjax.pretrained.layout import Tensor, linear, norm, same
+from loopjax.pretrained.rotary import rotary_fields
 
 
 class Llama(Family):
@@ -35,18 +36,30 @@ class Llama(Family):
     }
     fixed: ClassVar[Fields] = {"loops": 1, "ffn": "swiglu"}
     options: ClassVar[dict[str, tuple]] = {"hidden_act": ("silu", "swish")}
+    scales_rotary = True
 
     def settings(self, fields: Fields) -> Fields:
+        kinds = fields.get("layer_types") or []
+        for kind in kinds if isinstance(kinds, list) else [kinds]:
+            require_implemented("one of layer_types", kind, ("full_attention",))
+        scaling = {"rotary_scaling": fields["rope_scaling"]}
+        return super().settings(fields) | scaling | self.read_biases(fields)
+
+    def fields(self, config: ModelConfig) -> Fields:
+        scaling = rotary_fields(config.rotary_scaling)
+        return super().fields(config) | scaling | self.bias_fields(config)
+
+    def read_biases(self, fields: Fields) -> Fields:
         bias = fields.get("attention_bias", False)
         require(
             bias == fields.get("mlp_bias", False),
             "attention_bias and mlp_bias differ, which loopjax does not implement. "
             "It loads models with both or neither.",
         )
-        return super().settings(fields) | {"bias": bool(bias)}
+        return {"bias": bool(bias)}
 
-    def fields(self, config: ModelConfig) -> Fields:
-        return super().fields(config) | {"attention_bias": config.bias, "mlp_bias": config.bias}
+    def bias_fields(self, config: ModelConfig) -> Fields:
+        return {"attention_bias": config.bias, "mlp_bias": config.bias}
 
     def tensors(self, config: ModelConfig) -> Iterator[Tensor]:
         yield same("model.embed_tokens.weight", "embedding")

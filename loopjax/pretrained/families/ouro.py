@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from loopjax.model.config import ModelConfig
 from loopjax.pretrained.families.llama import Llama
-from loopjax.pretrained.family import Fields, require_implemented
 from loopjax.pretrained.layout import Tensor, linear, norm
 
 
@@ -31,12 +30,6 @@ class Ouro(Llama):
         "attention_bias": (False,),
         "mlp_bias": (False,),
     }
-
-    def settings(self, fields: Fields) -> Fields:
-        kinds = fields.get("layer_types") or []
-        for kind in kinds if isinstance(kinds, list) else [kinds]:
-            require_implemented("one of layer_types", kind, ("full_attention",))
-        return super().settings(fields)
 
     def tensors(self, config: ModelConfig) -> Iterator[Tensor]:
         yield from super().tensors(config)
