@@ -3,6 +3,8 @@
 python -m loopjax.harness --model loopjax --model_args pretrained=run,loops=4 --tasks sciq
 """
 
+import hashlib
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +13,17 @@ import lm_eval.models  # noqa: F401 (lists its own models only while the registr
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import Collator, normalize_gen_kwargs
+from lm_eval.models.utils import Collator, normalize_gen_kwargs, postprocess_generated_text
 
-from loopjax.errors import require
+from loopjax.data.chat import choose_template
+from loopjax.errors import UserError, require
 from loopjax.inference.arguments import require_counts
 from loopjax.inference.batch_size import decoding_rows, free_bytes
 from loopjax.inference.benchmarks import Request
 from loopjax.inference.evaluation import loaded
-from loopjax.inference.generation import generate, new_text, prompt_ids
+from loopjax.inference.generation import generate
 from loopjax.inference.placement import mesh_with_shape
+from loopjax.inference.prompting import prompt_ids
 from loopjax.inference.scoring import Scorer
 from loopjax.inference.windows import document_windows
 from loopjax.model.network import Network
@@ -28,6 +32,8 @@ __all__ = ["LoopjaxLM"]
 
 USUAL_NEW_TOKENS = 256
 SAMPLING = ("temperature", "top_k", "top_p")
+
+log = logging.getLogger("loopjax")
 
 
 @register_model("loopjax")
@@ -57,6 +63,7 @@ class LoopjaxLM(LM):
         mesh = None if isinstance(pretrained, Network) else mesh_with_shape(None)
         model = loaded(pretrained, mesh, None, dtype, param_dtype)
         self._seed, self._rows = seed, _count("batch_size", batch_size)
+        self._template: str | None = None
         self._scorer = scorer = Scorer(model, loops, max_length, batch_size=self._rows)
         if self._rows is None and (most := _count("max_batch_size", max_batch_size)):
             scorer.batch_size = min(most, scorer.default_rows(scorer.length))
@@ -67,13 +74,45 @@ class LoopjaxLM(LM):
         """The harness adds these to the `config` of its results."""
         return {"loops": self._scorer.depths[0], **self._scorer.settings}
 
+    @property
+    def tokenizer_name(self) -> str:
+        """Names the harness's cache of requests, which holds rendered chats."""
+        tokenizer = self._scorer.tokenizer
+        chat = ascii((tokenizer.config.templates, tokenizer.config.names, self._template))
+        return hashlib.sha256(f"{tokenizer.fingerprint}{chat}".encode()).hexdigest()[:16]
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """The harness passes on its `apply_chat_template` here, which may name a template."""
+        if not chat_template:
+            return None
+        self._template = chat_template if isinstance(chat_template, str) else None
+        return choose_template(self._scorer.tokenizer.config.templates, self._template)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        def render(messages: list[dict[str, str]]) -> str:
+            return self._scorer.tokenizer.render_chat(
+                messages, template=self._template, continue_last=not add_generation_prompt
+            )
+
+        try:
+            return render(chat_history)
+        except UserError:
+            others = [message for message in chat_history if message["role"] != "system"]
+            if len(others) in (0, len(chat_history)):
+                raise
+        text = render(others)  # As the harness's own models do.
+        log.warning("The chat template refuses a system message, so it is left out.")
+        return text
+
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         scores = self._scorer.requests([Request(*r.args) for r in requests], "loglikelihood")
         return list(zip(*(by_depth[0].tolist() for by_depth in scores[:2]), strict=True))
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         scorer, documents = self._scorer, [request.args[0] for request in requests]
-        windows = document_windows(scorer.tokenizer, documents, scorer.length)
+        windows = document_windows(scorer.tokenizer, documents, scorer.length, as_prompts=True)
         return scorer.sums(windows, "loglikelihood_rolling").log_probability[0].tolist()
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
@@ -101,9 +140,13 @@ class LoopjaxLM(LM):
         )
         prompts = [prompt_ids(scorer.model, text)[count - scorer.length :] for text in contexts]
 
-        def text_and_end(index: int, new: list[int]) -> tuple[str, int | None]:
-            text = new_text(scorer.tokenizer, prompts[index], new)
-            return text, min((text.index(stop) for stop in stops if stop in text), default=None)
+        # The harness's own models stop at the tokenizer's end token, whatever the config's are.
+        tokenizer = scorer.tokenizer
+        stops += filter(None, [tokenizer.config.names.get("eos_token")])
+
+        def has_stop(index: int, new: list[int]) -> bool:
+            text = tokenizer.decode_verbatim(new, special=True)
+            return any(stop in text for stop in stops)
 
         sampling: dict[str, Any] = {name: options.get(name) for name in SAMPLING}
         outputs = generate(
@@ -113,10 +156,11 @@ class LoopjaxLM(LM):
             loops=scorer.depths[0],
             seed=self._seed,
             batch_size=self._rows,
-            on_output=lambda index, new: text_and_end(index, new)[1] is not None,
+            on_output=has_stop,
             **sampling,
         )
-        return [text[:end] for text, end in map(text_and_end, range(len(outputs)), outputs)]
+        texts = map(tokenizer.decode_verbatim, outputs)
+        return [postprocess_generated_text(text, stops, None) for text in texts]
 
 
 def _count(name: str, given: Any) -> int | None:

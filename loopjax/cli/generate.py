@@ -1,10 +1,11 @@
-"""Continue a text, printing it as it is written."""
+"""Continue a text or answer a message, printing it as it is written."""
 
 import argparse
 import sys
 
 import loopjax
 from loopjax.cli import accept_dtypes, accept_mesh, accept_model, accept_readout, accept_schedule
+from loopjax.errors import require
 
 USUAL_NEW_TOKENS = 128
 
@@ -15,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     accept_mesh(parser, "one device")
     accept_dtypes(parser)
     add("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    add("--chat", action="store_true", help="reply to the prompt, in the model's chat template")
+    add("--system", metavar="TEXT", help="the system message of a --chat")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add(
         "--max-new-tokens",
         type=int,
@@ -35,27 +39,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from loopjax.inference.arguments import language_model
-    from loopjax.inference.generation import prompt_ids
+    from loopjax.inference.depths import printable
     from loopjax.inference.placement import mesh_with_shape
+    from loopjax.inference.prompting import prompt_ids
 
+    require(args.chat or args.system is None, "--system is a message of a chat. Add --chat.")
+    prompt, echo = args.prompt, printable(args.prompt)
+    if args.chat:
+        roles = {"system": args.system, "user": args.prompt}
+        prompt = [{"role": r, "content": text} for r, text in roles.items() if text is not None]
+        echo = ""
     mesh = args.mesh and mesh_with_shape(args.mesh)
     types = {"dtype": args.dtype, "param_dtype": args.param_dtype}
     model = language_model(loopjax.load(args.model, config=args.config, mesh=mesh, **types))
     count = args.max_new_tokens
     if count is None:
-        room = model.config.context - len(prompt_ids(model, args.prompt))
+        room = model.config.context - len(prompt_ids(model, prompt))
         count = max(1, min(USUAL_NEW_TOKENS, room))
     printed = 0
 
-    def show(index: int, text: str) -> None:
+    def show(text: str) -> None:
         nonlocal printed
-        whole = args.prompt + text
+        whole = echo + text
         print(whole[printed:], end="", flush=True)
         printed = max(printed, len(whole))
 
     [written] = loopjax.generate(
         model,
-        [args.prompt],
+        [prompt],
         count,
         loops=args.loops,
         schedule=args.schedule,
@@ -65,14 +76,15 @@ def run(args: argparse.Namespace) -> None:
         seed=args.seed,
         speculate=args.speculate,
         lookahead=args.lookahead,
-        on_output=None if args.show_depth else show,
+        on_output=None if args.show_depth else lambda _, text: show(printable(text)),
         readout=args.readout,
         threshold=args.threshold,
         delay=args.delay,
         policy=args.policy,
         return_depths=True,
+        stop=args.stop,
     )
-    show(0, (written.coloured() if args.show_depth else written.output) + "\n")
+    show((written.coloured() if args.show_depth else printable(written.output)) + "\n")
     if args.show_depth:
         print(written.legend())
     if (args.readout or args.policy) and written.depths:

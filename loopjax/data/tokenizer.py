@@ -1,43 +1,61 @@
 """Text to token ids and back: bytes, or any Hugging Face `tokenizer.json`."""
 
 import hashlib
+import itertools
 import json
-import os
+import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
 from jaxtyping import Int
 
 from loopjax.data.bpe import END_OF_TEXT, SMALLEST_VOCABULARY, byte_level_spec
+from loopjax.data.chat import Message, choose_template, render_chat
 from loopjax.data.files import read_json
+from loopjax.data.hub import Files, FolderFiles, HubError, HubFiles
+from loopjax.data.prompt_spec import has_start, is_byte_level, prompt_spec, vocabulary
+from loopjax.data.tokenizer_backend import Backend, Ids
+from loopjax.data.tokenizer_backend import encoding_threads as encoding_threads
+from loopjax.data.tokenizer_config import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    TokenizerConfig,
+    as_ids,
+    read_config,
+)
 from loopjax.errors import UserError, require
 from loopjax.folders import as_path, write_whole
 
 SPEC_FILE = "tokenizer.json"
-CONFIG_FILE = "tokenizer_config.json"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _CHOICES = "A tokenizer is 'bytes', 'bpe:SIZE', a tokenizer.json, its folder, or a hub name."
-# Version 1.0 changed the interface, and `transformers` still requires the older one.
-_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+
+log = logging.getLogger("loopjax")
 
 
 class Tokenizer:
-    """Encodes text alone: it adds no special token, and reads none out of the text."""
+    """Reads text in two ways.
 
-    def __init__(self, spec: dict[str, Any], eos_token: str | None = None) -> None:
-        """`spec` is the content of a tokenizer.json."""
+    A document (`encode`) is text alone, as tokenizer.json splits it: no special token is added, and
+    none is read out of it. A prompt (`encode_prompts`) is read as `transformers` reads it, with all
+    that `config` says. Stored tokens depend on the first way, and so does the fingerprint.
+    """
+
+    def __init__(
+        self,
+        spec: dict[str, Any],
+        eos_token: str | None = None,
+        config: TokenizerConfig | None = None,
+    ) -> None:
+        """`spec` is the content of a tokenizer.json, and `eos_token` ends each document."""
         model = spec["model"]
         added = spec.get("added_tokens") or []
-        vocab = model["vocab"]
-        if isinstance(vocab, list):  # Unigram lists (piece, score).
-            vocab = {piece: index for index, (piece, _) in enumerate(vocab)}
-        self._ids: dict[str, int] = vocab | {token["content"]: token["id"] for token in added}
+        self.config = config or TokenizerConfig()
+        self._ids = vocabulary(spec)
         self._eos_token = next((t for t in (eos_token, *_USUAL_ENDS) if t in self._ids), None)
         self.end_of_text: int | None = self._ids[self._eos_token] if self._eos_token else None
         self.vocab_size: int = max(self._ids.values()) + 1
@@ -56,26 +74,57 @@ class Tokenizer:
         """Loads 'bytes', a tokenizer.json, a folder that holds one, or a hub name."""
         if name == "bytes":
             return cls(byte_level_spec())
-        spec_file, config_file = _find_files(name)
-        spec = read_json(spec_file)
-        eos_token = read_json(config_file).get("eos_token") if config_file else None
-        if isinstance(eos_token, dict):
-            eos_token = eos_token.get("content")
+        return cls.read(*_find_files(name))
+
+    @classmethod
+    def read(
+        cls, spec_file: Path, files: Files, model: dict[str, Any] | None = None
+    ) -> "Tokenizer":
+        """With the `files` beside it. `model` is the config.json of weights that are loaded too."""
+        spec, config = read_json(spec_file), read_config(files, model)
         try:
-            tokenizer = cls(spec, eos_token)
+            ids = vocabulary(spec)
+            tokenizer = cls(spec, next((t for t in config.document_ends if t in ids), None), config)
+            if model is not None:
+                tokenizer = tokenizer.ending_with(as_ids(model.get("eos_token_id")))
+            elif not config.is_saved:  # A model trained with it learns this end, whatever others.
+                tokenizer.config = config.also_ending_at(tokenizer.end_of_text)
             tokenizer.encode("")
+            starts = has_start(spec)
         except Exception as error:  # The library raises plain Exception.
             raise UserError(
                 f"{spec_file} is not a usable Hugging Face tokenizer.json ({error!r}). {_CHOICES}"
             ) from None
+        if config.options.get("add_bos_token") not in (None, starts):
+            log.warning(
+                f"{spec_file} gives prompts {'a' if starts else 'no'} start token. As in "
+                f"transformers, that overrules add_bos_token in {CONFIG_FILE}."
+            )
         return tokenizer
 
     def save(self, folder: str | Path) -> None:
+        """Two files, which hold all that was read from any."""
+        self._write(folder, self.config.own_fields(self._eos_token))
+
+    def export(self, folder: Path) -> dict[str, Any]:
+        """Saves it beside a model, and returns its part of that model's config.json."""
+        self._write(folder, {})
+        if self.config.generation is not None:
+            write_whole(folder / GENERATION_FILE, json.dumps(self.config.generation, indent=2))
+        ids = {"bos_token_id": self._named("bos_token")} | self.config.model_ids
+        # This field chooses the end of text when the model is loaded again.
+        listed = as_ids(ids.get("eos_token_id"))
+        if self.end_of_text is None or self.end_of_text in listed:
+            return ids
+        ends = [self.end_of_text, *listed] if listed else self.end_of_text
+        return ids | {"eos_token_id": ends}
+
+    def _write(self, folder: str | Path, own: dict[str, Any]) -> None:
         folder = as_path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self._eos_token}
-        for name, content in ((SPEC_FILE, self._spec), (CONFIG_FILE, config)):
-            write_whole(folder / name, json.dumps(content, ensure_ascii=False))
+        config = self.config.fields(self._prompt_spec["added_tokens"], self._eos_token) | own
+        write_whole(folder / SPEC_FILE, json.dumps(self._spec, ensure_ascii=False))
+        write_whole(folder / CONFIG_FILE, json.dumps(config, indent=2))
 
     def ending_with(self, ids: Sequence[int | None]) -> "Tokenizer":
         """With one of `ids` as the end of text: its own if listed, or else the first it has."""
@@ -83,7 +132,33 @@ class Tokenizer:
             return self
         tokens = (token for index in ids for token, known in self._ids.items() if known == index)
         token = next(tokens, None)
-        return self if token is None else Tokenizer(self._spec, token)
+        return self if token is None else Tokenizer(self._spec, token, self.config)
+
+    def ending_like(self, other: "Tokenizer") -> "Tokenizer":
+        if self._eos_token == other._eos_token:
+            return self
+        return Tokenizer(self._spec, other._eos_token, self.config)
+
+    def without_start(self) -> "Tokenizer":
+        """One that adds nothing to a prompt."""
+        return Tokenizer(self._spec | {"post_processor": None}, self._eos_token, self.config)
+
+    @property
+    def first_token(self) -> int | None:
+        """What a text with no context follows: the start token, or else the end of another."""
+        named = (self._named("bos_token"), self._named("eos_token"), self.end_of_text)
+        return next((index for index in named if index is not None), None)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The ids that end a model's output."""
+        known = [index for index in self.config.end_ids if 0 <= index < self._size]
+        return known or ([] if self.end_of_text is None else [self.end_of_text])
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        added = self._prompt_spec["added_tokens"]
+        return {token["id"]: token["content"] for token in added if token["special"]}
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -91,28 +166,72 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [ids.tolist() for ids in self.encode_arrays(texts)]
 
-    def encode_arrays(self, texts: Sequence[str]) -> list[Int[np.ndarray, " _tokens"]]:
+    def encode_arrays(self, texts: Sequence[str]) -> list[Ids]:
         """`encode_batch` without the cost of Python integers."""
         if self.is_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        if _COMPILES:
-            encodings = self._backend.encode_batch(
-                list(texts), add_special_tokens=False, encode_special_tokens=True
-            )
-            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [np.array(encoding.ids, np.int64) for encoding in encodings]
+        return self._documents.encode(texts, add_special=False)
+
+    def encode_prompts(self, texts: Sequence[str], start: bool = True) -> list[Ids]:
+        """Reads special tokens. With `start`, adds the tokenizer's own to a text that has none."""
+        first = self.config.names.get("bos_token")
+        adds = (start and not (first and text.startswith(first)) for text in texts)
+        runs = itertools.groupby(zip(adds, texts, strict=True), key=lambda pair: pair[0])
+        encode = self._prompts.encode
+        return [ids for add, run in runs for ids in encode([text for _, text in run], add)]
+
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        template: str | None = None,
+        continue_last: bool = False,
+        **variables: Any,
+    ) -> str:
+        """The chat as text, ready for a reply, or with `continue_last` for more of its last one.
+
+        `template` chooses among named templates, and `variables` are handed to it.
+        """
+        names = {name: token for name, token in self.config.names.items() if token}
+        source = choose_template(self.config.templates, template, "tools" in variables)
+        return render_chat(source, messages, continue_last, names | variables)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Special tokens, and ids that only pad a model's vocabulary, stand for no text."""
-        known = [index for index in map(int, ids) if 0 <= index < self.vocab_size]
-        return self._backend.decode(known, skip_special_tokens=True)
+        """Special tokens, and ids that only pad a model's vocabulary, stand for no text.
+
+        Bytes that spell no character become U+FFFD, and the characters around them are kept.
+        """
+        shown = [i for i in map(int, ids) if 0 <= i < self._size and i not in self.special_tokens]
+        return self.decode_verbatim(self._with_whole_characters(shown))
+
+    def decode_verbatim(self, ids: Iterable[int], special: bool = False) -> str:
+        """As `transformers` decodes, where one stray byte token can spoil its neighbours."""
+        return self._prompts.decode([i for i in map(int, ids) if 0 <= i < self._size], special)
+
+    def _with_whole_characters(self, ids: list[int]) -> list[int]:
+        values, mended = self._byte_values, []
+        if not values:
+            return ids
+        spelling = list(values)
+        for is_byte, run in itertools.groupby(ids, values.__contains__):
+            if is_byte:
+                text = bytes(values[index] for index in run).decode(errors="replace")
+                mended += [spelling[byte] for byte in text.encode()]
+            else:
+                mended += run
+        return mended
+
+    @cached_property
+    def _byte_values(self) -> dict[int, int]:
+        """The byte of each token <0x00> to <0xFF>, in a vocabulary that falls back on them."""
+        ids = {self._ids.get(f"<0x{byte:02X}>", -1): byte for byte in range(256)}
+        return {} if -1 in ids else ids
 
     @cached_property
     def token_bytes(self) -> Int[np.ndarray, " vocab"]:
         """How many UTF-8 bytes of text each id stands for. Exact for byte-level tokenizers."""
         model = self._spec["model"]
-        byte_level = model.get("byte_level") or "ByteLevel" in json.dumps(self._spec.get("decoder"))
+        byte_level = is_byte_level(self._spec)
         sizes = np.zeros(self.vocab_size, np.int32)
         for token, index in self._ids.items():
             sizes[index] = len(token) if byte_level else _piece_bytes(token, model)
@@ -141,12 +260,32 @@ class Tokenizer:
         return self.vocab_size == SMALLEST_VOCABULARY and self.fingerprint == _bytes_fingerprint()
 
     @cached_property
-    def _backend(self) -> Any:
-        backend: Any = tokenizers.Tokenizer.from_str(json.dumps(self._spec))
-        if _COMPILES:
-            return backend.compile()
-        backend.encode_special_tokens = True
-        return backend
+    def _documents(self) -> Backend:
+        return Backend(self._spec, reads_special=False)
+
+    @cached_property
+    def _prompts(self) -> Backend:
+        try:
+            return Backend(self._prompt_spec, not self.config.options.get("split_special_tokens"))
+        except Exception as error:
+            raise UserError(
+                f"The tokenizer's {CONFIG_FILE} does not fit its {SPEC_FILE} ({error!r}). "
+                "Check that they come from the same model."
+            ) from None
+
+    @cached_property
+    def _prompt_spec(self) -> dict[str, Any]:
+        return prompt_spec(self._spec, self.config, self._eos_token)
+
+    @cached_property
+    def _size(self) -> int:
+        """With the tokens that only the other files add."""
+        added = self._prompt_spec["added_tokens"]
+        return max([self.vocab_size, *(token["id"] + 1 for token in added)])
+
+    def _named(self, name: str) -> int | None:
+        token = self.config.names.get(name)
+        return next((i for i, content in self.special_tokens.items() if content == token), None)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tokenizer) and self.fingerprint == other.fingerprint
@@ -156,25 +295,6 @@ class Tokenizer:
 
     def __repr__(self) -> str:
         return f"Tokenizer(vocab_size={self.vocab_size}, fingerprint={self.fingerprint[:8]})"
-
-
-@contextmanager
-def encoding_threads(count: int | None) -> Iterator[None]:
-    """Limits the threads that encode a batch. None leaves the default, one for each core."""
-    library: Any = tokenizers
-    if count is None:
-        yield
-    elif _COMPILES:
-        before = library.get_max_threads()
-        library.set_max_threads(count)
-        try:
-            yield
-        finally:
-            library.set_max_threads(before)
-    else:
-        # The older library reads this once, when it first encodes a batch.
-        os.environ["RAYON_NUM_THREADS"] = str(count)
-        yield
 
 
 @cache
@@ -192,35 +312,23 @@ def _piece_bytes(piece: str, model: dict[str, Any]) -> int:
     return len(piece.replace("\u2581", " ").encode())
 
 
-def _find_files(name: str | Path) -> tuple[Path, Path | None]:
+def _find_files(name: str | Path) -> tuple[Path, Files]:
     path = as_path(name)
     if path.exists():
         spec_file = path / SPEC_FILE if path.is_dir() else path
         require(spec_file.exists(), f"The folder {path} holds no {SPEC_FILE}. {_CHOICES}")
-        config_file = spec_file.with_name(CONFIG_FILE)
-        return spec_file, config_file if config_file.exists() else None
+        return spec_file, FolderFiles(spec_file.parent)
     require(
         isinstance(name, str)
         and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
         and not name.lower().endswith(".json"),
         f"The tokenizer {name} does not exist. {_CHOICES}",
     )
-    return _download(str(name))
-
-
-def _download(name: str) -> tuple[Path, Path | None]:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
+    files = HubFiles(str(name), SPEC_FILE)
     try:
-        spec_file = Path(hf_hub_download(name, SPEC_FILE))
-        try:
-            return spec_file, Path(hf_hub_download(name, CONFIG_FILE))
-        except EntryNotFoundError:
-            return spec_file, None
-    except Exception as error:  # The hub's errors and its HTTP client's share no base.
-        cause = str(error).strip().partition("\n")[0]
+        return files.download(SPEC_FILE), files
+    except HubError as error:
         raise UserError(
             f"The tokenizer '{name}' is not a path, and the Hugging Face hub did not give it "
-            f"({cause}). {_CHOICES}"
+            f"({error.cause}). {_CHOICES}"
         ) from None

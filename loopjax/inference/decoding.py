@@ -59,6 +59,8 @@ class Decoding(NamedTuple):
     draft_cache: Cache | None
     # The loops that it took to choose each token; in a model of several loops, their mean.
     depths: Float[Array, "batch capacity"]
+    # Whether a row stopped because a token's logits were not finite.
+    failed: Bool[Array, " batch"]
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
@@ -82,7 +84,7 @@ def prefill(
     halting = decoder.halting(jnp.arange(width) < lengths[:, None] - 1)
     caches = filled(decoder.plan, halting), filled(draft_plan, {}) if draft_plan else None
     stopped, depths = jnp.zeros(rows, bool), jnp.zeros(tokens.shape)
-    return _laid_out(Decoding(tokens, lengths, stopped, seeds, *caches, depths))
+    return _laid_out(Decoding(tokens, lengths, stopped, seeds, *caches, depths, stopped))
 
 
 @functools.partial(jax.jit, donate_argnames="state")
@@ -128,7 +130,7 @@ def _draft(decoder: Decoder, state: Decoding) -> Decoding:
     def guess(ahead: Int[Array, ""], carry: tuple[Tokens, Cache]) -> tuple[Tokens, Cache]:
         tokens, cache = carry
         positions = jnp.maximum(state.lengths[:, None] + ahead + window, 0)
-        chosen, cache, _ = _predict(decoder, plan, tokens, positions, state.seeds, cache, 1, {})
+        chosen, cache, *_ = _predict(decoder, plan, tokens, positions, state.seeds, cache, 1, {})
         return _write(tokens, positions[:, -1:] + 1, chosen), cache
 
     start = state.tokens, state.draft_cache or state.cache
@@ -144,10 +146,10 @@ def _verify(decoder: Decoder, state: Decoding, limits: PerRow) -> Decoding:
     targets = state.lengths[:, None] + jnp.arange(count)
     wanted = (targets < limits[:, None]) & ~state.stopped[:, None]
     halting = decoder.halting(wanted)
-    chosen, cache, depths = _predict(
+    chosen, cache, depths, finite = _predict(
         decoder, decoder.plan, state.tokens, targets - 1, state.seeds, state.cache, count, halting
     )
-    stops = jnp.asarray(decoder.is_stop)[chosen]
+    stops = jnp.asarray(decoder.is_stop)[chosen] | ~finite
     breaks = stops | (chosen != _read(state.tokens, targets))
     kept = (breaks.cumsum(1) == breaks) & wanted
     return state._replace(
@@ -156,6 +158,7 @@ def _verify(decoder: Decoder, state: Decoding, limits: PerRow) -> Decoding:
         stopped=state.stopped | (kept & stops).any(1),
         cache=cache,
         depths=_write(state.depths, targets, depths),
+        failed=state.failed | (kept & ~finite).any(1),
     )
 
 
@@ -168,8 +171,11 @@ def _predict(
     cache: Cache,
     last: int,
     extra: dict,
-) -> tuple[Int[Array, "batch last"], Cache, Float[Array, "batch fed"]]:
-    """Feeds the tokens at `positions`, and chooses what follows each of the `last` ones."""
+) -> tuple[Int[Array, "batch last"], Cache, Float[Array, "batch fed"], Bool[Array, "batch last"]]:
+    """Feeds the tokens at `positions`, and chooses what follows each of the `last` ones.
+
+    Also gives each token's depth, and whether the logits of each choice were finite.
+    """
     model = decoder.model
     batch = {"inputs": _read(tokens, positions), "positions": positions, **extra}
     features, cache, exits = model.extend(batch, plan, cache)
@@ -180,8 +186,9 @@ def _predict(
         return decoder.sampler(logits, jax.random.fold_in(key, position))
 
     choose_all = jax.vmap(jax.vmap(choose, in_axes=(0, None, 0)))
-    chosen = choose_all(model.logits(features[:, -last:]), seeds, positions[:, -last:])
-    return chosen.astype(tokens.dtype), cache, depths
+    logits = model.logits(features[:, -last:])
+    chosen = choose_all(logits, seeds, positions[:, -last:])
+    return chosen.astype(tokens.dtype), cache, depths, jnp.isfinite(logits).all(-1)
 
 
 def _read(tokens: Tokens, positions: Int[Array, "batch count"]) -> Int[Array, "batch count"]:

@@ -5,6 +5,15 @@ from collections.abc import Sequence
 
 # Backgrounds of the 256-colour terminal palette, from pale blue through yellow to red.
 SHADES = (153, 158, 193, 229, 222, 215, 209, 203)
+# Every control character but the tab and the line feed.
+_ESCAPES = {
+    code: ascii(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if code not in (9, 10)
+}
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a terminal shows them and does not obey them."""
+    return text.translate(_ESCAPES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +31,7 @@ class Generated:
 
     def coloured(self) -> str:
         """The pieces on their depths' colours, for a terminal or a notebook's `print`."""
-        return "".join(map(self._shaded, self.pieces, self.depths))
+        return "".join(map(self._shaded, map(printable, self.pieces), self.depths))
 
     def legend(self) -> str:
         depths = range(1, self.loops + 1)

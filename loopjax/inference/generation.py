@@ -1,7 +1,7 @@
 """Continues prompts: checks the call, batches the prompts, and drives the decoder."""
 
+import functools
 import hashlib
-import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,14 +9,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Bool, UInt32
+from jaxtyping import UInt32
 
-from loopjax.data.tokenizer import Tokenizer
+from loopjax.data.chat import is_chat
 from loopjax.errors import require
 from loopjax.inference.arguments import (
     language_model,
     require_counts,
-    require_unicode,
     scheduled_plan,
     tokenizer_of,
 )
@@ -25,7 +24,9 @@ from loopjax.inference.decoding import Decoder, advance, prefill
 from loopjax.inference.depths import Generated
 from loopjax.inference.placement import bucket, length_bucket, mesh_of, row_shards
 from loopjax.inference.policy import with_policy
+from loopjax.inference.prompting import Prompt, note_defaults, prompt_ids, stop_strings, stop_table
 from loopjax.inference.sampling import Sampler
+from loopjax.inference.transcript import Transcript
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.plan import Plan
@@ -35,9 +36,7 @@ from loopjax.model.weights_mesh import without_mesh
 
 SHORTEST_PREFILL = 16
 SMALLEST_CACHE = 64
-LONGEST_CHARACTER = 4  # in tokens
 
-Prompt = str | Sequence[int]
 # New tokens, and the depth of each.
 Written = tuple[list[int], list[float]]
 
@@ -66,11 +65,15 @@ def generate(
     return_depths: bool = False,
     dtype: Any = None,
     param_dtype: Any = None,
+    stop: str | Sequence[str] | None = None,
 ) -> list[Any]:
-    """What follows each prompt: new ids for a list of ids, new text for a string.
+    """What follows each prompt: new ids for a list of ids, new text for a string or a chat.
 
-    Greedy unless `temperature`, `top_k` or `top_p` is given. An output ends with the first of
-    `stop_tokens`, by default the tokenizer's end-of-text. `speculate` is the depth at which
+    A chat is a list of messages, such as `[{"role": "user", "content": "Hello"}]`. An output ends
+    with the first of `stop_tokens`, by default the model's end tokens, or before the first of the
+    strings in `stop`.
+
+    Greedy unless `temperature`, `top_k` or `top_p` is given. `speculate` is the depth at which
     `lookahead` tokens are drafted for each full pass. `on_output(index, so_far)` is called as an
     output grows, and ends it by returning True. With a `readout`, each token leaves the loop
     `delay` loops after it reaches `threshold`; a `policy` file from `diagnose` gives those and
@@ -90,26 +93,37 @@ def generate(
         model,
         plan,
         Sampler.checked(temperature, top_k, top_p),
-        _stop_table(model, stop_tokens),
+        stop_table(model, stop_tokens),
         _draft_plan(speculate, plan),
         0 if speculate is None else lookahead,
         exit,
     )
     prompts = list(prompts)
+    note_defaults(model)
     ids = [prompt_ids(model, prompt) for prompt in prompts]
     for index, tokens in enumerate(ids):
         name = f"Prompt {index}" if len(ids) > 1 else "The prompt"
         _require_room(name, len(tokens), max_new_tokens, model.config.context)
         model.check({"inputs": np.array([tokens])}, plan.max_loops)
 
-    def output(index: int, new: list[int], finished: bool) -> str | list[int]:
-        if not isinstance(prompts[index], str):
-            return new
-        text = new_text(tokenizer_of(model), ids[index], new)
-        return text if finished else text.rstrip("\N{REPLACEMENT CHARACTER}")
+    stops = stop_strings(model, stop)
+    as_text = [isinstance(prompt, str) or is_chat(prompt) for prompt in prompts]
+
+    @functools.cache
+    def transcript(index: int) -> Transcript:
+        # A reply is a text of its own, which does not go on from the template's.
+        return Transcript(tokenizer_of(model), [] if is_chat(prompts[index]) else ids[index], stops)
 
     def report(index: int, new: list[int], finished: bool) -> bool:
-        return on_output is not None and on_output(index, output(index, new, finished)) is True
+        so_far: str | list[int] = new
+        if stops or as_text[index]:
+            (text := transcript(index)).follow(new)
+            finished = finished or text.stopped
+            if as_text[index]:
+                so_far = text.text if finished else text.settled
+            else:
+                so_far = list(text.tokens)
+        return (on_output is not None and on_output(index, so_far) is True) or finished
 
     seeds = _seeds(ids, seed)
     results: dict[int, Written] = {}
@@ -117,50 +131,22 @@ def generate(
     while (done := len(results)) < len(ids):
         size = batch_size or _default_rows(decoder, len(ids[by_length[done]]) + max_new_tokens)
         batch = {index: ids[index] for index in by_length[done : done + size]}
-        streaming = report if on_output else None
+        streaming = report if on_output or stops else None
         results |= _decode(decoder, batch, seeds, max_new_tokens, size, streaming)
 
     def result(index: int) -> Any:
         new, depths = results[index]
+        if stops or (return_depths and model.tokenizer):
+            (text := transcript(index)).follow(new)
+            output, pieces = text.text if as_text[index] else text.tokens, text.pieces
+        else:
+            output = transcript(index).decode(new) if as_text[index] else new
+            pieces = [f"{token} " for token in new]
         if not return_depths:
-            return output(index, new, True)
-        pieces = _pieces(model.tokenizer, ids[index], new)
-        return Generated(output(index, new, True), pieces, depths, plan.max_loops)
+            return output
+        return Generated(output, pieces, depths[: len(pieces)], plan.max_loops)
 
     return [result(index) for index in range(len(ids))]
-
-
-def prompt_ids(model: LoopedTransformer, prompt: Prompt) -> list[int]:
-    """An empty text starts a new document, from the end-of-text token."""
-    if isinstance(prompt, str):
-        tokenizer = tokenizer_of(model)
-        require_unicode("prompt", prompt)
-        start = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
-        prompt = tokenizer.encode(prompt) or start
-    tokens = np.asarray(prompt)
-    require(tokens.size, "A prompt is empty. Give it at least one token.")
-    require(
-        tokens.ndim == 1 and np.issubdtype(tokens.dtype, np.integer),
-        f"A prompt is a string or a list of token ids, not {prompt!r:.60}. "
-        "For a single prompt, write [ids].",
-    )
-    return tokens.tolist()
-
-
-def new_text(tokenizer: Tokenizer, prompt: list[int], new: list[int]) -> str:
-    """Decoded with the prompt, as some tokenizers drop a space at the start of a text."""
-    return tokenizer.decode(prompt + new)[len(tokenizer.decode(prompt)) :]
-
-
-def _pieces(tokenizer: Tokenizer | None, prompt: list[int], new: list[int]) -> list[str]:
-    """Each token's text. A character that several tokens spell goes to the last of them."""
-    if tokenizer is None:
-        return [f"{token} " for token in new]
-    whole, opening = new_text(tokenizer, prompt, new), prompt[-LONGEST_CHARACTER:]
-    parts = (new_text(tokenizer, opening, new[:count]) for count in range(1, len(new)))
-    ends = [len(part.rstrip("\N{REPLACEMENT CHARACTER}")) for part in parts]
-    cuts = itertools.accumulate([0, *ends, len(whole)], max)
-    return [whole[start:end] for start, end in itertools.pairwise(cuts)][: len(new)]
 
 
 def cache_capacity(model: LoopedTransformer, length: int) -> int:
@@ -204,6 +190,11 @@ def _decode(
     while running.any():
         with jax.set_mesh(mesh):
             state = advance(decoder, state, limits.copy(), 1 if report else max_new_tokens)
+        require(
+            not np.array(state.failed).any(),
+            "The model's logits are not finite, so no token can be chosen. Its weights are "
+            "damaged, or its state overflows: try fewer loops, or an earlier checkpoint.",
+        )
         # Copies, since a view would keep the next call from reusing these buffers.
         tokens, lengths, stopped = map(np.array, (state.tokens, state.lengths, state.stopped))
         for row, index in enumerate(prompts):
@@ -246,19 +237,6 @@ def _draft_plan(speculate: int | None, plan: Plan) -> Plan | None:
         f"{plan.max_loops} loop(s) that verify it. Lower it, raise loops, or leave it out.",
     )
     return Plan.fixed(speculate)
-
-
-def _stop_table(
-    model: LoopedTransformer, stop_tokens: Sequence[int] | None
-) -> Bool[np.ndarray, " vocab"]:
-    vocabulary = np.arange(model.config.vocab_size)
-    if stop_tokens is None:
-        return vocabulary == (model.tokenizer and model.tokenizer.end_of_text)
-    require(
-        np.isin(stop_tokens, vocabulary).all(),
-        f"stop_tokens must be ids from 0 to {vocabulary[-1]}, not {stop_tokens!r:.60}.",
-    )
-    return np.isin(vocabulary, stop_tokens)
 
 
 def _require_room(name: str, length: int, new: int, context: int) -> None:

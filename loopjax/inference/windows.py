@@ -30,10 +30,13 @@ def encode_requests(tokenizer: Tokenizer, requests: Sequence[Request]) -> list[W
     joined = _encode(tokenizer, [request.context + request.continuation for request in requests])
     windows = []
     for request, whole in zip(requests, joined, strict=True):
-        context = known[request.context.rstrip()]
+        context = known[request.context.rstrip()] if request.context else whole[:0]
         continuation = whole[len(context) :]
-        if not len(continuation):  # It has merged into the context's last token.
-            [continuation] = _encode(tokenizer, [request.continuation])
+        # With no context there is none to split from. Or it has merged into the context's end.
+        if not (request.context and len(continuation)):
+            [continuation] = _encode(tokenizer, [request.continuation], start=False)
+        if not request.context and continuation[:1].tolist() == [tokenizer.first_token]:
+            context, continuation = continuation[:1], continuation[1:]
         windows.append(_joined(tokenizer, context, continuation))
     return windows
 
@@ -44,15 +47,21 @@ def fitted(window: Window, length: int) -> list[Window]:
 
 
 def document_windows(
-    tokenizer: Tokenizer, documents: Sequence[str], length: int
+    tokenizer: Tokenizer, documents: Sequence[str], length: int, as_prompts: bool = False
 ) -> list[list[Window]]:
-    """Each token is scored once. A document's last window reaches back for a full context."""
-    wholes = (_joined(tokenizer, ids[:0], ids) for ids in _encode(tokenizer, documents))
+    """Each token is scored once. A document's last window reaches back for a full context.
+
+    The harness reads documents `as_prompts`, and so scores a start token that the tokenizer adds.
+    """
+    for document in documents:
+        require_unicode("text", document)
+    encoded = (tokenizer.encode_prompts if as_prompts else tokenizer.encode_arrays)(documents)
+    wholes = (_joined(tokenizer, ids[:0], ids) for ids in encoded)
     return [_rolled(whole, length, length) for whole in wholes]
 
 
 def _joined(tokenizer: Tokenizer, context: Ids, continuation: Ids) -> Window:
-    opening = context if len(context) else [tokenizer.end_of_text or 0]
+    opening = context if len(context) else [tokenizer.first_token or 0]
     tokens = np.concatenate([opening, continuation], dtype=np.int32, casting="unsafe")
     return Window(tokens, len(continuation))
 
@@ -65,7 +74,7 @@ def _rolled(window: Window, length: int, stride: int) -> list[Window]:
     return parts
 
 
-def _encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Ids]:
+def _encode(tokenizer: Tokenizer, texts: Sequence[str], start: bool = True) -> list[Ids]:
     for text in texts:
         require_unicode("text", text)
-    return tokenizer.encode_arrays(texts)
+    return tokenizer.encode_prompts(texts, start)

@@ -61,14 +61,10 @@ def _write(model: Network, folder: Path) -> str:
         fields, layout = native.fields(config), native.layout(parameters)
     write_weights(folder, layout, parameters, family.buffers(config, parameters) if family else {})
 
-    if model.tokenizer is not None:
-        model.tokenizer.save(folder)
     # Left out, these would take transformers' defaults, which are another vocabulary's ids.
-    fields |= {
-        "bos_token_id": None,
-        "eos_token_id": model.tokenizer and model.tokenizer.end_of_text,
-        "torch_dtype": "float32",
-    }
+    fields |= {"bos_token_id": None, "eos_token_id": None, "torch_dtype": "float32"}
+    if model.tokenizer is not None:
+        fields |= model.tokenizer.export(folder)
     (folder / CONFIG_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
     return fields["model_type"]
 

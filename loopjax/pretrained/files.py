@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from loopjax.data.hub import FolderFiles, HubError, HubFiles
 from loopjax.errors import UserError, require
 from loopjax.folders import as_path, in_bucket
 
@@ -27,6 +28,7 @@ class ModelFiles:
         if self.folder is None and not _may_be_hub_name(source):
             raise UserError(f"{_no_folder(path)} {_CHOICES}")
 
+        self.source = FolderFiles(path) if self.folder else HubFiles(self.name, CONFIG_FILE)
         config = self.find(CONFIG_FILE)
         if config is None:
             require(
@@ -38,36 +40,14 @@ class ModelFiles:
 
     def find(self, name: str) -> Path | None:
         """The file, downloaded if it is on the hub, or None if the model has no such file."""
-        if self.folder is None:
-            return self._download(name)
-        path = self.folder / name
-        require(
-            path.exists() or not path.is_symlink(),
-            f"{path} is a link to a file that does not exist. Copy the model with its links "
-            "followed (cp -rL).",
-        )
-        return path if path.is_file() else None
-
-    def _download(self, name: str) -> Path | None:
-        from huggingface_hub import hf_hub_download, is_offline_mode
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
         try:
-            return Path(hf_hub_download(self.name, name))
-        except Exception as error:  # The hub's errors and its HTTP client's share no base.
-            # A failed connection says nothing of whether the file exists; offline, the cache does.
-            unreachable = isinstance(error, LocalEntryNotFoundError) and not is_offline_mode()
-            if name != CONFIG_FILE and isinstance(error, EntryNotFoundError) and not unreachable:
-                return None
-            cause = str(error).strip().partition("\n")[0]
+            return self.source.find(name)
+        except HubError as error:
             if name != CONFIG_FILE:
-                raise UserError(
-                    f"The Hugging Face hub did not give {name} of {self.name} ({cause}). Try "
-                    "again, or set HF_HUB_OFFLINE=1 to use only what is already downloaded."
-                ) from None
+                raise
             raise UserError(
                 f"{_no_folder(Path(self.name))} Nor did the Hugging Face hub give a model of that "
-                f"name ({cause}). {_CHOICES}"
+                f"name ({error.cause}). {_CHOICES}"
             ) from None
 
 

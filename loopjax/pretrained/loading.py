@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from loopjax.compilation import keep_compiled_programs
 from loopjax.config import load_config
 from loopjax.data.files import read_json
-from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
+from loopjax.data.tokenizer import SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.folders import in_bucket
 from loopjax.model.config import ModelConfig
@@ -71,8 +71,11 @@ def open_model(source: str | os.PathLike, config: Any = None) -> Saved:
     )
 
     family, settings = _described(files, fields, config)
+    weights = Weights(files)
+    if not settings.block:  # A user's block may have no tensors.
+        weights.require_blocks(int(settings.block_passes(1)))
     skeleton = jax.eval_shape(lambda: LoopedTransformer(settings, nnx.Rngs(0)))
-    shapes, weights = named_parameters(skeleton), Weights(files)
+    shapes = named_parameters(skeleton)
     if family:
         layout = _checked_layout(family, skeleton, weights)
     else:
@@ -133,6 +136,4 @@ def _checked_layout(family: Family, skeleton: LoopedTransformer, weights: Weight
 def _tokenizer(files: ModelFiles, fields: Fields) -> Tokenizer | None:
     if not (spec := files.find(SPEC_FILE)):
         return None
-    files.find(CONFIG_FILE)  # downloads it to where `Tokenizer.load` looks
-    tokenizer, ends = Tokenizer.load(spec), fields.get("eos_token_id")
-    return tokenizer.ending_with(ends if isinstance(ends, list) else [ends])
+    return Tokenizer.read(spec, files.source, fields)

@@ -86,7 +86,7 @@ def start_from(
             "With a network of your own, config.model must equal that of init.source, "
             "and init.loop_layers, init.loops and init.gate must be unset.",
         )
-    return run, SavedStart(saved, _tokenizer(run, saved))
+    return run, SavedStart(saved, _tokenizer(run, saved, resuming))
 
 
 def _model(
@@ -142,10 +142,14 @@ def _model(
     return model
 
 
-def _tokenizer(run: RunConfig, saved: Saved) -> Tokenizer | None:
+def _tokenizer(run: RunConfig, saved: Saved, resuming: bool) -> Tokenizer | None:
     own, name, model = saved.skeleton.tokenizer, run.data.tokenizer, run.transformer
-    if run.task.kind != "text" or model is None:
+    is_text = run.task.kind == "text"
+    # The built-in synthetic tasks have ids of their own.
+    if model is None or not (is_text or callable(run.task.kind)):
         return None
+    if not (is_text or name):
+        return own
     if bpe_size(name) is not None:
         raise UserError(
             f"data.tokenizer={name} trains a new tokenizer, whose ids mean nothing to the model "
@@ -165,4 +169,7 @@ def _tokenizer(run: RunConfig, saved: Saved) -> Tokenizer | None:
         f"The tokenizer has {named.vocab_size} ids, and {run.init.source} has embeddings for only "
         f"{model.vocab_size}. Name the model's own tokenizer in data.tokenizer.",
     )
-    return named
+    if own is None:
+        return named
+    # The source knows more of its tokenizer than a lone tokenizer.json does.
+    return own if resuming else own.ending_like(named)

@@ -16,6 +16,7 @@ from loopjax.errors import UserError, require
 from loopjax.model.parameters import Parameters
 from loopjax.pretrained.files import ModelFiles
 from loopjax.pretrained.layout import Tensor, Weight
+from loopjax.training.runs import not_finite
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -46,7 +47,18 @@ class Weights:
     def read(self, key: str) -> Weight:
         # Opened anew each time, so that the pages of the mapped file do not stay resident.
         with _open(self.paths[key]) as file:
-            return file.get_tensor(key)
+            tensor = file.get_tensor(key)
+        if not np.isfinite(tensor).all():
+            raise not_finite(key, self.name)
+        return tensor
+
+    def require_blocks(self, count: int) -> None:
+        """A check to make before building the blocks, which takes time for each."""
+        require(
+            count <= len(self.headers),
+            f"The config.json of {self.name} describes {count:,} layers, but its weights have only "
+            f"{len(self.headers):,} tensors. Check that they come from the same model.",
+        )
 
     def check(
         self, layout: Sequence[Tensor], shapes: Mapping[str, Any], spare: Collection[str]
@@ -103,6 +115,8 @@ def write_weights(
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else SINGLE_FILE
         arrays = {tensor.key: tensor.join(parameters) for tensor in shard}
+        if broken := next((key for key in arrays if not np.isfinite(arrays[key]).all()), None):
+            raise not_finite(broken, "the model")
         arrays |= buffers if number == len(shards) else {}
         homes |= dict.fromkeys(arrays, name)
         try:

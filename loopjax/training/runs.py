@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
+from jaxtyping import Array, Bool
 
 from loopjax.data.files import read_json
 from loopjax.data.task import Task
-from loopjax.data.tokenizer import SPEC_FILE, Tokenizer
+from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import with_dtypes
@@ -36,6 +38,18 @@ class Saved(NamedTuple):
         require_auto_axes(mesh)
         skeleton = with_dtypes(self.skeleton, dtype, param_dtype)
         return with_parameters(skeleton, self.read(laid_out(named_parameters(skeleton), mesh)))
+
+
+def not_finite(tensor: str, holder: object) -> UserError:
+    return UserError(
+        f"The tensor {tensor} of {holder} holds NaN or infinity: the weights are damaged, or their "
+        "training diverged. Fetch them again, or use an earlier checkpoint."
+    )
+
+
+@jax.jit
+def _are_finite(parameters: Parameters) -> dict[str, Bool[Array, ""]]:
+    return {name: jnp.isfinite(x).all() for name, x in parameters.items()}
 
 
 def with_own_code(
@@ -84,6 +98,15 @@ def saved_config(folder: RunFolder, config: Any = None) -> RunConfig:
     return parse_config({"model": with_own_code(model, config, folder.path)})
 
 
+def saved_tokenizer(folder: RunFolder) -> Tokenizer | None:
+    if not (folder.path / SPEC_FILE).exists():
+        return None
+    tokenizer, config = Tokenizer.load(folder.path), folder.path / CONFIG_FILE
+    # A run that does not record its start token is from when prompts were never given one.
+    is_early = config.exists() and "bos_token" not in read_json(config)
+    return tokenizer.without_start() if is_early else tokenizer
+
+
 def open_run(path: str | os.PathLike, config: Any = None) -> Saved:
     """The newest checkpoint's network."""
     folder = RunFolder(path)
@@ -91,14 +114,17 @@ def open_run(path: str | os.PathLike, config: Any = None) -> Saved:
     if checkpoint is None:
         raise UserError(f"{folder.path} has no checkpoint yet. Train it first.")
     skeleton = jax.eval_shape(lambda: run.make_network(nnx.Rngs(0)))
-    if (folder.path / SPEC_FILE).exists():
-        skeleton.tokenizer = Tokenizer.load(folder.path)
+    if tokenizer := saved_tokenizer(folder):
+        skeleton.tokenizer = tokenizer
 
     def read(wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Parameters:
         """In the saved types first, as the checksums are of those."""
         types = {name: x.dtype for name, x in named_parameters(skeleton).items()}
         as_saved: Any = {name: x.update(dtype=types[name]) for name, x in wanted.items()}
         saved = restore_parameters(checkpoint, as_saved)
+        for name, finite in jax.device_get(_are_finite(saved)).items():
+            if not finite:
+                raise not_finite(name, checkpoint)
         return {name: saved.pop(name).astype(x.dtype) for name, x in wanted.items()}
 
     return Saved(run.model, skeleton, read)
