@@ -9,8 +9,9 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from loopjax.model.backend import AXES
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.topology import find_topology
+from loopjax.planning.compiling import has_splash
 from loopjax.planning.inputs import planned_run, settled
-from loopjax.planning.planner import has_splash, step_shares, trace_step
+from loopjax.planning.planner import step_shares, trace_step
 from loopjax.planning.work import count_flops
 from loopjax.training.step import Learner
 

@@ -79,7 +79,7 @@ def accept_model(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE.py", help="the config that trained it, if it has your own code")
 
 
-def accept_dtypes(parser: argparse.ArgumentParser) -> None:
+def accept_dtypes(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--dtype",
         metavar="NAME",
@@ -92,7 +92,7 @@ def accept_dtypes(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def accept_mesh(parser: argparse.ArgumentParser, default: str) -> None:
+def accept_mesh(parser: argparse._ActionsContainer, default: str) -> None:
     parser.add_argument(
         "--mesh", type=integers, metavar="DATA,FSDP,TENSOR", help=f"default: {default}"
     )

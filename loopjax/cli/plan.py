@@ -1,28 +1,45 @@
-"""Compile a training step for TPUs that are not here, and say whether it fits."""
+"""Compile training or inference for TPUs or GPUs that are not here, and say whether it fits."""
 
 import argparse
 import json
 from typing import Any
 
 import loopjax
-from loopjax.cli import accept_overrides
+from loopjax.cli import accept_dtypes, accept_mesh, accept_overrides
+
+OPTIONS = ("job", "memory", "batch_size", "length", "loops", "dtype", "param_dtype", "mesh")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("config", metavar="CONFIG", help="loopformer:paper, or path/to/file.py[:variant]")
+    add(
+        "config",
+        metavar="CONFIG",
+        help="loopformer:paper, FILE.py[:variant] or a model's folder",
+    )
     add(
         "--topology",
         required=True,
         metavar="NAME",
-        help="a slice of v4, v5e, v5p or v6e, such as v5e-256, or several, such as 4xv5e-256",
+        help="v4, v5e, v5p, v6e or tpu7x, as in v5e-256 or 4xv5e-256; "
+        "a100, h100, h200 or l4, as in h100-8 or h100-64",
     )
+    add("--job", metavar="NAME", help="train (the default), generate or score")
+    add("--memory", type=float, metavar="GB", help="a device's memory (default: the real one's)")
     add("--json", action="store_true", help="print one object, and nothing else")
+    inference = parser.add_argument_group("generate and score")
+    add = inference.add_argument
+    add("--batch-size", type=int, metavar="N", help="rows at once (default: what memory allows)")
+    add("--length", type=int, metavar="N", help="tokens in a row, in all (default: up to 4096)")
+    add("--loops", type=int, metavar="N", help="the depth (default: as trained)")
+    accept_dtypes(inference)
+    accept_mesh(inference, "a copy of the model on every device")
     accept_overrides(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    found = loopjax.plan(args.config, args.topology, args.overrides)
+    given = {name: getattr(args, name) for name in OPTIONS if getattr(args, name) is not None}
+    found = loopjax.plan(args.config, args.topology, args.overrides, **given)
     print(json.dumps(found, indent=1, allow_nan=False) if args.json else _summary(found))
 
 
@@ -38,14 +55,19 @@ def _summary(found: dict[str, Any]) -> str:
         "Mesh": " x ".join(f"{axis} {size}" for axis, size in found["mesh"].items()),
         "Parameters": f"{found['parameters']:,}",
         "Peak memory a chip": f"{gib('peak_bytes_per_chip')} of {gib('memory_bytes_per_chip')}",
-        "Splash attention": "yes" if found["splash_attention"] else "no",
+        "Fused attention": "yes" if found["fused_attention"] else "no",
         "Weight collectives in loops": "unknown" if in_loop is None else in_loop,
         "FLOPs a step": f"{found['flops_per_step']:.3g}",
         "Sent by a chip in a step": gib("collective_bytes_per_step"),
         "Time a step": f"at least {seconds:.3g} s (an estimate from published peaks)",
     }
+    if "loops" in found:
+        rows = {
+            "Work": "{batch_size} rows of {length:,} tokens, at {loops} loops".format(**found),
+            "Types": "{dtype} from {param_dtype} weights".format(**found),
+        } | rows
     verdict = "fits" if found["fits"] else "does not fit"
-    lines = [f"The step {verdict} on {found['topology']} ({found['chips']} chips)."]
+    lines = [f"The job {verdict} on {found['topology']}."]
     lines += [f"  {name:<29}{value}" for name, value in rows.items()]
     if found["compiler_error"]:
         lines.append(f"The compiler said: {found['compiler_error']}")

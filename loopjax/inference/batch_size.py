@@ -40,10 +40,15 @@ def weight_bytes(model: Any) -> int:
 
 
 def decoding_rows(
-    config: ModelConfig, mesh: Mesh, free: int, capacity: int, depths: Sequence[int]
+    config: ModelConfig,
+    mesh: Mesh,
+    free: int,
+    capacity: int,
+    depths: Sequence[int],
+    probes: bool = False,
 ) -> int:
     """`depths` has the loops of each cache that a row needs."""
-    row = sum(cache_bytes(config, mesh, capacity, loops) for loops in depths)
+    row = sum(cache_bytes(config, mesh, capacity, loops, probes) for loops in depths)
     row += _activation_bytes(config, mesh, capacity)
     if _on_cpu(mesh):
         return min(CPU_DECODING_ROWS, _fitting(mesh, free, row, CPU_DECODING_ROWS))
@@ -54,15 +59,19 @@ def scoring_rows(
     config: ModelConfig, mesh: Mesh, free: int, width: int, cpu_tokens: int, exits: bool = False
 ) -> int:
     """Tokens that exit leave their keys and values behind, in a cache of one iteration."""
-    row = _activation_bytes(config, mesh, width) + exits * 2 * cache_bytes(config, mesh, width, 1)
+    row = _activation_bytes(config, mesh, width) + exits * 2 * cache_bytes(
+        config, mesh, width, 1, True
+    )
     tokens = cpu_tokens * (1 if _on_cpu(mesh) else ACCELERATOR_SCORING)
     return _fitting(mesh, free, row, max(1, tokens // width))
 
 
-def cache_bytes(config: ModelConfig, mesh: Mesh, capacity: int, loops: int) -> int:
+def cache_bytes(
+    config: ModelConfig, mesh: Mesh, capacity: int, loops: int, probes: bool = False
+) -> int:
     """Of one row, on one device."""
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        cache = jax.eval_shape(lambda: empty_cache(config, 1, capacity, loops, probes=True))
+        cache = jax.eval_shape(lambda: empty_cache(config, 1, capacity, loops, probes))
     tensor = mesh.shape[TENSOR_AXIS]
     return weight_bytes(cache) // (1 if config.key_heads % tensor else tensor)
 

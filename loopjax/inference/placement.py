@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -16,17 +17,17 @@ from loopjax.parallel.mesh import make_mesh, require_auto_axes
 LENGTH_STEP = 1024
 
 
-def mesh_with_shape(shape: Sequence[int] | None) -> Mesh:
+def mesh_with_shape(shape: Sequence[int] | None, devices: Sequence[Any] | None = None) -> Mesh:
     """With no shape, every device holds the whole model and takes its own rows."""
-    devices = jax.device_count()
-    shape = shape or (devices, 1, 1)
+    count = len(devices) if devices else jax.device_count()
+    shape = shape or (count, 1, 1)
     require(
-        len(shape) == 3 and min(shape) >= 1 and math.prod(shape) <= devices,
+        len(shape) == 3 and min(shape) >= 1 and math.prod(shape) <= count,
         f"The mesh {','.join(map(str, shape))} must be three sizes, DATA,FSDP,TENSOR, whose "
-        f"product is from 1 to the {devices} device(s) here.",
+        f"product is from 1 to the {count} device(s).",
     )
     require_every_device(tuple(shape))
-    return make_mesh((shape[0], shape[1], shape[2]))
+    return make_mesh((shape[0], shape[1], shape[2]), devices)
 
 
 def mesh_of(model: Network) -> Mesh:

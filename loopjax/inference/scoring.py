@@ -191,9 +191,9 @@ class Scorer:
             batch = {**batch, "exit": self.exit}
         elif self.model.shares_prefix:
             wanted = np.isin(np.arange(1, deepest + 1), self.depths)
-            return [_score(self.model, batch, count, Plan.fixed(deepest), wanted)]
+            return [score_rows(self.model, batch, count, Plan.fixed(deepest), wanted)]
         plans = (self.plan or Plan.fixed(depth, deepest) for depth in self.depths)
-        return [_score(self.model, batch, count, plan, None) for plan in plans]
+        return [score_rows(self.model, batch, count, plan, None) for plan in plans]
 
 
 def _distinct(groups: Sequence[Sequence[Window]]) -> tuple[list[Window], list[list[int]]]:
@@ -214,7 +214,7 @@ def _masked(batch: Batch) -> Batch:
 
 
 @jax.jit
-def _score(
+def score_rows(
     model: LoopedTransformer,
     batch: Batch,
     count: Int[Array, ""],

@@ -1,32 +1,44 @@
-"""Makers' published figures for one chip, which is one JAX device."""
+"""Makers' published figures for one JAX device, which is one chip except on TPU7x."""
 
+import re
 from typing import NamedTuple
 
+GIB = 2**30
 
-class Tpu(NamedTuple):
+
+class Chip(NamedTuple):
     kind: str
+    # Dense bfloat16 FLOP/s.
     peak_flops: float
     memory_bytes: int
+    memory_bandwidth: float
     # Bytes a second over all of a chip's links to its neighbours, both directions together.
+    # Without it, an estimate of time leaves communication out.
     link_bandwidth: float | None
+    # A TPU's TensorCores, or a GPU's multiprocessors.
     cores: int
 
 
-# Cloud TPU's key specifications. Without a figure for links, an estimate uses FLOPs alone.
 TPUS = {
-    "v4": Tpu("TPU v4", 275e12, 32 * 2**30, None, 2),
-    "v5e": Tpu("TPU v5 lite", 197e12, 16 * 2**30, 400e9, 1),
-    "v5p": Tpu("TPU v5", 459e12, 95 * 2**30, 1200e9, 2),
-    "v6e": Tpu("TPU v6 lite", 918e12, 32 * 2**30, 800e9, 1),
+    "v4": Chip("TPU v4", 275e12, 32 * GIB, 1230e9, None, 2),
+    "v5e": Chip("TPU v5 lite", 197e12, 16 * GIB, 820e9, 400e9, 1),
+    "v5p": Chip("TPU v5", 459e12, 95 * GIB, 2765e9, 1200e9, 2),
+    "v6e": Chip("TPU v6 lite", 918e12, 32 * GIB, 1640e9, 800e9, 1),
+    # JAX sees each of its two TensorCores as a device.
+    "tpu7x": Chip("TPU7x", 2307e12 / 2, 192 * GIB // 2, 7400e9 / 2, None, 1),
 }
-
-# Dense bfloat16 FLOP/s. The first name found in a device's kind wins, so longer names come first.
-PEAK_FLOPS = (
-    *((tpu.kind, tpu.peak_flops) for tpu in TPUS.values()),
-    ("A100", 312e12),
-    ("H100 80GB HBM3", 989e12),
-)
+# The SXM boards, where there is a choice.
+GPUS = {
+    "a100": Chip("NVIDIA A100-SXM4-80GB", 312e12, 85_100_068_864, 2039e9, 600e9, 108),
+    "h100": Chip("NVIDIA H100 80GB HBM3", 989e12, 84_929_347_584, 3352e9, 900e9, 132),
+    "h200": Chip("NVIDIA H200", 989e12, 141 * 10**9, 4800e9, 900e9, 132),
+    "l4": Chip("NVIDIA L4", 121e12, 24 * 10**9, 300e9, None, 58),
+}
 
 
 def peak_flops(device_kind: str) -> float | None:
-    return next((peak for name, peak in PEAK_FLOPS if name in device_kind), None)
+    """None for a relative with another peak, such as an L40 or an H100 PCIe."""
+    if re.search(r"\bA100\b", device_kind):  # All its boards have one peak.
+        return GPUS["a100"].peak_flops
+    kind = re.sub(r" 141GB HBM3e$", "", device_kind).replace("TPU v5p", "TPU v5")
+    return next((chip.peak_flops for chip in (TPUS | GPUS).values() if chip.kind == kind), None)

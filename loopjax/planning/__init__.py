@@ -1,1 +1,1 @@
-"""What a training step would need of a TPU slice, found by compiling it without one."""
+"""What a job would need of TPUs or GPUs, found by compiling it without them."""

@@ -1,31 +1,84 @@
 """`loopjax.plan`. Nothing here imports JAX: the work is done in another process."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
+from loopjax.errors import require, unknown
 from loopjax.parallel.offline import offline_devices, require_compiler
 from loopjax.parallel.topology import find_topology
 from loopjax.planning.isolation import call_offline
 
+JOBS = ("train", "generate", "score")
+# The options of an inference job, with what a training config has in their place.
+IN_TRAINING = {
+    "batch_size": "train.batch_size",
+    "length": "train.length",
+    "loops": "model.loops",
+    "dtype": "model.dtype",
+    "param_dtype": None,
+    "mesh": "mesh.data, mesh.fsdp and mesh.tensor",
+}
 
-def plan(config: Any, topology: str, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Compiles the training step of `config` for TPUs such as `v5e-256` or `4xv5e-256`.
 
-    It needs no TPU, data or network, and leaves this process's JAX as it is.
+def plan(
+    config: Any,
+    topology: str,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    job: str = "train",
+    memory: float | None = None,
+    batch_size: int | None = None,
+    length: int | None = None,
+    loops: int | None = None,
+    dtype: Any = None,
+    param_dtype: Any = None,
+    mesh: Sequence[int] | None = None,
+) -> dict[str, Any]:
+    """Compiles a job for devices such as `v5e-256` or `h100-8`, and says whether it fits.
+
+    `job` is `train`, `generate` or `score`. For the last two, `config` may also be a model's
+    folder, and the later arguments apply: `length` counts prompt and new tokens together, and
+    `mesh` is (data, fsdp, tensor). `memory` is a device's, in GB, in place of the real one's.
+
+    It needs no accelerator, data or network, and leaves this process's JAX as it is.
     docs/planning.md describes the keys of the result.
     """
-    find_topology(topology)
-    require_compiler()
+    if job not in JOBS:
+        raise unknown("job", job, JOBS)
+    require(
+        memory is None or (isinstance(memory, Real) and 0.001 <= float(memory) < math.inf),
+        f"memory is a device's memory in GB, such as 16, not {memory!r}.",
+    )
+    values = (batch_size, length, loops, dtype, param_dtype, mesh)
+    options = {key: v for key, v in zip(IN_TRAINING, values, strict=True) if v is not None}
+    for key in options if job == "train" else ():
+        instead = f"For training, set {IN_TRAINING[key]}." if IN_TRAINING[key] else "Leave it out."
+        require(False, f"{key} is for the jobs generate and score. {instead}")
+    require_compiler(find_topology(topology))
     config = os.fspath(config) if isinstance(config, os.PathLike) else config
-    return call_offline(_plan_here, config, topology, dict(overrides or {}))
+    return call_offline(_plan_here, config, topology, dict(overrides or {}), job, memory, options)
 
 
-def _plan_here(config: Any, name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    from loopjax.planning.inputs import planned_run
+def _plan_here(
+    config: Any,
+    name: str,
+    overrides: Mapping[str, Any],
+    job: str,
+    memory: float | None,
+    options: Mapping[str, Any],
+) -> dict[str, Any]:
+    from loopjax.planning.inference import plan_inference
+    from loopjax.planning.inputs import planned_model, planned_run
     from loopjax.planning.planner import plan_on
 
     topology = find_topology(name)
-    run, batch = planned_run(config, overrides)
-    devices = offline_devices(f"{topology.generation}:{topology.grid}", topology.slices)
-    return {"topology": name} | plan_on(run, batch, devices, topology.chip)
+    chip = topology.chip._replace(memory_bytes=round(memory * 1e9)) if memory else topology.chip
+    about = {"topology": name, "job": job}
+    if job == "train":
+        run, batch = planned_run(config, overrides)
+        return about | plan_on(run, batch, offline_devices(topology, chip), chip)
+    model = planned_model(config, overrides)
+    return about | plan_inference(job, model, offline_devices(topology, chip), chip, **options)

@@ -1,8 +1,10 @@
 """A run's model and the shapes of its batches, settled without its data."""
 
+import contextlib
 import dataclasses
+import re
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,6 +19,7 @@ from loopjax.data.task import require_rows
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.folders import in_bucket, local_path
+from loopjax.model.config import ModelConfig
 from loopjax.training.config import TASKS, RunConfig, parse_config
 
 Shapes = dict[str, jax.ShapeDtypeStruct]
@@ -33,6 +36,40 @@ def planned_run(config: Any, overrides: Mapping[str, Any]) -> tuple[RunConfig, S
     return settled(run)
 
 
+def planned_model(source: Any, overrides: Mapping[str, Any]) -> ModelConfig:
+    """Of a config, or of a model's folder, in which only config.json is read."""
+    if _names_a_model(source):
+        from loopjax.pretrained.loading import model_settings
+
+        require(not overrides, f"{source} is a model, and has no config keys to set.")
+        with _on_this_machine(source, f"{source} must be a local folder or be downloaded already."):
+            model = model_settings(source)
+    else:
+        model = planned_run(source, overrides)[0].model
+    if not isinstance(model, ModelConfig):
+        raise UserError("A network of your own does not generate or score text. Plan its training.")
+    return model
+
+
+def _names_a_model(source: Any) -> bool:
+    if not isinstance(source, str) or re.search(r"\.py(:\w*)?$", source):
+        return False
+    return "/" in source or (local_path(source) / "config.json").exists()
+
+
+@contextlib.contextmanager
+def _on_this_machine(source: str, remedy: str) -> Iterator[None]:
+    remedy = f"Planning makes no network request, so {remedy}"
+    require(not in_bucket(source), remedy)
+    try:
+        yield
+    except UserError as error:
+        # The hub's own message would blame the connection.
+        if "Hugging Face hub" in str(error) and not local_path(source).exists():
+            raise UserError(remedy) from None
+        raise
+
+
 def settled(run: RunConfig) -> tuple[RunConfig, Shapes]:
     """The run with its vocabulary known, and the shapes of its batch."""
     return _text(run) if run.task.kind == "text" else (run, _task_shapes(run))
@@ -43,18 +80,12 @@ def _with_source_model(run: RunConfig, overridden: Collection[str]) -> RunConfig
 
     source = run.init.source
     remedy = (
-        f"Planning makes no network request, so init.source={source} must be a local folder or "
-        "be downloaded already. Or leave it empty, and give the model's sizes in config.model."
+        f"init.source={source} must be a local folder or be downloaded already. "
+        "Or leave it empty, and give the model's sizes in config.model."
     )
-    require(not in_bucket(source) and not in_bucket(run.data.tokenizer), remedy)
-    try:
-        with tempfile.TemporaryDirectory() as no_run_yet:
-            return start_from(run, no_run_yet, overridden)[0]
-    except UserError as error:
-        # The hub's own message would blame the connection.
-        if "Hugging Face hub" in str(error) and not local_path(source).exists():
-            raise UserError(remedy) from None
-        raise
+    require(not in_bucket(run.data.tokenizer), "Planning reads no tokenizer from a bucket.")
+    with _on_this_machine(source, remedy), tempfile.TemporaryDirectory() as no_run_yet:
+        return start_from(run, no_run_yet, overridden)[0]
 
 
 def _task_shapes(run: RunConfig) -> Shapes:

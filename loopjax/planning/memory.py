@@ -1,14 +1,40 @@
-"""The compiler's refusal of a step that is too large, and what to change."""
+"""The memory that the compiler asks for, and what to change when it is too much."""
 
+import math
 import re
+from collections.abc import Mapping
+from typing import Any
 
-from loopjax.parallel.chips import Tpu
+from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import Shape
 from loopjax.training.config import RunConfig
 
 # Float32 weights and their gradients.
 GATHERED_BYTES = 8
+# What JAX takes of a GPU's memory unless it is told otherwise.
+GPU_SHARE = 0.75
 _UNITS = "BKMGT"
+
+
+def peak_bytes(analysis: Any, on_gpu: bool) -> int:
+    """A GPU's scratch space is one allocation, gaps and all, which its own peak leaves out."""
+    kept = analysis.argument_size_in_bytes + analysis.output_size_in_bytes
+    allocated = kept - analysis.alias_size_in_bytes + analysis.temp_size_in_bytes
+    return max(analysis.peak_memory_in_bytes, allocated if on_gpu else 0)
+
+
+def allocatable(chip: Chip, platform: str) -> int:
+    return int(chip.memory_bytes * (GPU_SHARE if platform == "gpu" else 1))
+
+
+def allocator_advice(peak: int, chip: Chip) -> list[str]:
+    if peak <= allocatable(chip, "gpu"):
+        return []
+    share = min(99, math.ceil(100 * peak / chip.memory_bytes) + 2) / 100
+    return [
+        f"Set XLA_PYTHON_CLIENT_MEM_FRACTION={share}: JAX takes only {GPU_SHARE:.0%} of a GPU's "
+        "memory unless it is told otherwise."
+    ]
 
 
 def is_out_of_memory(message: str) -> bool:
@@ -24,7 +50,7 @@ def bytes_wanted(message: str) -> int | None:
     return round(float(match[1]) * 1024 ** _UNITS.index(match[2])) if match else None
 
 
-def advice(run: RunConfig, shape: Shape, parameters: int, chip: Tpu) -> list[str]:
+def advice(run: RunConfig, shape: Shape, parameters: int, chip: Chip) -> list[str]:
     """Changes that save memory and leave the training the same, the likeliest to help first."""
     (data, fsdp, tensor), model, changes = shape, run.transformer, []
     rows, parts = run.train.batch_size // (data * fsdp), run.train.micro_batches
@@ -45,3 +71,18 @@ def advice(run: RunConfig, shape: Shape, parameters: int, chip: Tpu) -> list[str
             f"{gathered / 2**30:.1f} GiB a chip. Weights then move in every iteration.",
         )
     return [*changes, "Use more chips, or chips with more memory."]
+
+
+def inference_advice(found: Mapping[str, Any], usual_rows: int) -> list[str]:
+    changes = []
+    if found["batch_size"] > usual_rows:
+        changes.append(f"Lower --batch-size to {usual_rows}, which is the default for this memory.")
+    if found["param_dtype"] == "float32":
+        changes.append("Set --param-dtype bfloat16, which halves the weights.")
+    if found["dtype"] == "float32":
+        changes.append("Set --dtype bfloat16, which halves the cache and most activations.")
+    return [
+        *changes,
+        "Lower --length, or for generation --loops: the cache grows with both.",
+        "Split the model over more chips, as with --mesh 1,1,2, or use chips with more memory.",
+    ]

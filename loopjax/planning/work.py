@@ -13,6 +13,8 @@ from loopjax.parallel.collectives import branch_weights
 from loopjax.training.depth import DepthConfig, draw_plan
 
 SAMPLED_PLANS = 4096
+# The backward kernel computes the scores again.
+CUDNN_MATMULS = {"dot_product_attention_fwd": 2, "dot_product_attention_bwd": 5}
 
 
 def branch_shares(depth: DepthConfig, loops: int, batch_loops: int | None) -> list[float]:
@@ -49,6 +51,9 @@ def _equation_flops(equation: Any, shares: Sequence[float]) -> float:
         kernel, output_axis = equation.invars[1].aval, options["dimension_numbers"].rhs_spec[0]
         terms = kernel.size / kernel.shape[output_axis] / math.prod(options["lhs_dilation"])
         return 2 * equation.outvars[0].aval.size * terms
+    if name.startswith(tuple(CUDNN_MATMULS)):  # causal, so at half
+        query, key = (operand.aval for operand in equation.invars[:2])
+        return CUDNN_MATMULS[name.removesuffix("_wrapper")] * query.size * key.shape[1]
     if name == "cond":
         costs = [count_flops(branch, shares) for branch in options["branches"]]
         return float(np.dot(branch_weights(len(costs), shares), costs))

@@ -1,0 +1,112 @@
+"""Compiles a job's programs for absent devices, and reads off what they cost."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from loopjax.model.loop import SCOPE
+from loopjax.model.parameters import count_parameters
+from loopjax.parallel.chips import Chip
+from loopjax.parallel.collectives import Collective, read_collectives
+from loopjax.parallel.mesh import Shape, count_slices
+from loopjax.parallel.offline import compiler_options
+from loopjax.planning import memory
+
+
+class Job(NamedTuple):
+    """Programs that run one after another. The last is its step, which repeats."""
+
+    mesh: Mesh
+    weights: Any
+    programs: Sequence[jax.stages.Lowered]
+    # Of a step: over all devices, and what each must read from its memory at the least.
+    flops: float
+    bytes_read: float = 0
+    # How often an iteration takes each of the loop's branches.
+    shares: Sequence[float] = ()
+
+
+def has_splash(lowered: jax.stages.Lowered) -> bool:
+    return 'kernel_name = "splash_' in lowered.as_text()
+
+
+def costs(job: Job, chip: Chip) -> dict[str, Any]:
+    """The keys that every plan has. A job that does not fit gets its advice from the caller."""
+    mesh, devices = job.mesh, list(job.mesh.devices.flat)
+    on_gpu, splash = devices[0].platform == "gpu", any(map(has_splash, job.programs))
+    seconds = max(job.flops / (mesh.size * chip.peak_flops), job.bytes_read / chip.memory_bandwidth)
+    peaks, texts, in_loop, sent, refusal = [], [], None, None, None
+    try:
+        for lowered in job.programs:
+            compiled = lowered.compile(compiler_options(devices[0].platform))
+            peaks.append(memory.peak_bytes(compiled.memory_analysis(), on_gpu))
+            texts.append(compiled.as_text() or "")
+    except jax.errors.JaxRuntimeError as error:
+        if not memory.is_out_of_memory(str(error)):
+            raise
+        refusal, peak = str(error).strip().partition("\n")[0], memory.bytes_wanted(str(error))
+    else:
+        peak, collectives = max(peaks), read_collectives(texts[-1], mesh.size, job.shares)
+        weights = [value.shape for value in jax.tree.leaves(job.weights)]
+        in_loop = len(weight_collectives_in_loop(collectives, weights, mesh.devices.shape))
+        sent = round(sum(each.sent_bytes for each in collectives))
+        if chip.link_bandwidth:  # a chip receives as much as it sends
+            seconds = max(seconds, 2 * sent / chip.link_bandwidth)
+
+    fits = refusal is None and (peak or 0) <= chip.memory_bytes
+    return {
+        "chips": mesh.size,
+        "slices": count_slices(devices),
+        "mesh": dict(mesh.shape),
+        "parameters": count_parameters(job.weights),
+        "fits": fits,
+        "peak_bytes_per_chip": peak,
+        "memory_bytes_per_chip": chip.memory_bytes,
+        "splash_attention": splash,
+        "fused_attention": splash or any('target="__cudnn$fmha' in text for text in texts),
+        "weight_collectives_in_loop": in_loop,
+        "flops_per_step": round(job.flops),
+        "collective_bytes_per_step": sent,
+        "estimated_step_seconds_lower_bound": seconds,
+        "compiler_error": refusal,
+        "advice": memory.allocator_advice(peak or 0, chip) if fits and on_gpu else [],
+    }
+
+
+def weight_collectives_in_loop(
+    collectives: Iterable[Collective], weights: Iterable[tuple[int, ...]], shape: Shape
+) -> list[Collective]:
+    """Those in the model's loops that move weights or their gradients.
+
+    Examples stay on their chips, so any matrix that crosses the data or fsdp axis counts, however
+    the compiler padded it. Along the tensor axis, where activations travel, a matrix counts if it
+    is shaped like part of a weight. Vectors are replicated, so only their gradients' sums count.
+    """
+    _, fsdp, tensor = shape
+
+    def sides(shape: Iterable[float]) -> tuple[float, ...]:
+        return tuple(sorted(size for size in shape if size != 1))
+
+    whole = set(map(sides, weights))
+    parts = {
+        sides(np.divide(weight, cut))
+        for weight in whole
+        for cut in itertools.product({1, fsdp, tensor, fsdp * tensor}, repeat=len(weight))
+    }
+
+    def moves_weights(collective: Collective) -> bool:
+        crosses = any(len({place // tensor for place in group}) > 1 for group in collective.groups)
+        summed = crosses and collective.kind == "all-reduce"
+        return any(
+            (len(array) == 1 and summed and array in whole)
+            or (len(array) == 2 and crosses)
+            or (len(array) >= 2 and array in parts)
+            for array in map(sides, collective.shapes)
+        )
+
+    looped = (each for each in collectives if any(SCOPE in name for name in each.loops))
+    return list(filter(moves_weights, looped))

@@ -1,0 +1,136 @@
+"""Compiles generation or scoring for given devices, as `generate` and `evaluate` would run them."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from loopjax.errors import require
+from loopjax.inference import batch_size as sizes
+from loopjax.inference.arguments import language_model, require_counts, window_length
+from loopjax.inference.decoding import Decoder, advance, prefill
+from loopjax.inference.generation import cache_capacity
+from loopjax.inference.packing import Row
+from loopjax.inference.placement import mesh_with_shape, row_shards
+from loopjax.inference.sampling import Sampler
+from loopjax.inference.scoring import TOKENS_PER_SHARD, score_rows
+from loopjax.model.backend import BATCH_AXES, TENSOR_AXIS
+from loopjax.model.config import ModelConfig
+from loopjax.model.dtypes import dtypes_of, with_dtypes
+from loopjax.model.flops import forward_flops
+from loopjax.model.parameters import count_parameters, named_parameters, with_parameters
+from loopjax.model.plan import Plan
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.parallel.chips import Chip
+from loopjax.parallel.sharding import laid_out
+from loopjax.planning import memory
+from loopjax.planning.compiling import Job, costs
+
+log = logging.getLogger("loopjax")
+
+
+def plan_inference(
+    job: str,
+    config: ModelConfig,
+    devices: Sequence[Any],
+    chip: Chip,
+    *,
+    batch_size: int | None = None,
+    length: int | None = None,
+    loops: int | None = None,
+    dtype: Any = None,
+    param_dtype: Any = None,
+    mesh: Sequence[int] | None = None,
+) -> dict[str, Any]:
+    counts = {"batch_size": batch_size, "length": length, "loops": loops}
+    require_counts(1, **{name: count for name, count in counts.items() if count is not None})
+    require(
+        (length or 0) <= config.context,
+        f"length={length} is past the model's context limit of {config.context}. Lower it.",
+    )
+    layout = mesh_with_shape(mesh, devices)
+    model = jax.eval_shape(lambda: LoopedTransformer(config, nnx.Rngs(0)))
+    model = with_dtypes(language_model(model), dtype, param_dtype)
+    model = with_parameters(model, laid_out(named_parameters(model), layout))
+    length, loops = window_length(model, length), loops or model.loops
+    model.check({"inputs": np.zeros((1, 1), np.int32)}, loops)
+
+    free = memory.allocatable(chip, devices[0].platform) - sizes.weight_bytes(model)
+    if job == "generate":
+        length = cache_capacity(model, length)
+        usual = sizes.decoding_rows(model.config, layout, free, length, [loops])
+    else:
+        usual = sizes.scoring_rows(model.config, layout, free, length, TOKENS_PER_SHARD)
+    rows = row_shards(layout) * -(-(batch_size or usual) // row_shards(layout))
+    log.info(f"Compiling {count_parameters(model):,} parameters for {rows} x {length:,} tokens.")
+    make = _generation if job == "generate" else _scoring
+    found = costs(make(model, layout, rows, length, Plan.fixed(loops)), chip)
+    found |= {"batch_size": rows, "length": length, "loops": loops, **dtypes_of(model)}
+    if not found["fits"]:
+        found["advice"] = memory.inference_advice(found, usual)
+    return found
+
+
+def _generation(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, plan: Plan) -> Job:
+    """The longest prompts that the cache can hold. A step adds one token to every row."""
+    config, loops = model.config, plan.max_loops
+    plan, is_stop, prompts, lengths, seeds, rounds = _shapes(
+        mesh,
+        PartitionSpec(),
+        (
+            plan,
+            np.zeros(config.vocab_size, bool),
+            jax.ShapeDtypeStruct((rows, length), np.int32),
+            jax.ShapeDtypeStruct((rows,), np.int32),
+            jax.ShapeDtypeStruct((rows, 2), np.uint32),
+            np.int32(1),
+        ),
+    )
+    decoder = Decoder(model, plan, Sampler(), is_stop)
+    with jax.set_mesh(mesh):
+        filling = prefill.lower(decoder, prompts, lengths, seeds, length)
+        state = jax.tree.map(
+            lambda x: x.update(sharding=_decoding_layout(x, mesh)), filling.out_info
+        )
+        decoding = advance.lower(decoder, state, lengths, rounds)
+
+    looped = sizes.weight_bytes([group.blocks for group in model.groups])
+    cache = rows // row_shards(mesh) * sizes.cache_bytes(config, mesh, length, loops)
+    flops = rows * forward_flops(config, 2 * length, loops)  # The last token sees every key.
+    return Job(mesh, model, [filling, decoding], flops, loops * looped + cache)
+
+
+def _decoding_layout(x: jax.ShapeDtypeStruct, mesh: Mesh) -> NamedSharding:
+    """As `prefill` leaves it."""
+    if x.ndim != 5:
+        return NamedSharding(mesh, PartitionSpec())
+    heads = None if x.shape[2] % mesh.shape[TENSOR_AXIS] else TENSOR_AXIS
+    return NamedSharding(mesh, PartitionSpec(None, BATCH_AXES, heads))
+
+
+def _scoring(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, plan: Plan) -> Job:
+    """Packed requests, which need a mask, and then windows of text. A step scores one batch."""
+    flops = rows * length * forward_flops(model.config, length, plan.max_loops)
+    row = {
+        name: jax.ShapeDtypeStruct((rows, length), x.dtype) for name, x in Row(1).arrays().items()
+    }
+    packed = _shapes(mesh, PartitionSpec(BATCH_AXES), row)
+    windows = {name: x for name, x in packed.items() if name != "ends"}
+    if model.shares_prefix:
+        rest = np.int32(1), plan, np.ones(plan.max_loops, bool)
+    else:
+        rest = np.int32(1), Plan.fixed(plan.max_loops, plan.max_loops), None
+    rest = _shapes(mesh, PartitionSpec(), rest)
+    with jax.set_mesh(mesh):
+        return Job(
+            mesh, model, [score_rows.lower(model, b, *rest) for b in (packed, windows)], flops
+        )
+
+
+def _shapes(mesh: Mesh, spec: PartitionSpec, tree: Any) -> Any:
+    layout = NamedSharding(mesh, spec)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout), tree)
