@@ -22,7 +22,10 @@ T = TypeVar("T")
 Condition = Mapping[str, Any] | Callable[[ConfigDict], Mapping[str, Any]]
 
 CONFIG_PACKAGE = "loopjax_configs"
-TEXT_KEYS = ("data.train", "data.valid", "data.tokenizer", "data.field", "data.separator")
+_SOURCE_KEYS = ("data.train", "data.valid")
+# Text that may be empty, which `None` also says.
+_OPTIONAL_KEYS = (*_SOURCE_KEYS, "data.tokenizer", "data.separator", "data.format", "init.source")
+TEXT_KEYS = (*_OPTIONAL_KEYS, "data.field")
 
 
 def default_config() -> ConfigDict:
@@ -106,8 +109,27 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
         if not isinstance(section, ConfigDict) or not (last in section or open_ended):
             raise unknown("config key", key, _dotted_keys(config))
         holds_text = isinstance(section.get(last), str) or key.endswith(TEXT_KEYS)
-        section[last] = _literal(value) if isinstance(value, str) and not holds_text else value
+        if isinstance(value, str):
+            value = _text(key, value) if holds_text else _literal(value)
+        section[last] = "" if value is None and key.endswith(_OPTIONAL_KEYS) else value
     return config
+
+
+def _text(key: str, text: str) -> Any:
+    """Text as it stands, but for Python's spelling of no value and of several sources."""
+    if not key.endswith(_OPTIONAL_KEYS) or os.path.exists(text):
+        return text
+    if text == "None":
+        return None
+    if key.endswith(_SOURCE_KEYS) and text.startswith(("(", "[", "'", '"')):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            value = ast.literal_eval(text)
+            names = value if isinstance(value, list | tuple) else [value]
+            if all(isinstance(name, str) for name in names):  # [12] is a glob.
+                return value if isinstance(value, str) else tuple(names)
+        if text[0] + text[-1] == "()" and not {"'", '"'} & set(text):  # A shell took the quotes.
+            return tuple(name.strip() for name in text[1:-1].split(",") if name.strip())
+    return text
 
 
 def _literal(text: str) -> Any:

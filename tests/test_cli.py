@@ -55,6 +55,34 @@ def test_a_mistake_gives_one_message_before_compiling(
     assert not (tmp_path / "config.json").exists()
 
 
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("train", "('a.txt','b, c.txt')", ("a.txt", "b, c.txt")),
+        ("train", '["a.txt", "b.txt"]', ("a.txt", "b.txt")),
+        ("train", "(a.txt,b.txt)", ("a.txt", "b.txt")),
+        ("train", "'a.txt'", "a.txt"),
+        ("train", "[12]", "[12]"),
+        ("train", "[ab]*.txt", "[ab]*.txt"),
+        ("train", "2024", "2024"),
+        ("valid", "None", ""),
+        ("valid", None, ""),
+        ("valid", "()", ()),
+        ("separator", "None", ""),
+        ("separator", "(a,b)", "(a,b)"),
+        ("field", "None", "None"),
+    ],
+)
+def test_sources_may_be_spelt_as_in_python(key, text, value):
+    assert loopjax.load_config("lm:smoke", {f"data.{key}": text}).data[key] == value
+
+
+def test_the_trainer_needs_none_of_the_libraries_that_read_text():
+    absent = ("pyarrow", "backports.zstd", "grain", "tensorflow_datasets")
+    code = f"import sys; sys.modules |= dict.fromkeys({absent}); import loopjax.training.trainer"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_every_public_name_resolves():
     assert all(callable(getattr(loopjax, name)) for name in loopjax.__all__)
 

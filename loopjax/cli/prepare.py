@@ -8,7 +8,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="FILE",
-        help="text, JSON Lines (also .gz, .zst) or Parquet; a folder; a glob; or tfds:NAME[@SPLIT]",
+        help="text, JSON, JSON Lines, CSV or TSV (also .gz, .zst, .xz, .bz2), Parquet or Arrow; "
+        "FOLDER[@SPLIT]; a glob; or tfds:NAME[@SPLIT]",
     )
     parser.add_argument(
         "--out", required=True, metavar="DIR", help="a new or empty folder, or an earlier store"
@@ -19,8 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="bytes (the default), bpe:SIZE to train one, a hub name, or a tokenizer.json",
     )
     parser.add_argument(
-        "--field", default="text", help="the field or column that holds the text (default: text)"
+        "--format",
+        help="text, jsonl, json, csv, tsv, parquet or arrow (default: as each file's suffix says)",
     )
+    parser.add_argument("--field", help="the field or column that holds the text (default: text)")
     parser.add_argument(
         "--separator",
         metavar="TEXT",
@@ -32,13 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from loopjax.data.options import DEFAULT_FIELD, TypedField
     from loopjax.data.prepare import prepare
 
     prepare(
         args.sources,
         args.out,
         tokenizer=args.tokenizer,
-        field=args.field,
+        field=DEFAULT_FIELD if args.field is None else TypedField(args.field),
         separator=args.separator,
         workers=args.workers,
+        format=args.format,
     )

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,7 @@ class CorpusCache:
     separator: str
     # Another host has filled the folder. Its stamps say nothing of this host's copies of the files.
     read_only: bool = False
+    legacy: bool = False
 
     def choose_tokenizer(
         self, name: str, train: Sequence[Sequence[Source]], valid: Sequence[Source]
@@ -105,7 +107,7 @@ class CorpusCache:
     ) -> dict[Source, tuple[StoredTokens, Note]]:
         if not sources:
             return {}
-        arrays = map_paths(open_bin, [source.path for source in sources])
+        arrays = map_paths(partial(open_bin, legacy=self.legacy), [s.path for s in sources])
         lengths, index = list(map(len, arrays)), f"{slot}.bins.json"
         if self.read_only:
             listed = read_json(self._left_by_first_host(index))
@@ -116,29 +118,17 @@ class CorpusCache:
             )
             notes = listed["notes"]
         else:
-            known = zip(sources, arrays, map_paths(self._known_note, sources), strict=True)
-            notes = [note or self._scan(source, tokens) for source, tokens, note in known]
+            stamps = zip(map_paths(Source.stamp, sources), arrays, strict=True)
+            files = [self._note_file(stamp, tokens) for stamp, tokens in stamps]
+            known = zip(files, arrays, map_paths(_known_note, files), strict=True)
+            notes = [note or _scan(tokens, file) for file, tokens, note in known]
             write_whole(self.folder / index, json.dumps({"tokens": lengths, "notes": notes}))
         return dict(zip(sources, zip(arrays, notes, strict=True), strict=True))
 
-    def _note_file(self, source: Source) -> Path:
-        return self._entry("bin", source.stamp()).with_suffix(".json")
-
-    def _known_note(self, source: Source) -> Note | None:
-        with suppress(UserError):
-            return read_json(self._note_file(source))
-        return None
-
-    def _scan(self, source: Source, tokens: StoredTokens) -> Note:
-        file = self._note_file(source)
-        largest, digest = 0, hashlib.sha256()
-        for start in range(0, len(tokens), _SCAN_TOKENS):
-            block = np.asarray(tokens[start : start + _SCAN_TOKENS])
-            largest = max(largest, int(np.max(block)))
-            digest.update(block.data)
-        note = {"largest": largest, "sha256": digest.hexdigest()}
-        file.write_text(json.dumps(note))
-        return note
+    def _note_file(self, stamp: list[object], tokens: StoredTokens) -> Path:
+        # A note from before wider ids were read is of the same file taken as uint16.
+        width = [] if tokens.dtype.itemsize == 2 else [tokens.dtype.itemsize]
+        return self._entry("bin", [*stamp, *width]).with_suffix(".json")
 
     def _left_by_first_host(self, name: str) -> Path:
         require(
@@ -151,6 +141,23 @@ class CorpusCache:
     def _entry(self, kind: str, key: object) -> Path:
         self.folder.mkdir(parents=True, exist_ok=True)
         return self.folder / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}"
+
+
+def _known_note(file: Path) -> Note | None:
+    with suppress(UserError):
+        return read_json(file)
+    return None
+
+
+def _scan(tokens: StoredTokens, file: Path) -> Note:
+    largest, digest = 0, hashlib.sha256()
+    for start in range(0, len(tokens), _SCAN_TOKENS):
+        block = np.asarray(tokens[start : start + _SCAN_TOKENS])
+        largest = max(largest, int(np.max(block)))
+        digest.update(block.data)
+    note = {"largest": largest, "sha256": digest.hexdigest()}
+    file.write_text(json.dumps(note))
+    return note
 
 
 def _checked_store(folder: Path, tokenizer: Tokenizer) -> tuple[StoredTokens, str]:

@@ -1,25 +1,25 @@
 """Reads documents out of any source of text, the same whatever its format."""
 
+import logging
 import pydoc_data.topics
 import re
 import sysconfig
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loopjax.data.files import (
-    BLOCK_CHARACTERS,
-    BYTE_ORDER_MARK,
-    name_or_stream,
-    open_text,
-    read_json_lines,
-)
+from loopjax.data.files import BLOCK_CHARACTERS, BYTE_ORDER_MARK, open_text, read_json_lines
+from loopjax.data.json_objects import read_json_objects
+from loopjax.data.options import DEFAULT_FIELD, listing, missing_field
 from loopjax.data.sources import Names, Source, find_sources
+from loopjax.data.tables import arrow_cells, delimited_cells, parquet_cells
 from loopjax.errors import UserError, require
 
+logger = logging.getLogger("loopjax")
+
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\f": "\f", r"\r": "\r"}
-_PARQUET_ROWS = 256
 
 
 class Piece(NamedTuple):
@@ -30,19 +30,29 @@ class Piece(NamedTuple):
 
 
 def read_documents(
-    source: Names, field: str = "text", separator: str | None = None
+    source: Names, field: str = DEFAULT_FIELD, separator: str | None = None
 ) -> Iterator[str]:
     """Each document, whole. A text file is one, unless `separator` divides it."""
     texts: list[str] = []
-    for piece in read_pieces(find_sources(source), field, separator):
+    skipped: Counter[str] = Counter()
+    for piece in read_pieces(find_sources(source), field, separator, skipped):
         texts.append(piece.text)
         if piece.ends_document:
             yield "".join(texts)
             texts = []
+    report_skipped(skipped)
 
 
-def read_pieces(sources: Iterable[Source], field: str, separator: str | None) -> Iterator[Piece]:
-    """The pieces of every document that is not empty."""
+def read_pieces(
+    sources: Iterable[Source],
+    field: str = DEFAULT_FIELD,
+    separator: str | None = None,
+    skipped: Counter[str] | None = None,
+) -> Iterator[Piece]:
+    """The pieces of every document that is not empty, read only as far as they are asked for.
+
+    `skipped` counts the empty and null rows of each source.
+    """
     for source in sources:
         require(not source.is_tokenized, f"{source} holds tokens, and text is needed here.")
         has_text = in_document = False
@@ -51,7 +61,15 @@ def read_pieces(sources: Iterable[Source], field: str, separator: str | None) ->
                 yield piece
                 in_document = not piece.ends_document
                 has_text = has_text or bool(piece.text.strip())
+            elif skipped is not None and source.kind != "text":
+                skipped[str(source)] += 1
         require(has_text, f"{source} is empty: it holds no text.")
+
+
+def report_skipped(skipped: Counter[str]) -> None:
+    if total := skipped.total():
+        rows = f"{total:,} empty or null row{'s' * (total != 1)}"
+        logger.info("Skipped %s of %s.", rows, listing(skipped))
 
 
 def _pieces(source: Source, field: str, separator: str | None) -> Iterator[Piece]:
@@ -59,81 +77,62 @@ def _pieces(source: Source, field: str, separator: str | None) -> Iterator[Piece
         return _text_pieces(source.path, _unescaped(separator or ""))
     if source.kind == "builtin":
         return (Piece(text, True) for text in _python_documents())
+    unit, values = _values(source, field)
+    place = f"{source}, {unit}"
+    return (Piece(_as_text(value, field, f"{place} {n}"), True) for n, value in values)
+
+
+def _values(source: Source, field: str) -> tuple[str, Iterable[tuple[int, Any]]]:
+    """What the source is counted in, and the field's value in each of its rows."""
+    path, kind = source.path, source.kind
+    if kind in ("csv", "tsv"):
+        return "line", delimited_cells(path, "," if kind == "csv" else "\t", field, source.caller)
+    if kind in ("parquet", "arrow"):
+        read = parquet_cells if kind == "parquet" else arrow_cells
+        return "row", enumerate(read(path, field, source.caller), start=1)
     rows: Iterable[tuple[int, Mapping[str, Any]]]
-    if source.kind == "jsonl":
-        unit, rows = "line", read_json_lines(source.path)
-    elif source.kind == "parquet":
-        unit, rows = "row", enumerate(_parquet_rows(source.path, field), start=1)
-    else:
+    if kind == "tfds":
         from loopjax.data.tfds import read_examples
 
-        unit, rows = "example", enumerate(read_examples(source.path, source.split), start=1)
-    name = str(source)
-    return (Piece(_text_of(row, field, f"{name}, {unit} {number}"), True) for number, row in rows)
+        unit, rows = "example", enumerate(read_examples(path, source.split), start=1)
+    else:
+        unit, rows = "line", read_json_lines(path) if kind == "jsonl" else read_json_objects(path)
+
+    def value(number: int, row: Mapping[str, Any]) -> Any:
+        if field not in row:
+            raise missing_field(f"{source}, {unit} {number}", field, row, source.caller)
+        return row[field]
+
+    return unit, ((number, value(number, row)) for number, row in rows)
 
 
 def _text_pieces(path: Path, separator: str) -> Iterator[Piece]:
     with open_text(path) as file:
-        block = file.read(BLOCK_CHARACTERS)
-        require(
-            "\0" not in block[:256],
-            f"{path}, line 1: NUL bytes, so this is binary or UTF-16, not UTF-8 text. "
-            "Save it as UTF-8, or leave it out.",
-        )
         rest = ""
-        while block:
+        while block := file.read(BLOCK_CHARACTERS):
             *ended, rest = (rest + block).split(separator) if separator else [block]
             yield from (Piece(text, True) for text in ended)
             # Keep what may be the start of a separator that the next block completes.
             certain = max(len(rest) - len(separator), 0)
             yield Piece(rest[:certain], False)
             rest = rest[certain:]
-            block = file.read(BLOCK_CHARACTERS)
         yield Piece(rest, True)
 
 
-def _text_of(row: Mapping[str, Any], field: str, place: str) -> str:
-    if field not in row:
-        raise _missing_field(place, field, row)
-    text = row[field]
+def _as_text(text: Any, field: str, place: str) -> str:
+    if text is None:
+        return ""
     try:
         if isinstance(text, bytes):
             text = text.decode()
         elif not isinstance(text, str):
-            found = "null" if text is None else f"of type {type(text).__name__}"
-            raise UserError(f"{place}: the field '{field}' is {found}, and must be text.")
+            found = type(text).__name__
+            raise UserError(f"{place}: the field '{field}' is of type {found}, and must be text.")
         elif not text.isascii():
             text.encode()  # JSON can spell half of a surrogate pair, which UTF-8 cannot.
     except UnicodeError as error:
         raise UserError(f"{place}: the text is not UTF-8 ({error.args[-1]}).") from None
     return _with_line_feeds(text.removeprefix(BYTE_ORDER_MARK))
-
-
-def _missing_field(place: str, field: str, present: Iterable[str]) -> UserError:
-    return UserError(
-        f"{place}: no field '{field}'. The fields are: {', '.join(present) or 'none'}. "
-        "Choose one with data.field, or --field."
-    )
-
-
-def _parquet_rows(path: Path, field: str) -> Iterator[dict[str, Any]]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        source = name_or_stream(path)
-        # These settings stream a row group, which can be the whole file.
-        with pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
-            if field not in file.schema_arrow.names:
-                raise _missing_field(str(path), field, file.schema_arrow.names)
-            for batch in file.iter_batches(_PARQUET_ROWS, columns=[field], use_threads=False):
-                column = batch.column(field)
-                if column.type in (pyarrow.string(), pyarrow.large_string()):
-                    # Decoded row by row instead, so that an error can name the row.
-                    column = column.cast(pyarrow.large_binary())
-                yield from ({field: value} for value in column.to_pylist())
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is cut short, damaged or not Parquet: {error}") from None
 
 
 def _python_documents() -> Iterator[str]:

@@ -1,8 +1,10 @@
-"""Reads a user's files as text: plain, gzip or Zstandard, always UTF-8."""
+"""Reads a user's files as text or JSON: plain or compressed, always UTF-8."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import re
 import sys
 import zlib
@@ -11,24 +13,37 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+from loopjax.data.packages import import_for
 from loopjax.errors import UserError, require
 from loopjax.folders import as_path, in_bucket
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 BYTE_ORDER_MARK = "\ufeff"
 BLOCK_CHARACTERS = 1 << 16
-_COMPRESSIONS = (".gz", ".zst", ".zstd")
+COMPRESSIONS = (".gz", ".zst", ".zstd", ".xz", ".bz2")
+LFS_POINTER = "version https://git-lfs.github.com/spec/"
+# Python's own limit depends on its version and on the depth of the call.
+MOST_JSON_LEVELS = 200
+
 _ONE_OBJECT_A_LINE = 'JSON Lines has one object a line, such as {"text": "..."}.'
+_HEAD_BYTES = 256
+# These only explain a failure. No file is read by what its first bytes suggest.
+_SIGNATURES = {
+    (b"\xff\xfe\0\0", b"\0\0\xfe\xff"): "UTF-32. Save it as UTF-8",
+    (b"\xff\xfe", b"\xfe\xff"): "UTF-16. Save it as UTF-8",
+    (b"\x1f\x8b",): "compressed with gzip. Give it the suffix .gz",
+    (b"\x28\xb5\x2f\xfd",): "compressed with Zstandard. Give it the suffix .zst",
+    (b"\xfd7zXZ",): "compressed with xz. Give it the suffix .xz",
+    (b"BZh",): "compressed with bzip2. Give it the suffix .bz2",
+    (b"PK\3\4",): "a ZIP archive or a workbook. Unpack it, or export it as CSV",
+    (b"PAR1",): "Parquet. Give it the suffix .parquet",
+    (b"ARROW1", b"\xff\xff\xff\xff"): "Arrow. Give it the suffix .arrow",
+}
 
 
 def content_suffix(path: Path) -> str:
     """The lower-case suffix under any compression: '.json' for 'c4.JSON.gz'."""
     name = Path(path.name.lower())
-    return Path(name.stem).suffix if name.suffix in _COMPRESSIONS else name.suffix
+    return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
 def name_or_stream(path: Path) -> Path | BinaryIO:
@@ -40,31 +55,85 @@ def name_or_stream(path: Path) -> Path | BinaryIO:
 def open_text(path: str | Path) -> Iterator[TextIO]:
     """Drops a byte-order mark, ends lines with LF, and names the file in any failure to read."""
     path = as_path(path)
+    damage: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, lzma.LZMAError)
+    if path.suffix.lower() in (".zst", ".zstd"):
+        damage += (_zstd(path).ZstdError,)
+    head = b""
     try:
-        with _open(path, errors="strict") as file:
-            yield file
+        with _open(path) as stream:
+            head = stream.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+            if b"\0" in head:  # UTF-8 allows them, so the decoder would let UTF-16 through.
+                guess = "binary or UTF-16. Save it as UTF-8, or leave it out"
+                raise UserError(
+                    f"{path}, line 1: the text is not UTF-8 (NUL bytes). "
+                    f"The file is {_signature(head) or guess}."
+                )
+            with io.TextIOWrapper(stream, encoding="utf-8-sig") as file:
+                yield file
     except UnicodeDecodeError as error:
+        remedy = f"The file is {_signature(head)}" if _signature(head) else "Save it as UTF-8"
         raise UserError(
             f"{path}, line {_first_undecodable_line(path)}: the text is not UTF-8 "
-            f"(byte 0x{error.object[error.start]:02x}). Save it as UTF-8."
+            f"(byte 0x{error.object[error.start]:02x}). {remedy}."
         ) from None
     except FileNotFoundError:
         raise UserError(f"{path} does not exist.") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error, zstd.ZstdError) as error:
+    except damage as error:
+        if reason := getattr(error, "strerror", None):  # gzip's and bzip2's OSErrors have none.
+            raise UserError(f"Cannot read {path}: {reason}.") from None
         raise UserError(
             f"{path} is cut short, damaged or not a {path.suffix} file ({error}). "
             "Fetch it again, or correct its suffix."
         ) from None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def lfs_pointer(path: str | Path) -> UserError:
+    return UserError(
+        f"{path} is a Git LFS pointer, not the file that it stands for. "
+        "Run `git lfs pull` in its repository, or download the file itself."
+    )
+
+
+def parse_json(text: str, path: str | Path, line: int = 1) -> Any:
+    """`json.loads` within our limits. Broken JSON is left to the caller, as a JSONDecodeError."""
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError:
+        if text.startswith(LFS_POINTER):
+            raise lfs_pointer(path) from None
+        raise
+    except (RecursionError, ValueError) as error:
+        raise beyond_json_limits(error, path, line) from None
+    if text.count("[") + text.count("{") > MOST_JSON_LEVELS:
+        require_shallow(value, path, line)
+    return value
+
+
+def require_shallow(value: Any, path: str | Path, line: int) -> None:
+    level = [value]
+    for _ in range(MOST_JSON_LEVELS + 1):
+        nests = [v.values() if type(v) is dict else v for v in level if type(v) in (dict, list)]
+        if not nests:
+            return
+        level = [item for nest in nests for item in nest]
+    raise beyond_json_limits(RecursionError(), path, line)
+
+
+def beyond_json_limits(error: Exception, path: str | Path, line: int) -> UserError:
+    if isinstance(error, RecursionError):
+        cause = f"is nested more than {MOST_JSON_LEVELS} levels deep, which is the limit"
+    else:
+        cause = f"holds a number of more than {sys.get_int_max_str_digits():,} digits"
+    return UserError(f"{path}, line {line}: the JSON {cause}. Shorten or remove that value.")
 
 
 def read_json_value(path: Path) -> Any:
     with open_text(path) as file:
-        try:
-            return json.load(file)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {error.lineno}: broken JSON ({error.msg}).") from None
+        text = file.read()
+    try:
+        return parse_json(text, path)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: broken JSON ({error.msg}).") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -82,35 +151,49 @@ def read_json_lines(path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
             if not line or line.isspace():
                 continue
             try:
-                row = json.loads(line)
+                row = parse_json(line, path, number)
             except json.JSONDecodeError as error:
-                raise UserError(
-                    f"{path}, line {number}: broken JSON ({error.msg}: column {error.pos + 1}). "
-                    + _ONE_OBJECT_A_LINE
-                ) from None
+                fault = f"broken JSON ({error.msg}: column {error.pos + 1})"
+                raise _not_json_lines(f"{path}, line {number}", fault, line) from None
             if not isinstance(row, dict):
-                raise UserError(f"{path}, line {number}: not a JSON object. {_ONE_OBJECT_A_LINE}")
+                raise _not_json_lines(f"{path}, line {number}", "not a JSON object", line)
             yield number, row
 
 
-def _open(path: Path, errors: str) -> TextIO:
+def _not_json_lines(place: str, fault: str, line: str) -> UserError:
+    if line.lstrip().startswith("[") or line.strip() == "{":
+        return UserError(
+            f"{place}: not a JSON object on one line, but an array or indented JSON. "
+            f"{_ONE_OBJECT_A_LINE} For other JSON, give the file the suffix .json."
+        )
+    return UserError(f"{place}: {fault}. {_ONE_OBJECT_A_LINE}")
+
+
+def _zstd(path: Path) -> Any:
+    module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    return import_for(f"Reading {path}", module, "backports.zstd")
+
+
+def _open(path: Path) -> Any:
     suffix = path.suffix.lower()
-    stream: Any
-    if suffix == ".gz":
-        stream = gzip.open(name_or_stream(path))  # noqa: SIM115 (the caller closes it)
-    elif suffix in _COMPRESSIONS:
-        # Corpora packed with `zstd --long` need a wider window than the default allows.
-        options: Any = {zstd.DecompressionParameter.window_log_max: 31}
-        stream = zstd.ZstdFile(name_or_stream(path), options=options)
-    else:
-        stream = path.open("rb")
-    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors=errors)
+    if suffix not in COMPRESSIONS:
+        return path.open("rb")
+    if library := {".gz": gzip, ".xz": lzma, ".bz2": bz2}.get(suffix):
+        return library.open(name_or_stream(path))
+    zstd = _zstd(path)
+    # Corpora packed with `zstd --long` need a wider window than the default allows.
+    options = {zstd.DecompressionParameter.window_log_max: 31}
+    return zstd.ZstdFile(name_or_stream(path), options=options)
+
+
+def _signature(head: bytes) -> str | None:
+    return next((what for starts, what in _SIGNATURES.items() if head.startswith(starts)), None)
 
 
 def _first_undecodable_line(path: Path) -> int:
     """The decoder reads ahead, so its error does not tell the line."""
     line = 1
-    with _open(path, errors="surrogateescape") as file:
+    with io.TextIOWrapper(_open(path), encoding="utf-8-sig", errors="surrogateescape") as file:
         while block := file.read(BLOCK_CHARACTERS):
             if escaped := re.search("[\udc80-\udcff]", block):
                 return line + block.count("\n", 0, escaped.start())

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +11,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from loopjax.data.bpe import SMALLEST_VOCABULARY, byte_level_spec, learn_merges
-from loopjax.data.documents import read_pieces
+from loopjax.data.documents import read_pieces, report_skipped
 from loopjax.data.encoding import encode_pieces
+from loopjax.data.options import require_format, require_used
 from loopjax.data.sources import Names, Source, find_sources
 from loopjax.data.store import Tokens, TokenStore, claim, marked_unfinished, write_store
 from loopjax.data.tokenizer import Tokenizer, encoding_threads
@@ -31,16 +33,21 @@ def prepare(
     field: str = "text",
     separator: str | None = None,
     workers: int | None = None,
+    format: str | None = None,
 ) -> TokenStore:
     """Writes the sources' tokens to `out`, a folder that is new, empty or an earlier store.
 
-    `tokenizer` is 'bytes', 'bpe:SIZE', a hub name or a path. A store that was made in the same
-    way from files that have not changed since is kept.
+    `tokenizer` is 'bytes', 'bpe:SIZE', a hub name or a path. `field` is the field or column that
+    holds the text, and `separator` divides plain text into documents. `format` is 'text', 'jsonl',
+    'json', 'csv', 'tsv', 'parquet' or 'arrow', for files whose suffix does not say. A store that
+    was made in the same way from files that have not changed since is kept.
     """
     require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}.")
     out = as_path(out)
-    found = find_sources(sources)
+    require_format(format or "")
+    found = find_sources(sources, format=format or "", caller="prepare")
     require(found, "There is nothing to prepare. Name a file, a folder, a glob or tfds:NAME.")
+    require_used([source.kind for source in found], field, separator, format, "prepare")
     with encoding_threads(workers):
         return prepare_sources(found, out, tokenizer, field, separator)
 
@@ -59,6 +66,7 @@ def prepare_sources(
         "inputs": stamp_inputs(sources, field, separator),
         "tokenizer": tokenizer.fingerprint if isinstance(tokenizer, Tokenizer) else tokenizer,
     }
+    skipped: Counter[str] = Counter()
     with claim(out):
         with suppress(UserError):  # Absent, unfinished or damaged: make it again.
             store = TokenStore.open(out)
@@ -69,9 +77,10 @@ def prepare_sources(
             if not isinstance(tokenizer, Tokenizer):
                 assert size is not None
                 tokenizer = train_tokenizer([sources], size, field, separator)
-            blocks = encode_pieces(read_pieces(sources, field, separator), tokenizer)
+            blocks = encode_pieces(read_pieces(sources, field, separator, skipped), tokenizer)
             write_store(out, _with_progress(blocks), tokenizer, origin)
         store = TokenStore.open(out)
+    report_skipped(skipped)
     documents = f"{store.documents:,} document{'s' * (store.documents != 1)}"
     logger.info("Prepared %s tokens of %s in %s.", f"{len(store):,}", documents, out)
     return store

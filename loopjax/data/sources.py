@@ -5,11 +5,24 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
-from loopjax.data.files import content_suffix
+from loopjax.data.files import COMPRESSIONS, LFS_POINTER, lfs_pointer
+from loopjax.data.formats import (
+    BINARY_FORMATS,
+    FORMATS,
+    LEGACY,
+    Format,
+    buried_format,
+    format_of,
+    format_suffix,
+    legacy_format_of,
+)
+from loopjax.data.options import Caller, describe_kinds, listing, option_name
+from loopjax.data.selection import choose_files, legacy_files
+from loopjax.data.splits import list_files, split_named_in
 from loopjax.data.store import TOKENS_FILE, is_store
 from loopjax.errors import UserError, require
 from loopjax.folders import as_path, in_bucket, map_paths, matching
@@ -18,18 +31,12 @@ logger = logging.getLogger("loopjax")
 
 BUILTIN = "builtin:python"
 
-Kind = Literal["text", "jsonl", "parquet", "tfds", "builtin", "bin", "store"]
+Kind = Format | Literal["tfds", "builtin", "store"]
 Names = str | os.PathLike | Sequence[str | os.PathLike]
 
-_KINDS: dict[str, Kind] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".parquet": "parquet",
-    ".bin": "bin",
-}
 _SYSTEM_FILE = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
-_DATASET_NOTES = re.compile(r"(readme|licen[sc]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+_ARCHIVES = (".tar", ".tgz", ".zip", ".7z", ".rar", ".lz4", ".br")
+_LONGEST_LFS_POINTER = 1024
 _TFDS_FILES = ("dataset_info.json", "features.json")
 
 
@@ -40,6 +47,8 @@ class Source:
     kind: Kind
     name: str
     split: str = ""
+    # Whose options a message about this source may advise.
+    caller: Caller = field(default=None, compare=False)
 
     @property
     def path(self) -> Path:
@@ -56,7 +65,10 @@ class Source:
         path = self.path / _TFDS_FILES[0] if self.kind == "tfds" else self.path
         status = path.stat()
         times = [status.st_mtime_ns, status.st_ctime_ns]
-        return [str(path.resolve()), self.split, status.st_size, *times]
+        stamp = [str(path.resolve()), self.split, status.st_size, *times]
+        # Left out where it never differed, so that stores from before `format` are still kept.
+        is_implied = self.kind in ("tfds", legacy_format_of(path))
+        return stamp if is_implied else [*stamp, self.kind]
 
     def __fspath__(self) -> str:
         return self.name
@@ -76,91 +88,162 @@ def split_names(names: Names) -> tuple[str, ...]:
     return tuple(name.strip() for name in names.split(",") if name.strip())
 
 
-def find_sources(names: Names, *, validation: bool = False) -> list[Source]:
-    """In the order named, and by path within a folder or glob."""
-    return [source for name in split_names(names) for source in _find(name, validation)]
+def find_sources(
+    names: Names,
+    *,
+    validation: bool = False,
+    format: str = "",
+    caller: Caller = None,
+    quiet: bool = False,
+) -> list[Source]:
+    """In the order named, and by path within a folder or glob.
+
+    Unless `quiet`, it logs what it takes from each folder and glob, and what it leaves.
+    """
+    finder = _Finder(validation, format, caller, quiet)
+    return [source for name in split_names(names) for source in finder.find(name)]
 
 
-def _find(name: str, validation: bool) -> list[Source]:
-    if name == BUILTIN:
-        return [Source("builtin", name)]
-    if name.startswith("tfds:"):
-        dataset, _, split = name.removeprefix("tfds:").partition("@")
-        return [_tfds_source(dataset, split, validation)]
-    require(name, "A source's name is empty. Name a file, a folder or a glob.")
-    path = as_path(name)
-    if path.exists():
-        return _at(path, validation)
-    looked = "" if in_bucket(path) else f" (looked in {Path.cwd()})"
-    require(re.search(r"[*?\[]", name), f"{name} does not exist{looked}.")
-    matches = matching(path)
-    require(matches, f"The pattern {name} matches nothing{looked}.")
-    # `corpus/**` matches folders as well as what is in them: the outermost match is enough.
-    matched = set(matches)
-    outermost = [match for match in matches if matched.isdisjoint(match.parents)]
-    found = map_paths(lambda match: _at(match, validation), outermost)
-    return [source for sources in found for source in sources]
+def without_split(name: str) -> tuple[str, str]:
+    """The two parts of FOLDER@SPLIT. A name that exists as it stands has no split."""
+    folder, _, split = name.rpartition("@")
+    if not folder or name.startswith("tfds:") or not re.fullmatch(r"[\w.+-]+", split):
+        return name, ""
+    has_split = not as_path(name).exists() and as_path(folder).is_dir()
+    return (folder, split) if has_split else (name, "")
 
 
-def _at(path: Path, validation: bool) -> list[Source]:
-    if not path.is_dir():
-        if path.name == TOKENS_FILE and is_store(path.parent):
-            return [Source("store", str(path.parent))]
-        return [_file_source(path)]
-    if is_store(path):
-        return [Source("store", str(path))]
-    if _is_tfds(path):
-        return [_tfds_source(str(path), "", validation)]
-    files = sorted(_walk(path))
-    if any(_KINDS.get(content_suffix(file)) for file in files):
-        notes = [file for file in files if _DATASET_NOTES.fullmatch(file.name)]
-        if notes:
-            logger.info("Not reading %s as data.", ", ".join(map(str, notes)))
-        files = [file for file in files if file not in notes]
-    require(files, f"The folder {path} holds no text files.")
-    sources = map_paths(_file_source, files)
-    require(
-        len({source.is_tokenized for source in sources}) == 1,
-        f"The folder {path} holds both .bin token files and other files. Name the ones to use.",
-    )
-    return sources
+@dataclass(frozen=True)
+class _Finder:
+    validation: bool
+    format: str
+    caller: Caller
+    quiet: bool
 
+    def find(self, name: str) -> list[Source]:
+        if name == BUILTIN:
+            return [Source("builtin", name)]
+        if name.startswith("tfds:"):
+            dataset, _, split = name.removeprefix("tfds:").partition("@")
+            return [self._tfds(dataset, split)]
+        require(name, "A source's name is empty. Name a file, a folder or a glob.")
+        name, split = without_split(name)
+        path = as_path(name)
+        if path.exists():
+            return self._at(path, split)
+        looked = "" if in_bucket(path) else f" (looked in {Path.cwd()})"
+        require(re.search(r"[*?\[]", name), f"{name} does not exist{looked}.")
+        matches = matching(path)
+        require(matches, f"The pattern {name} matches nothing{looked}.")
+        # `corpus/**` matches folders as well as what is in them: the outermost match is enough.
+        matched = set(matches)
+        outermost = [match for match in matches if matched.isdisjoint(match.parents)]
+        sources = [source for found in map_paths(self._at, outermost) for source in found]
+        self._say(f"Reading {_described(sources)} for {name}: {listing([*map(str, sources)])}.")
+        splits = sorted({split_named_in(match.name) for match in outermost} - {""})
+        if len(splits) > 1 and not self.quiet:
+            logger.warning("%s matches several splits: %s.", name, listing(splits))
+        return sources
 
-def _walk(folder: Path) -> Iterator[Path]:
-    try:
-        entries = [entry for entry in folder.iterdir() if not _SYSTEM_FILE.fullmatch(entry.name)]
-    except OSError as error:
-        raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
-    for entry, is_folder in zip(entries, map_paths(lambda e: e.is_dir(), entries), strict=True):
-        if not is_folder:
-            yield entry
-        elif _is_tfds(entry):
-            raise UserError(f"{folder} holds a TFDS dataset. Name its own folder, {entry}.")
-        elif is_store(entry):
-            logger.info("Not reading the prepared folder %s as text.", entry)
+    def _at(self, path: Path, split: str = "") -> list[Source]:
+        if not path.is_dir():
+            if path.name == TOKENS_FILE and is_store(path.parent):
+                return [Source("store", str(path.parent))]
+            return [self._file(path)]
+        if is_store(path):
+            require(not split, f"{path} is a prepared folder. Name it without @{split}.")
+            return [Source("store", str(path))]
+        if _is_tfds(path):
+            return [self._tfds(str(path), split)]
+        files = sorted(self._walk(path))
+        require(files, f"The folder {path} holds no text files.")
+        if self.format == LEGACY:
+            require(not split, f"data.format={LEGACY} reads no splits. Name the files instead.")
+            chosen = legacy_files(files)
+            require(chosen, f"The folder {path} holds no text files.")
         else:
-            yield from _walk(entry)
+            asked = (split, self.validation, self.format, self.caller)
+            chosen, split = choose_files(path, files, *asked)
+        sources = map_paths(self._file, chosen)
+        whole = f"the split {listing([split])} of {path}" if split else path
+        self._say(f"Reading {_described(sources)} from {whole}: {list_files(path, chosen)}.")
+        if left := sorted({*files} - {*chosen}):
+            self._say(f"Leaving out {_count(left)} of {path}: {list_files(path, left)}.")
+        return sources
+
+    def _walk(self, folder: Path) -> Iterator[Path]:
+        try:
+            entries = [path for path in folder.iterdir() if not _SYSTEM_FILE.fullmatch(path.name)]
+        except OSError as error:
+            raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+        for entry, is_folder in zip(entries, map_paths(lambda e: e.is_dir(), entries), strict=True):
+            if not is_folder:
+                yield entry
+            elif _is_tfds(entry):
+                raise UserError(f"{folder} holds a TFDS dataset. Name its own folder, {entry}.")
+            elif is_store(entry):
+                self._say(f"Not reading the prepared folder {entry} as text.")
+            else:
+                yield from self._walk(entry)
+
+    def _file(self, path: Path) -> Source:
+        require(path.exists(), f"{path} is a link to a file that does not exist.")
+        require(path.is_file(), f"{path} is a pipe or a device. Save its text to a file.")
+        size = path.stat().st_size
+        require(size, f"{path} is empty. Remove it, or name the files to use.")
+        if self.format == LEGACY:
+            return Source(legacy_format_of(path), str(path), caller=self.caller)
+        if size <= _LONGEST_LFS_POINTER and _is_lfs_pointer(path):
+            raise lfs_pointer(path)
+        format = self._format_of(path)
+        require(
+            format not in BINARY_FORMATS or path.suffix.lower() not in COMPRESSIONS,
+            f"{path} is read in place, so it cannot be compressed. Decompress it first.",
+        )
+        return Source(format, str(path), caller=self.caller)
+
+    def _format_of(self, path: Path) -> Format:
+        require(format_suffix(path) not in _ARCHIVES, f"{path} is an archive. Unpack it first.")
+        named = format_of(path)
+        # A text format says nothing of a binary file, so the two can be named side by side.
+        if self.format and (self.format in BINARY_FORMATS or named not in BINARY_FORMATS):
+            return cast(Format, self.format)
+        if not named and (buried := buried_format(path)):
+            remedy = f"Give it the suffix .{buried}, or .txt for plain text"
+            if self.caller:
+                remedy = f"Set {option_name('format', self.caller)} to {buried}, or to text"
+            raise UserError(
+                f"{path} may hold {FORMATS[buried]}, but its suffix names no format. {remedy}."
+            )
+        return named or "text"
+
+    def _tfds(self, dataset: str, split: str) -> Source:
+        from loopjax.data import tfds
+
+        path = as_path(dataset)
+        folder = path if _is_tfds(path) else tfds.prepared_folder(dataset)
+        split = tfds.choose_split(folder, split, self.validation)
+        return Source("tfds", str(folder), split, self.caller)
+
+    def _say(self, message: str) -> None:
+        if not self.quiet:
+            logger.info("%s", message)
 
 
-def _file_source(path: Path) -> Source:
-    require(path.exists(), f"{path} is a link to a file that does not exist.")
-    require(path.is_file(), f"{path} is a pipe or a device. Save its text to a file.")
-    require(path.stat().st_size, f"{path} is empty. Remove it, or name the files to use.")
-    kind = _KINDS.get(content_suffix(path), "text")
-    require(
-        kind in ("text", "jsonl") or path.suffix.lower() == content_suffix(path),
-        f"{path} is read in place, so it cannot be compressed. Decompress it first.",
-    )
-    return Source(kind, str(path))
+def _count(files: Sequence[object]) -> str:
+    return f"{len(files):,} file{'s' * (len(files) != 1)}"
+
+
+def _described(sources: Sequence[Source]) -> str:
+    return f"{_count(sources)} of {describe_kinds(source.kind for source in sources)}"
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    try:
+        return path.read_bytes().startswith(LFS_POINTER.encode())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _is_tfds(folder: Path) -> bool:
     return all((folder / name).exists() for name in _TFDS_FILES)
-
-
-def _tfds_source(dataset: str, split: str, validation: bool) -> Source:
-    from loopjax.data import tfds
-
-    path = as_path(dataset)
-    folder = path if _is_tfds(path) else tfds.prepared_folder(dataset)
-    return Source("tfds", str(folder), tfds.choose_split(folder, split, validation))

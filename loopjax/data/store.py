@@ -1,8 +1,9 @@
-"""Stored tokens, read in place: a prepared folder, or a nanoGPT .bin file."""
+"""Stored tokens, read in place: a prepared folder, or a nanoGPT or llm.c .bin file."""
 
 import hashlib
 import json
 import os
+import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,7 +29,11 @@ _PARTIAL_FILE = "tokens.partial"
 _LOCK_FILE = ".loopjax.lock"
 _DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 _MANIFEST_KEYS = {"dtype", "tokens", "documents", "sha256", "tokenizer", "origin"}
-_LLM_C_MAGIC = (20240520).to_bytes(4, "little")
+# llm.c's header starts with a magic number, a version and the count of tokens.
+_LLM_C_START = struct.Struct("<3I")
+_LLM_C_GPT2 = 20240520
+_LLM_C_DTYPES = {_LLM_C_GPT2: "uint16", 20240801: "uint32"}
+_LLM_C_OTHER_FILES = {20240326: "weights", 20240328: "a tokenizer", 20240522: "a benchmark"}
 _LLM_C_HEADER_BYTES = 1024
 
 Tokens = Int[np.ndarray, " tokens"]
@@ -170,14 +175,24 @@ def write_store(
     (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 
-def open_bin(path: Path) -> StoredTokens:
-    """The uint16 ids of a nanoGPT file, or of an llm.c file, which puts a header before them."""
+def open_bin(path: Path, legacy: bool = False) -> StoredTokens:
+    """The ids of a nanoGPT file, or of an llm.c file, which puts a header before them.
+
+    With `legacy` they are uint16 to the end of the file, whatever a header says.
+    """
     try:
         size = path.stat().st_size
-        start = np.asarray(_in_place(path, np.dtype("u1"))[:4]).tobytes() if size else b""
+        require(size, f"{path} is empty.")
+        start = np.asarray(_in_place(path, np.dtype("u1"))[: _LLM_C_START.size]).tobytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    header = _LLM_C_HEADER_BYTES if start == _LLM_C_MAGIC else 0
+    magic, _, count = _LLM_C_START.unpack(start.ljust(_LLM_C_START.size, b"\0"))
+    if not legacy:
+        if magic in _LLM_C_DTYPES:
+            return _llm_c_tokens(path, size, _DTYPES[_LLM_C_DTYPES[magic]], count)
+        if held := _LLM_C_OTHER_FILES.get(magic):
+            raise UserError(f"{path} is llm.c's file of {held}, not of tokens. Name the shards.")
+    header = _LLM_C_HEADER_BYTES if magic == _LLM_C_GPT2 else 0
     size -= header
     require(size > 0, f"{path} is empty.")
     require(size % 2 == 0, f"{path} has an odd number of bytes: it is cut short, or not uint16.")
@@ -187,10 +202,22 @@ def open_bin(path: Path) -> StoredTokens:
     low, high = sample[0::2], sample[1::2]
     require(
         len(high) < 32 or high.max() > 3 or low.max() <= 3,
-        f"{path} seems to hold ids of 32 bits or more, and a .bin file must be uint16. "
-        "Run `loopjax prepare` on the text instead.",
+        f"{path} seems to hold ids of 32 bits or more, and a .bin file without llm.c's header "
+        "must be uint16. Run `loopjax prepare` on the text instead.",
     )
     return tokens
+
+
+def _llm_c_tokens(path: Path, size: int, dtype: np.dtype, count: int) -> StoredTokens:
+    held, spare = divmod(max(size - _LLM_C_HEADER_BYTES, 0), dtype.itemsize)
+    # A writer that streams may leave the count at 0.
+    require(
+        not spare and count in (0, held),
+        f"{path} is {'longer' if 0 < count <= held else 'shorter'} than its header says: it holds "
+        f"{held:,} tokens of {8 * dtype.itemsize} bits, not {count:,}. Fetch or write it again.",
+    )
+    require(held, f"{path} is empty.")
+    return _in_place(path, dtype, _LLM_C_HEADER_BYTES)
 
 
 def _in_place(file: Path, dtype: np.dtype, offset: int = 0) -> StoredTokens:

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,12 @@ from jaxtyping import Int, Shaped
 
 from loopjax.data.bucket_tokens import BucketTokens
 from loopjax.data.corpus import CorpusCache
+from loopjax.data.formats import LEGACY
+from loopjax.data.legacy import with_rules_of_run
+from loopjax.data.options import require_format, require_used
+from loopjax.data.packages import import_for
 from loopjax.data.prepare import bpe_size
-from loopjax.data.sources import BUILTIN, Source, find_sources, split_names
+from loopjax.data.sources import BUILTIN, Source, find_sources, split_names, without_split
 from loopjax.data.stream import TokenStream, document_layout
 from loopjax.data.task import Task
 from loopjax.data.tokenizer import Tokenizer
@@ -39,7 +43,7 @@ Rows = slice | Int[np.ndarray, " rows"]
 
 @dataclass(frozen=True)
 class DataConfig:
-    """Sources are files, folders, globs, prepared folders, .bin files or `tfds:NAME`."""
+    """Sources are files, FOLDER[@SPLIT], globs, prepared folders, .bin files or `tfds:NAME`."""
 
     train: str | tuple[str, ...] = ""  # Empty: Python's own documentation and source.
     weights: tuple[float, ...] = ()  # One for each source. Empty: read them end to end.
@@ -49,6 +53,7 @@ class DataConfig:
     separator: str = ""
     mask_documents: bool = False
     valid_tokens: int = 0  # 0: all of them.
+    format: str = ""  # Empty: each file's suffix says.
 
     def __post_init__(self) -> None:
         for key in ("train", "valid", "weights"):
@@ -61,10 +66,12 @@ class DataConfig:
                 all(isinstance(name, str | os.PathLike) for name in names),
                 f"data.{key} must be a path or several, not {value!r}.",
             )
-        for key in ("tokenizer", "field", "separator"):
+        for key in ("tokenizer", "field", "separator", "format"):
             value = getattr(self, key)
             require(isinstance(value, str), f"data.{key} must be a string, not {value!r}.")
         require(self.field, "data.field must name the field that holds the text.")
+        if self.format != LEGACY:
+            require_format(self.format)
         bpe_size(self.tokenizer, key="data.tokenizer")
         require(
             isinstance(self.weights, tuple)
@@ -104,9 +111,12 @@ class TextData(Task):
         """Raw text is prepared in the folder `cache`. `tokenizer` overrides the config's.
 
         With `read_only`, nothing is written: `cache` is used as another host has just left it.
+        If `cache` is in a run's folder, the sources are read by the rules that the run began with.
         """
         require(length > 0 and batch_size > 0, "The length and the batch size must be positive.")
         require(seed >= 0, f"seed must not be negative, and is {seed}.")
+        cache = as_path(cache)
+        config = with_rules_of_run(config, cache.parent)
         self.config, self.length, self.batch_size, self.seed = config, length, batch_size, seed
 
         names = split_names(config.train)
@@ -114,12 +124,15 @@ class TextData(Task):
             logger.info("No data.train: training on Python's documentation and standard library.")
             names = (BUILTIN,)
         groups = [(name,) for name in names] if config.weights else [names]
-        train = [find_sources(group) for group in groups]
-        valid = find_sources(config.valid, validation=True)
-        cache = as_path(cache)
+        find = partial(find_sources, format=config.format, caller="train")
+        train, valid = [find(group) for group in groups], find(config.valid, validation=True)
         _check_places((*names, *split_names(config.valid)), train, valid, cache)
+        legacy = config.format == LEGACY
+        if not legacy:
+            kinds = [source.kind for sources in (*train, valid) for source in sources]
+            require_used(kinds, config.field, config.separator, config.format, "train")
 
-        opener = CorpusCache(cache, config.field, config.separator, read_only)
+        opener = CorpusCache(cache, config.field, config.separator, read_only, legacy)
         self.tokenizer = tokenizer or opener.choose_tokenizer(config.tokenizer, train, valid)
         require(
             not config.mask_documents or self.tokenizer.end_of_text is not None,
@@ -162,8 +175,7 @@ class TextData(Task):
 
     def batches(self, start: int, rows: Rows = _ALL_ROWS) -> Iterator[Batch]:
         """The batches from step `start` on, without end, read ahead in the background."""
-        import grain
-
+        grain = _grain()
         steps = grain.MapDataset.range(int(start), sys.maxsize)
         # A batch from a bucket is as slow as its slowest request, so several are under way at once.
         threads = _PREFETCHED_BATCHES if self._is_remote else 1
@@ -202,14 +214,12 @@ class TextData(Task):
     @cached_property
     def _windows(self) -> Any:
         """An endless Grain dataset of `length + 1` tokens each, indexed by row from step 0."""
-        import grain
-
+        grain = _grain()
         sources = [self._shuffled_windows(index) for index in range(len(self._streams))]
         return grain.MapDataset.mix(sources, self._shares) if len(sources) > 1 else sources[0]
 
     def _shuffled_windows(self, source: int) -> Any:
-        import grain
-
+        grain = _grain()
         stream, length = self._streams[source], self.length
         count, spare = divmod(len(stream) - 1, length)
         seed = int(np.random.SeedSequence([self.seed, source]).generate_state(1)[0])
@@ -235,6 +245,10 @@ class TextData(Task):
         return batch
 
 
+def _grain() -> Any:
+    return import_for("Training on text", "grain", "grain")
+
+
 def _capped(streams: list[TokenStream], cap: int) -> TokenStream:
     """The streams end to end; under a cap, the start of each, in proportion to its size."""
     total = sum(map(len, streams))
@@ -250,7 +264,7 @@ def _capped(streams: list[TokenStream], cap: int) -> TokenStream:
 def _check_places(
     names: tuple[str, ...], train: list[list[Source]], valid: list[Source], cache: Path
 ) -> None:
-    for name in map(os.path.expanduser, names):
+    for name, _ in map(without_split, map(os.path.expanduser, names)):
         may_be_folder = in_bucket(name) or os.path.isdir(name)
         require(
             not (may_be_folder and cache.resolve().is_relative_to(as_path(name).resolve())),

@@ -95,6 +95,11 @@ def read_examples(folder: Path, split: str) -> Iterator[dict[str, Any]]:
         )
         try:
             yield from builder.as_data_source(split=split)
+        except ImportError as error:
+            raise UserError(
+                f"Reading {folder} needs the package array-record ({error}). "
+                "Run `pip install array-record`."
+            ) from None
         except (RuntimeError, ValueError, IndexError) as error:
             raise UserError(f"The dataset in {folder} is damaged: {error}") from None
     else:

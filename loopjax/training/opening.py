@@ -2,19 +2,26 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from jax.sharding import Mesh
 
+from loopjax.data.formats import LEGACY
+from loopjax.data.legacy import legacy_settings
+from loopjax.data.sources import split_names
 from loopjax.data.task import Task
-from loopjax.data.text import TextData
+from loopjax.data.text import DataConfig, TextData
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.errors import require
+from loopjax.errors import UserError, require
 from loopjax.folders import owning
 from loopjax.parallel import hosts
 from loopjax.training.config import TASKS, RunConfig
 from loopjax.training.run_folder import RunFolder, as_json, flatten
 from loopjax.training.step import Learner
+
+log = logging.getLogger("loopjax")
 
 SHARED_FOLDER = "Every host must name the same run folder, in a bucket or on a shared disk."
 
@@ -63,18 +70,22 @@ def _make_task(
     config: RunConfig, folder: RunFolder, tokenizer: Tokenizer | None
 ) -> tuple[RunConfig, Task]:
     """The task, and the config with its vocabulary settled."""
-    common = {"batch_size": config.train.batch_size, "seed": config.seed}
+    common: dict[str, Any] = {"batch_size": config.train.batch_size, "seed": config.seed}
     if config.task.kind != "text":
         return config, config.task.make(TASKS, **common)
     model, length = config.text_model()
-    text = TextData(
+    place: dict[str, Any] = {"cache": folder.path / "data", "read_only": not hosts.is_first()}
+    text = _open_text(
+        lambda data: TextData(data, length=length, tokenizer=tokenizer, **place, **common),
         config.data,
-        length=length,
-        cache=folder.path / "data",
-        tokenizer=tokenizer,
-        read_only=not hosts.is_first(),
-        **common,
+        folder,
     )
+    if text.config.format != config.data.format:
+        log.warning(
+            "Reading the data as when this run began (data.format=%s). A new run would read it "
+            "differently, or refuse it.",
+            LEGACY,
+        )
     needed = text.tokenizer.vocab_size
     require(
         model.vocab_size == 0 or model.vocab_size >= needed,
@@ -82,4 +93,18 @@ def _make_task(
         "Raise it, or set it to 0 to follow the tokenizer.",
     )
     model = dataclasses.replace(model, vocab_size=model.vocab_size or needed)
-    return dataclasses.replace(config, model=model), text
+    return dataclasses.replace(config, model=model, data=text.config), text
+
+
+def _open_text(
+    read: Callable[[DataConfig], TextData], data: DataConfig, folder: RunFolder
+) -> TextData:
+    """Where an early run's files have moved, its digest tells by which rules to read them."""
+    saved = legacy_settings(folder.record_file) if folder.latest_checkpoint() else None
+    if data.format or not saved or split_names(saved.get("train", "")) == split_names(data.train):
+        return read(data)
+    for rules in (data, dataclasses.replace(data, format=LEGACY)):
+        with contextlib.suppress(UserError):
+            if (text := read(rules)).fingerprint == folder.record()["data_fingerprint"]:
+                return text
+    return read(data)  # Neither fits, and today's rules say why.

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 import struct
 
 import numpy as np
@@ -10,7 +12,6 @@ import pytest
 from loopjax import buckets
 from loopjax.data import encoding
 from loopjax.data.documents import read_documents
-from loopjax.data.files import zstd
 from loopjax.data.prepare import prepare
 from loopjax.data.store import TokenStore
 from loopjax.data.text import DataConfig, TextData
@@ -19,6 +20,7 @@ from loopjax.inference.benchmarks.reading import read_benchmark
 
 DOCUMENTS = [f"Document {index}: café {'la' * index}\n" for index in range(12)]
 TOKENS = np.array([token for text in DOCUMENTS for token in [*text.encode(), 256]], "<u2")
+WIDE_TOKENS = TOKENS.astype("<u4").tobytes()
 JSON_LINES = "".join(json.dumps({"text": text}) + "\n" for text in DOCUMENTS).encode()
 
 
@@ -32,6 +34,13 @@ def parquet(columns):
     return sink.getvalue().to_pybytes()
 
 
+def arrow(columns):
+    table = pa.table(columns)
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table, max_chunksize=5)
+    return sink.getvalue().to_pybytes()
+
+
 @pytest.fixture
 def local(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(JSON_LINES)
@@ -41,9 +50,16 @@ def local(tmp_path):
 def test_every_kind_of_source_gives_the_batches_of_a_local_file(store, local, tmp_path):
     files = {
         "a.jsonl.gz": gzip.compress(JSON_LINES),
-        "a.jsonl.zst": zstd.compress(JSON_LINES),
+        "a.jsonl.zst": pa.compress(JSON_LINES, "zstd", asbytes=True),
         "a.parquet": parquet({"id": range(12), "text": DOCUMENTS}),
+        "a.jsonl.xz": lzma.compress(JSON_LINES),
+        "a.csv.bz2": bz2.compress("".join(["text\n", *(f'"{d}"\n' for d in DOCUMENTS)]).encode()),
         "a.bin": TOKENS.tobytes(),
+        "wide.bin": struct.pack("<3i1012x", 20240801, 7, len(TOKENS)) + WIDE_TOKENS,
+        "hub/data/train-00000-of-00001.parquet": parquet({"text": DOCUMENTS}),
+        "hub/data/test-00000-of-00001.parquet": parquet({"text": ["Held out."]}),
+        "saved/state.json": b'{"_data_files": [{"filename": "0.arrow"}]}',
+        "saved/0.arrow": arrow({"text": DOCUMENTS}),
         "shards/0.bin": np.array([20240520] + [0] * 255, "<i4").tobytes() + TOKENS[:50].tobytes(),
         "shards/1.bin": TOKENS[50:].tobytes(),
     } | {f"text/{n // 10}/{n}.txt": text.encode() for n, text in enumerate(DOCUMENTS)}
@@ -52,9 +68,18 @@ def test_every_kind_of_source_gives_the_batches_of_a_local_file(store, local, tm
     prepare(tmp_path / "a.jsonl", "gs://bucket/store")
     assert store.objects["store/tokens.bin"] == TOKENS.tobytes()
     expected = local()
-    for name in [*list(files)[:4], "shards", "text", "text/**/*.txt", "store"]:
+    for name in [
+        *list(files)[:7],
+        "hub",
+        "hub@train",
+        "saved",
+        "shards",
+        "text",
+        "text/**/*.txt",
+        "store",
+    ]:
         data = load(f"gs://bucket/{name}")
-        assert data.fingerprint == expected.fingerprint or name == "shards"
+        assert data.fingerprint == expected.fingerprint or name in ("shards", "wide.bin")
         np.testing.assert_equal(data.batch(3), expected.batch(3))
         np.testing.assert_equal(*(list(d.validation_batches(1)) for d in (data, expected)))
 

@@ -11,8 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loopjax.data import documents
-from loopjax.data.documents import read_documents
+from loopjax.data.documents import read_documents, read_pieces
+from loopjax.data.sources import find_sources
 from loopjax.errors import UserError
+
+LFS = f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * '0'}\nsize 9\n"
 
 
 def write(path, content):
@@ -70,7 +73,19 @@ def test_a_datasets_notes_are_not_data(tmp_path):
         ("a.txt", b"one\ncaf\xe9\n", r"a.txt, line 2: the text is not UTF-8 \(byte 0xe9"),
         ("a.txt", "one".encode("utf-16-le"), "a.txt, line 1: .* not UTF-8"),
         ("a.jsonl", '{"text": "x"}\n{"id": 1, "body": "x"}', "line 2: no field 'text'.*id, body"),
-        ("a.jsonl", '{"text": null}', "line 1: the field 'text' is null"),
+        ("a.jsonl", '{"text": null}', "a.jsonl is empty"),
+        ("a.txt", "one".encode("utf-16"), "The file is UTF-16. Save it as UTF-8"),
+        ("a.txt", "語".encode("utf-16"), "The file is UTF-16"),
+        ("a.csv", "text\none".encode("utf-32"), "The file is UTF-32"),
+        ("a.jsonl", gzip.compress(b"{}"), "compressed with gzip. Give it the suffix .gz"),
+        ("a.txt", LFS, "a.txt is a Git LFS pointer"),
+        ("a.parquet", LFS, "a.parquet is a Git LFS pointer"),
+        ("a.jsonl.zst", LFS, "a.jsonl.zst is a Git LFS pointer"),
+        ("a.tar.gz", "words", "is an archive. Unpack it"),
+        ("a.jsonl.aa", '{"text": "x"}', "may hold JSON Lines.*Give it the suffix .jsonl"),
+        ("a.jsonl", '[\n{"text": "x"}\n]', "an array or indented JSON.*the suffix .json"),
+        ("a.jsonl", '{"\\u001b[2J": 1}', r"The fields are: '\\x1b\[2J'"),
+        ("a.arrow", "words, and more", "a.arrow is .* not Arrow"),
         ("a.jsonl", '{"text": ["x"]}', "line 1: the field 'text' is of type list"),
         ("a.jsonl", r'{"text": "\ud83d"}', "line 1: the text is not UTF-8"),
         ("a.parquet", "words", "a.parquet is .* not Parquet"),
@@ -87,7 +102,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
     ("columns", "message"),
     [
         ({"id": [1], "body": ["x"]}, "no field 'text'.*id, body"),
-        ({"text": ["x", None]}, "row 2: the field 'text' is null"),
+        ({"text": [1]}, "row 1: the field 'text' is of type int"),
         ({"text": pa.array([b"x", b"\xff"]).view(pa.string())}, "row 2: the text is not UTF-8"),
         ({"text": pa.array([], pa.string())}, "is empty"),
     ],
@@ -110,6 +125,24 @@ def test_a_bad_parquet_file_is_named_with_its_fault(tmp_path, columns, message):
 def test_a_name_that_finds_nothing_is_refused(tmp_path, name, message):
     with pytest.raises(UserError, match=message):
         list(read_documents(name.format(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row"),
+    [
+        ("a.txt", "", "word "),
+        ("a.jsonl", "", '{"text": "word"}\n'),
+        ("a.json", "[", '{"text": "word"},'),
+        ("a.csv", "id,text\n", "1,word\n"),
+    ],
+)
+def test_the_first_piece_comes_before_the_rest_is_read(tmp_path, name, start, row):
+    pieces = read_pieces(
+        find_sources(write(tmp_path / name, (start + row * 30_000).encode() + b"\xff"))
+    )
+    assert next(pieces).text.startswith("word")
+    with pytest.raises(UserError, match="not UTF-8"):
+        list(pieces)
 
 
 @pytest.mark.skipif("LOOPJAX_TEST_DATA" not in os.environ, reason="LOOPJAX_TEST_DATA is not set")

@@ -1,9 +1,17 @@
+import bz2
 import gzip
+import json
+import lzma
 import sys
+from unittest import mock
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from loopjax.data.files import read_json_lines
+from loopjax.data import json_objects
+from loopjax.data.files import read_json_lines, read_json_value
+from loopjax.data.json_objects import read_json_objects
 from loopjax.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -26,8 +34,10 @@ BOM = b"\xef\xbb\xbf"
         ("a.JSON.GZ", gzip.compress(BOM + LINES)),
         ("a.jsonl.gz", gzip.compress(LINES[:8]) + gzip.compress(LINES[8:])),
         ("a.jsonl.ZST", zstd.compress(LINES[:8]) + zstd.compress(LINES[8:])),
+        ("a.jsonl.xz", lzma.compress(LINES[:8]) + lzma.compress(LINES[8:])),
+        ("a.jsonl.bz2", bz2.compress(LINES[:8]) + bz2.compress(LINES[8:])),
     ],
-    ids=["clean", "unended", "windows", "joined", "gzip", "gzip members", "zstd frames"],
+    ids=["clean", "unended", "windows", "joined", "gzip", "gzip members", "zstd", "xz", "bz2"],
 )
 def test_rows_are_the_same_however_the_file_was_saved(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
@@ -57,6 +67,58 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         list(read_json_lines(tmp_path / name))
+
+
+@pytest.mark.parametrize(("suffix", "library"), [(".xz", lzma), (".bz2", bz2)])
+def test_a_damaged_archive_is_named(tmp_path, suffix, library):
+    for content in (library.compress(LINES)[:-6], LINES):
+        (path := tmp_path / f"a.jsonl{suffix}").write_bytes(content)
+        with pytest.raises(UserError, match=f"cut short, damaged or not a {suffix} file"):
+            list(read_json_lines(path))
+
+
+@pytest.mark.parametrize("read", [read_json_lines, read_json_objects, read_json_value])
+def test_every_json_reader_has_the_same_limits(tmp_path, read):
+    def rows(value):
+        (tmp_path / "a.json").write_text(f'{{"a": {value}}}')
+        return list(read(tmp_path / "a.json"))
+
+    assert len(rows("[" * 199 + "]" * 199)) == len(rows(json.dumps(["[" * 300, *[[]] * 300]))) == 1
+    for levels in (200, 200_000):
+        with pytest.raises(UserError, match="line 1: the JSON is nested more than 200 levels"):
+            rows("[" * levels + "]" * levels)
+    with pytest.raises(UserError, match="a number of more than 4,300 digits"):
+        rows("1" * 5000)
+
+
+SCALARS = st.none() | st.booleans() | st.floats(allow_nan=False) | st.text('a"\\\n]}é😀')
+OBJECTS = st.dictionaries(st.text("ab"), st.recursive(SCALARS, st.lists, max_leaves=4), max_size=3)
+
+
+@settings(max_examples=80)
+@given(st.lists(OBJECTS, max_size=4), st.sampled_from([None, 2]), st.booleans(), st.integers(1, 9))
+def test_json_read_in_blocks_equals_the_whole(tmp_path_factory, objects, indent, in_array, block):
+    values = [objects] if in_array else objects
+    path = tmp_path_factory.getbasetemp() / "blocks.json"
+    path.write_text("\n".join(json.dumps(value, indent=indent) for value in values))
+    with mock.patch.object(json_objects, "BLOCK_CHARACTERS", block):
+        assert [value for _, value in read_json_objects(path)] == objects
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('[\n{"a": 1},\n{"a": 2}', "line 3: broken JSON .*cut short"),
+        ('[\n{"a": 1},\n{"a":\n tru}]', "line 4: broken JSON"),
+        ('{"a": 1}\n{"a": "x', "line 2: broken JSON"),
+        ('[{"a": 1},\n]', "line 2: broken JSON .*ends in a comma"),
+        ('[\n"words"]', "line 2: not a JSON object"),
+    ],
+)
+def test_a_fault_in_a_json_file_has_its_line(tmp_path, content, message):
+    (tmp_path / "a.json").write_text(content)
+    with pytest.raises(UserError, match=message):
+        list(read_json_objects(tmp_path / "a.json"))
 
 
 def test_a_path_that_is_no_file_is_named(tmp_path):

@@ -1,5 +1,6 @@
 import argparse
 import json
+import logging
 import signal
 import subprocess
 import sys
@@ -43,6 +44,40 @@ def test_the_command_writes_the_documented_format(text, out):
     assert np.fromfile(out / "tokens.bin", "<u2").tolist() == [*b"one", 256, *b"two", 256]
     manifest = json.loads((out / "store.json").read_text())
     assert [manifest[key] for key in ("version", "tokens", "documents")] == [1, 8, 2]
+
+
+def test_a_format_is_named_where_the_suffix_does_not_say(tmp_path, out):
+    (path := tmp_path / "part-0").write_text('{"text": "x"}')
+    assert prepare(path, out).tokens.tolist() == [*b'{"text": "x"}', 256]
+    assert prepare(path, out, format="jsonl").tokens.tolist() == [*b"x", 256]
+    assert prepare(path.rename(tmp_path / "a.jsonl.07"), out).tokens.tolist() == [*b"x", 256]
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "message"),
+    [
+        ("a.txt", "--field=body", "--field .* would be ignored.*--format"),
+        ("part-0", "--field=text", "--field .* would be ignored.*--format"),
+        ("a.jsonl", "--separator=x", "--separator .* would be ignored"),
+        ("a.parquet", "--format=csv", "--format .* would be ignored"),
+        ("a.jsonl", "--format=xml", "Unknown format 'xml'"),
+        ("a.jsonl.part1", "--workers=1", "Set --format .* to jsonl"),
+        ("a.jsonl", "--field=body", "no field 'body'.*Choose one with --field"),
+    ],
+)
+def test_a_wrong_option_is_named_as_the_command_spells_it(tmp_path, out, name, flag, message):
+    (tmp_path / name).write_text('{"text": "x"}')
+    command.add_arguments(parser := argparse.ArgumentParser())
+    with pytest.raises(UserError, match=message):
+        command.run(parser.parse_args([str(tmp_path / name), f"--out={out}", flag]))
+
+
+def test_empty_and_null_rows_are_skipped_and_counted(tmp_path, out, caplog):
+    rows = [{"text": text} for text in ("a", None, "", "b")]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with caplog.at_level(logging.INFO, "loopjax"):
+        assert prepare(tmp_path / "a.jsonl", out).tokens.tolist() == [*b"a", 256, *b"b", 256]
+    assert "Skipped 2 empty or null rows" in caplog.text
 
 
 def test_ids_past_16_bits_are_kept(text, out):

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from loopjax.data.bpe import byte_level_spec
 from loopjax.data.prepare import prepare
 from loopjax.data.text import DataConfig, TextData
 from loopjax.data.tokenizer import Tokenizer
@@ -36,6 +37,11 @@ def load(train="a.jsonl", *, length=8, batch_size=4, seed=0, given=None, follow=
     return TextData(DataConfig(train, **config), **sizes, cache="run/data", tokenizer=given)
 
 
+def write_llm_c(name, magic, count, tokens):
+    with open(name, "wb") as file:
+        file.write(np.array([magic, 1, count] + [0] * 253, "<i4").tobytes() + tokens.tobytes())
+
+
 def gather(batches, key="targets"):
     return np.concatenate([batch[key][batch["weights"] > 0] for batch in batches]).tolist()
 
@@ -50,12 +56,11 @@ def test_the_same_documents_give_the_same_batches_in_every_format(tmp_path):
     pq.write_table(pa.table({"text": windows, "id": range(12)}), "a.parquet", row_group_size=5)
     prepare("a.jsonl", "store")
     np.array(TOKENS, "<u2").tofile("nanogpt.bin")
-    header = np.array([20240520, 1, len(TOKENS)] + [0] * 253, "<i4")
-    (tmp_path / "llmc.bin").write_bytes(header.tobytes() + np.array(TOKENS, "<u2").tobytes())
+    write_llm_c("llmc.bin", 20240520, len(TOKENS), np.array(TOKENS, "<u2"))
     expected = load()
     names = ["folder", "folder/0*,folder/1*", "one.txt", "c4.JSON.GZ", "a.parquet", "store"]
     for name in [*names, "store/tokens.bin", "nanogpt.bin", "llmc.bin"]:
-        data = load(name, separator="<>")
+        data = load(name, separator="<>" if name == "one.txt" else "")
         assert data.fingerprint == expected.fingerprint, name
         np.testing.assert_equal(data.batch(3), expected.batch(3))
 
@@ -177,6 +182,26 @@ def test_raw_text_is_prepared_once_and_a_change_is_noticed(tmp_path, caplog):
     assert load("same.bin").fingerprint != before
 
 
+def test_llm_c_shards_keep_their_32_bit_ids():
+    spec = byte_level_spec()
+    spec["model"]["vocab"] |= {f"x{index}": index for index in range(257, 70_000)}
+    ids = np.arange(69_900, 70_000, dtype="<u4")
+    write_llm_c("llama.bin", 20240801, 100, ids)
+    given = Tokenizer(spec)
+    with pytest.raises(UserError, match="token id 69999"):
+        load("llama.bin")
+    data = load("count.bin", valid="llama.bin", given=given)
+    assert gather(data.validation_batches(2)) == ids.tolist()
+
+
+def test_an_option_may_serve_only_some_of_the_sources(tmp_path):
+    (tmp_path / "shard").write_text(JSON_LINES.replace('"text"', '"body"'))
+    data = load("count.bin,shard", valid="shard", field="body", format="jsonl")
+    assert gather(data.validation_batches(2)) == TOKENS
+    (tmp_path / "ids").write_bytes((tmp_path / "count.bin").read_bytes())
+    assert load("ids", format="bin").fingerprint == load("count.bin").fingerprint
+
+
 def test_a_store_brings_its_tokenizer():
     store = prepare("a.jsonl", "store", tokenizer="bpe:270")
     data = load("store", valid="valid.txt")
@@ -203,7 +228,16 @@ def test_with_no_source_it_trains_on_python_and_says_so(caplog):
         ({"valid": "gpt2.bin"}, "gpt2.bin holds the token id 50256"),
         ({"train": "odd.bin"}, "odd.bin has an odd number of bytes"),
         ({"train": "wide.bin"}, "wide.bin seems to hold ids of 32 bits"),
-        ({"train": "."}, "both .bin token files and other files"),
+        ({"train": "."}, "files of several kinds .*a.jsonl; count.bin"),
+        ({"train": "cut.bin"}, "cut.bin is shorter than its header says: it holds 99 .* not 100"),
+        ({"train": "joined.bin"}, "joined.bin is longer than its header says"),
+        ({"train": "weights.bin"}, "llm.c's file of weights"),
+        ({"field": "body"}, "no field 'body'.*Choose one with data.field.$"),
+        ({"train": "valid.txt", "field": "body"}, "data.field would be ignored.*data.format"),
+        ({"separator": "|"}, "data.separator would be ignored"),
+        ({"train": "", "separator": "|"}, "data.separator would be ignored"),
+        ({"train": "count.bin", "format": "csv"}, "data.format would be ignored"),
+        ({"format": "jsonlines"}, "Did you mean 'jsonl'"),
         ({"train": "run"}, "run folder lies inside the data folder"),
         ({"valid": "absent.txt"}, "absent.txt does not exist"),
         ({"train": "count.bin", "tokenizer": "bpe:300"}, "trains a new tokenizer"),
@@ -220,6 +254,9 @@ def test_with_no_source_it_trains_on_python_and_says_so(caplog):
 def test_bad_data_stops_at_construction(tmp_path, settings, message):
     np.array([*range(99), 50256], "<u2").tofile("gpt2.bin")
     np.arange(99, dtype="<u4").tofile("wide.bin")
+    write_llm_c("cut.bin", 20240801, 100, np.arange(99, dtype="<u4"))
+    write_llm_c("joined.bin", 20240520, 50, np.arange(99, dtype="<u2"))
+    write_llm_c("weights.bin", 20240326, 1024, np.arange(99, dtype="<u2"))
     (tmp_path / "odd.bin").write_bytes(b"abc")
     (tmp_path / "run").mkdir()
     (tmp_path / "run/notes.txt").write_text("notes")
@@ -228,6 +265,26 @@ def test_bad_data_stops_at_construction(tmp_path, settings, message):
 
 
 def test_importing_loads_no_heavy_library():
-    heavy = {"jax", "flax", "grain", "pyarrow", "tensorflow_datasets"}
+    heavy = {"jax", "flax", "grain", "pyarrow", "tensorflow_datasets", "backports.zstd"}
     code = f"import sys, loopjax.data.text; assert not sys.modules.keys() & {heavy}"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "modules", "package"),
+    [
+        ("a.parquet", ["pyarrow"], "pyarrow"),
+        ("a.arrow", ["pyarrow"], "pyarrow"),
+        ("a.txt.zst", ["backports.zstd", "compression.zstd"], "backports.zstd"),
+        ("tfds:stories", ["tensorflow_datasets"], "tensorflow-datasets"),
+        ("a.jsonl", ["grain"], "grain"),
+    ],
+)
+def test_a_missing_package_is_named(tmp_path, monkeypatch, name, modules, package):
+    (tmp_path / name).write_text(JSON_LINES)
+    monkeypatch.delitem(sys.modules, "loopjax.data.tfds", raising=False)
+    monkeypatch.delattr(sys.modules["loopjax.data"], "tfds", raising=False)
+    for module in modules:
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match=f"pip install {package}"):
+        load(name).batch(0)

@@ -1,0 +1,85 @@
+"""Streams the objects of a .json file, which may be an array too large to hold."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from loopjax.data.files import BLOCK_CHARACTERS, beyond_json_limits, open_text, require_shallow
+from loopjax.errors import UserError
+
+_DECODER = json.JSONDecoder()
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")
+# A word or an escape that the block cuts short is reported at its start, up to this far back.
+_LONGEST_WORD = 16
+
+
+def read_json_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each with the line on which it starts. They follow one another, or stand in an array."""
+    with open_text(path) as file:
+        reader = _Reader(file, path)
+        while reader.peek():
+            if not reader.accept("["):
+                yield reader.next_object()
+            elif not reader.accept("]"):
+                yield reader.next_object()
+                while reader.accept(","):
+                    yield reader.next_object()
+                if not reader.accept("]"):
+                    raise reader.error("broken JSON (the array needs ',' or ']', or is cut short)")
+
+
+class _Reader:
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self.file, self.path = file, path
+        self.text, self.position, self.line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not blank, or nothing at the end of the file."""
+        while not (match := _NOT_BLANK.search(self.text, self.position)):
+            self._move_to(len(self.text))
+            if not self._read_more():
+                return ""
+        self._move_to(match.start())
+        return match[0]
+
+    def accept(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self.position += found
+        return found
+
+    def next_object(self) -> tuple[int, dict[str, Any]]:
+        if self.peek() in ("]", ""):
+            raise self.error("broken JSON (the array ends in a comma, or is cut short)")
+        if self.peek() != "{":
+            raise self.error('not a JSON object. Each document is one, such as {"text": "..."}')
+        line = self.line
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.position)
+            except json.JSONDecodeError as error:
+                at_end = error.pos + _LONGEST_WORD >= len(self.text)
+                if (at_end or error.msg.startswith("Unterminated")) and self._read_more():
+                    continue
+                self._move_to(error.pos)
+                raise self.error(f"broken JSON ({error.msg.removesuffix(' at')})") from None
+            except (RecursionError, ValueError) as error:
+                raise beyond_json_limits(error, self.path, line) from None
+            require_shallow(value, self.path, line)
+            self._move_to(end)
+            return line, value
+
+    def error(self, fault: str) -> UserError:
+        return UserError(f"{self.path}, line {self.line}: {fault}.")
+
+    def _move_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def _read_more(self) -> bool:
+        # Doubling what is held keeps the time linear in the length of a long object.
+        block = self.file.read(max(BLOCK_CHARACTERS, len(self.text) - self.position))
+        if block:
+            self.text, self.position = self.text[self.position :] + block, 0
+        return bool(block)
