@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from loopjax.errors import require
 from loopjax.model import backend
 from loopjax.model.cache import LayerCache
+from loopjax.model.few_queries import MOST_QUERIES, attend_in_place
 from loopjax.model.remat import PRODUCT, kept
 
 Queries = Float[Array, "batch length heads head"]
@@ -69,9 +70,11 @@ def cached_attention(
 ) -> Queries:
     """On a CPU it reads a block of keys at a time, and only as far as any query sees.
 
-    There, taking a slot from the cache is a copy. An accelerator reads it in place.
+    There, taking a slot from the cache is always a copy.
     """
     q, (_, *rows, capacity, head) = q.swapaxes(1, 2), cache.keys.shape
+    if backend.platform() == "gpu" and q.shape[1] // rows[1] * q.shape[2] <= MOST_QUERIES:
+        return attend_in_place(q, cache, slot, visible).swapaxes(1, 2)
     if backend.platform() != "cpu" or capacity <= KEY_BLOCK:
         return _attend(q, cache.keys[slot], cache.values[slot], visible).mean(q).swapaxes(1, 2)
 

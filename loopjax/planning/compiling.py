@@ -15,6 +15,7 @@ from loopjax.parallel.collectives import Collective, read_collectives
 from loopjax.parallel.mesh import Shape, count_slices
 from loopjax.parallel.offline import compiler_options
 from loopjax.planning import memory
+from loopjax.planning.waste import copies, float32_matmuls_in_loop
 
 
 class Job(NamedTuple):
@@ -28,6 +29,8 @@ class Job(NamedTuple):
     bytes_read: float = 0
     # How often an iteration takes each of the loop's branches.
     shares: Sequence[float] = ()
+    # The shape of one iteration's keys in one layer, on one device.
+    cache_slot: tuple[int, ...] = ()
 
 
 def has_splash(lowered: jax.stages.Lowered) -> bool:
@@ -57,6 +60,7 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
         if chip.link_bandwidth:  # a chip receives as much as it sends
             seconds = max(seconds, 2 * sent / chip.link_bandwidth)
 
+    read = on_gpu and refusal is None  # Only a GPU's programs have been seen.
     fits = refusal is None and (peak or 0) <= chip.memory_bytes
     return {
         "chips": mesh.size,
@@ -69,6 +73,8 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
         "splash_attention": splash,
         "fused_attention": splash or any('target="__cudnn$fmha' in text for text in texts),
         "weight_collectives_in_loop": in_loop,
+        "float32_matmuls_in_loop": sum(map(float32_matmuls_in_loop, texts)) if read else None,
+        "cache_copies": copies(texts[-1], job.cache_slot) if read and job.cache_slot else None,
         "flops_per_step": round(job.flops),
         "collective_bytes_per_step": sent,
         "estimated_step_seconds_lower_bound": seconds,

@@ -101,7 +101,9 @@ def _generation(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, pl
     looped = sizes.weight_bytes([group.blocks for group in model.groups])
     cache = rows // row_shards(mesh) * sizes.cache_bytes(config, mesh, length, loops)
     flops = rows * forward_flops(config, 2 * length, loops)  # The last token sees every key.
-    return Job(mesh, model, [filling, decoding], flops, loops * looped + cache)
+    keys = state.cache.groups[0][0].keys
+    slot = keys.sharding.shard_shape(keys.shape)[1:]
+    return Job(mesh, model, [filling, decoding], flops, loops * looped + cache, cache_slot=slot)
 
 
 def _decoding_layout(x: jax.ShapeDtypeStruct, mesh: Mesh) -> NamedSharding:

@@ -128,7 +128,11 @@ def _vocabulary(run: RunConfig) -> int:
         if source.startswith("tfds:"):
             continue
         try:
-            found = [] if in_bucket(source) else find_sources(source)
+            found = (
+                []
+                if in_bucket(source)
+                else find_sources(source, format=run.data.format, quiet=True)
+            )
         except UserError:
             found = []
         require(

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Var, jaxprs_in_params
 
 from loopjax.model.loop import branch_choices
-from loopjax.parallel.collectives import branch_weights
+from loopjax.parallel.hlo import branch_weights
 from loopjax.training.depth import DepthConfig, draw_plan
 
 SAMPLED_PLANS = 4096
