@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from loopjax.errors import require
 from loopjax.model import backend
@@ -118,7 +118,7 @@ def _fastest_kernel(q: Queries) -> str:
     _, length, _, head = q.shape
     if backend.platform() == "tpu" and q.dtype == jnp.bfloat16 and length >= SPLASH_TILE:
         return "splash"
-    suits_cudnn = q.dtype == jnp.bfloat16 and head % 8 == 0 and head <= 128 and length % 2 == 0
+    suits_cudnn = q.dtype == jnp.bfloat16 and head % 8 == 0 and head <= 128 and length > 1
     if backend.platform() == "gpu" and suits_cudnn and backend.is_ampere_or_later():
         return "cudnn"
     return "xla"
@@ -176,9 +176,8 @@ def _splash(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, length, heads, _ = q.shape
-    extra = -length % SPLASH_TILE  # causality hides padding at the end from every real token
-    padded = length + extra
-    q, k, v = (jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, extra), (0, 0))) for x in (q, k, v))
+    q, k, v, segments = _padded((q, k, v, segments), SPLASH_TILE)
+    padded, (q, k, v) = q.shape[1], (x.swapaxes(1, 2) for x in (q, k, v))
     tile = next(size for size in (512, 256, SPLASH_TILE) if padded % size == 0)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([splash.CausalMask((padded, padded))] * heads),
@@ -193,10 +192,7 @@ def _splash(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
         residual_checkpoint_name=PRODUCT,
         interpret=backend.platform() != "tpu",
     )
-    ids = None
-    if segments is not None:
-        segments = jnp.pad(segments, ((0, 0), (0, extra)))
-        ids = splash.SegmentIds(segments, segments)
+    ids = None if segments is None else splash.SegmentIds(segments, segments)
     return jax.vmap(kernel)(q, k, v, ids)[:, :, :length].swapaxes(1, 2)
 
 
@@ -205,7 +201,19 @@ def _cudnn(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
         backend.platform() == "gpu" and q.dtype == jnp.bfloat16,
         "model.attention='cudnn' needs an NVIDIA GPU and bfloat16; use 'auto'.",
     )
-    mask = None if segments is None else (segments[:, :, None] == segments[:, None])[:, None]
+    length, mask = q.shape[1], None
+    q, k, v, segments = _padded((q, k, v, segments), 2)
+    if segments is not None:
+        mask = (segments[:, :, None] == segments[:, None])[:, None]
     return jax.nn.dot_product_attention(
         q, k, v, mask=mask, scale=1.0, is_causal=True, implementation="cudnn"
-    )
+    )[:, :length]
+
+
+def _padded(arrays: PyTree, multiple: int) -> PyTree:
+    """To a length that the kernel takes. Causality hides the padding from every real token."""
+
+    def pad(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2))
+
+    return jax.tree.map(pad, arrays)

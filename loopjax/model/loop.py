@@ -102,6 +102,10 @@ def loop(
     # Branching on a scalar makes skipped work free; `where` would pay for it and leak NaNs.
     names, choice = branch_choices(plan)
     by_name = {"run": run, "run_without_gradient": run_without_gradient, "skip": skip}
+    if remat and len(names) > 1:
+        # Or all that the backward pass reads would be results of a branch, and every other branch
+        # would have to write as many zeros.
+        by_name["run"] = remat(run)
     branches = [by_name[name] for name in names]
 
     def body(carry: Outcome, inputs: tuple[Int[Array, ""], Tick]) -> tuple[Outcome, None]:
@@ -119,6 +123,6 @@ def loop(
             return done + 1, run(outcome, jax.tree.map(lambda x: x[done], ticks))
 
         return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), first))[1]
-    # The checkpoint goes outside the branch: inside, each iteration keeps a copy of the weights.
+    # With no checkpoint outside the branch, each iteration would keep a copy of the weights.
     with jax.named_scope(SCOPE):
         return jax.lax.scan(remat(body) if remat else body, first, (choice, ticks))[0]
