@@ -30,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=r"divides a text file into documents, such as '\n\n' (default: one document a file)",
     )
     parser.add_argument(
+        "--special-tokens",
+        action="store_true",
+        help="read such text as <|im_start|> as its token (default: spell it out)",
+    )
+    parser.add_argument(
         "--workers", type=int, metavar="N", help="threads that tokenize (default: one a core)"
     )
 
@@ -46,4 +51,5 @@ def run(args: argparse.Namespace) -> None:
         separator=args.separator,
         workers=args.workers,
         format=args.format,
+        special_tokens=args.special_tokens,
     )

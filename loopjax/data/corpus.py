@@ -18,7 +18,7 @@ from loopjax.data.prepare import bpe_size, prepare_sources, stamp_inputs, train_
 from loopjax.data.sources import Source
 from loopjax.data.store import StoredTokens, TokenStore, open_bin
 from loopjax.data.stream import TokenStream
-from loopjax.data.tokenizer import CONFIG_FILE, Tokenizer
+from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.folders import locked, map_paths, write_whole
 
@@ -48,6 +48,7 @@ class CorpusCache:
     # Another host has filled the folder. Its stamps say nothing of this host's copies of the files.
     read_only: bool = False
     legacy: bool = False
+    special_tokens: bool = False
 
     def choose_tokenizer(
         self, name: str, train: Sequence[Sequence[Source]], valid: Sequence[Source]
@@ -70,6 +71,17 @@ class CorpusCache:
         if self.read_only:  # Every store holds the tokenizer that made it.
             return TokenStore.open(self._left_by_first_host("train-0")).tokenizer
         return self._trained_tokenizer(train, size)
+
+    def as_stored(self, tokenizer: Tokenizer, sources: Sequence[Source]) -> Tokenizer:
+        """With the end of text of a run or store made before special_tokens_map.json was read."""
+        if len(set(tokenizer.config.document_ends)) > 1:
+            stores = (source.path for source in sources if source.kind == "store")
+            for folder in (self.folder.parent, *stores):
+                if (folder / SPEC_FILE).exists():
+                    stored = Tokenizer.load(folder)
+                    if (earlier := tokenizer.ending_like(stored)) == stored:
+                        return earlier
+        return tokenizer
 
     def open(self, sources: Sequence[Source], tokenizer: Tokenizer, slot: str) -> Corpus:
         parts: list[tuple[StoredTokens, str]] = []
@@ -99,7 +111,8 @@ class CorpusCache:
     ) -> tuple[StoredTokens, str]:
         if self.read_only:
             return _checked_store(self._left_by_first_host(name), tokenizer)
-        store = prepare_sources(sources, self.folder / name, tokenizer, self.field, self.separator)
+        options = self.field, self.separator, self.special_tokens
+        store = prepare_sources(sources, self.folder / name, tokenizer, *options)
         return store.tokens, store.digest
 
     def _open_bins(

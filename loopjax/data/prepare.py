@@ -16,7 +16,8 @@ from loopjax.data.encoding import encode_pieces
 from loopjax.data.options import require_format, require_used
 from loopjax.data.sources import Names, Source, find_sources
 from loopjax.data.store import Tokens, TokenStore, claim, marked_unfinished, write_store
-from loopjax.data.tokenizer import Tokenizer, encoding_threads
+from loopjax.data.tokenizer import Tokenizer
+from loopjax.data.tokenizer_backend import encoding_threads
 from loopjax.errors import UserError, require
 from loopjax.folders import as_path, map_paths
 
@@ -34,13 +35,15 @@ def prepare(
     separator: str | None = None,
     workers: int | None = None,
     format: str | None = None,
+    special_tokens: bool = False,
 ) -> TokenStore:
     """Writes the sources' tokens to `out`, a folder that is new, empty or an earlier store.
 
     `tokenizer` is 'bytes', 'bpe:SIZE', a hub name or a path. `field` is the field or column that
     holds the text, and `separator` divides plain text into documents. `format` is 'text', 'jsonl',
-    'json', 'csv', 'tsv', 'parquet' or 'arrow', for files whose suffix does not say. A store that
-    was made in the same way from files that have not changed since is kept.
+    'json', 'csv', 'tsv', 'parquet' or 'arrow', for files whose suffix does not say. With
+    `special_tokens`, such text as `<|im_start|>` becomes its token. A store that was
+    made in the same way from files that have not changed since is kept.
     """
     require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}.")
     out = as_path(out)
@@ -49,7 +52,7 @@ def prepare(
     require(found, "There is nothing to prepare. Name a file, a folder, a glob or tfds:NAME.")
     require_used([source.kind for source in found], field, separator, format, "prepare")
     with encoding_threads(workers):
-        return prepare_sources(found, out, tokenizer, field, separator)
+        return prepare_sources(found, out, tokenizer, field, separator, special_tokens)
 
 
 def prepare_sources(
@@ -58,6 +61,7 @@ def prepare_sources(
     tokenizer: str | Path | Tokenizer,
     field: str,
     separator: str | None,
+    special_tokens: bool = False,
 ) -> TokenStore:
     size = bpe_size(tokenizer)
     if size is None and not isinstance(tokenizer, Tokenizer):
@@ -66,6 +70,10 @@ def prepare_sources(
         "inputs": stamp_inputs(sources, field, separator),
         "tokenizer": tokenizer.fingerprint if isinstance(tokenizer, Tokenizer) else tokenizer,
     }
+    if special_tokens:
+        origin["special_tokens"] = (
+            tokenizer.prompt_fingerprint if isinstance(tokenizer, Tokenizer) else tokenizer
+        )
     skipped: Counter[str] = Counter()
     with claim(out):
         with suppress(UserError):  # Absent, unfinished or damaged: make it again.
@@ -77,7 +85,8 @@ def prepare_sources(
             if not isinstance(tokenizer, Tokenizer):
                 assert size is not None
                 tokenizer = train_tokenizer([sources], size, field, separator)
-            blocks = encode_pieces(read_pieces(sources, field, separator, skipped), tokenizer)
+            pieces = read_pieces(sources, field, separator, skipped)
+            blocks = encode_pieces(pieces, tokenizer, special_tokens)
             write_store(out, _with_progress(blocks), tokenizer, origin)
         store = TokenStore.open(out)
     report_skipped(skipped)

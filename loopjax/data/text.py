@@ -54,6 +54,7 @@ class DataConfig:
     mask_documents: bool = False
     valid_tokens: int = 0  # 0: all of them.
     format: str = ""  # Empty: each file's suffix says.
+    special_tokens: bool = False
 
     def __post_init__(self) -> None:
         for key in ("train", "valid", "weights"):
@@ -84,10 +85,9 @@ class DataConfig:
             f"data.weights needs one weight for each source of data.train: "
             f"it has {len(self.weights)} for {sources}.",
         )
-        require(
-            isinstance(self.mask_documents, bool),
-            f"data.mask_documents must be True or False, not {self.mask_documents!r}.",
-        )
+        for key in ("mask_documents", "special_tokens"):
+            value = getattr(self, key)
+            require(isinstance(value, bool), f"data.{key} must be True or False, not {value!r}.")
         require(
             isinstance(self.valid_tokens, int) and self.valid_tokens >= 0,
             f"data.valid_tokens must be a count, or 0 for all, not {self.valid_tokens!r}.",
@@ -128,12 +128,21 @@ class TextData(Task):
         train, valid = [find(group) for group in groups], find(config.valid, validation=True)
         _check_places((*names, *split_names(config.valid)), train, valid, cache)
         legacy = config.format == LEGACY
+        every = [source for sources in (*train, valid) for source in sources]
         if not legacy:
-            kinds = [source.kind for sources in (*train, valid) for source in sources]
+            kinds = [source.kind for source in every]
             require_used(kinds, config.field, config.separator, config.format, "train")
+        require(
+            not (config.special_tokens and all(source.is_tokenized for source in every)),
+            "data.special_tokens would be ignored: the sources are already tokens. Leave it out, "
+            "or give --special-tokens to `loopjax prepare`.",
+        )
 
-        opener = CorpusCache(cache, config.field, config.separator, read_only, legacy)
-        self.tokenizer = tokenizer or opener.choose_tokenizer(config.tokenizer, train, valid)
+        opener = CorpusCache(
+            cache, config.field, config.separator, read_only, legacy, config.special_tokens
+        )
+        tokenizer = tokenizer or opener.choose_tokenizer(config.tokenizer, train, valid)
+        self.tokenizer = opener.as_stored(tokenizer, every)
         require(
             not config.mask_documents or self.tokenizer.end_of_text is not None,
             "data.mask_documents needs a tokenizer with an end-of-text token. "

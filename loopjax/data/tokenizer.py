@@ -19,7 +19,6 @@ from loopjax.data.files import read_json
 from loopjax.data.hub import Files, FolderFiles, HubError, HubFiles
 from loopjax.data.prompt_spec import has_start, is_byte_level, prompt_spec, vocabulary
 from loopjax.data.tokenizer_backend import Backend, Ids
-from loopjax.data.tokenizer_backend import encoding_threads as encoding_threads
 from loopjax.data.tokenizer_config import (
     CONFIG_FILE,
     GENERATION_FILE,
@@ -252,6 +251,14 @@ class Tokenizer:
             self._spec.get("normalizer"),
             self._spec.get("pre_tokenizer"),
             self.end_of_text,
+        ]
+        return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def prompt_fingerprint(self) -> str:
+        """Of what else decides the ids of a prompt."""
+        decisive = [
+            self._prompt_spec.get(k) for k in ("added_tokens", "normalizer", "pre_tokenizer")
         ]
         return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
 

@@ -161,7 +161,7 @@ def _tokenizer(run: RunConfig, saved: Saved, resuming: bool) -> Tokenizer | None
     )
     named = Tokenizer.load(name) if name else own
     require(
-        own is None or named.ending_with([own.end_of_text]) == own,
+        own is None or named.ending_like(own) == own,
         f"data.tokenizer={name} is not the tokenizer of {run.init.source}. Leave it empty.",
     )
     require(

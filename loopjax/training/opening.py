@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from loopjax.data.formats import LEGACY
 from loopjax.data.legacy import legacy_settings
+from loopjax.data.prepare import bpe_size
 from loopjax.data.sources import split_names
 from loopjax.data.task import Task
 from loopjax.data.text import DataConfig, TextData
@@ -19,6 +20,7 @@ from loopjax.folders import owning
 from loopjax.parallel import hosts
 from loopjax.training.config import TASKS, RunConfig
 from loopjax.training.run_folder import RunFolder, as_json, flatten
+from loopjax.training.runs import saved_tokenizer
 from loopjax.training.step import Learner
 
 log = logging.getLogger("loopjax")
@@ -52,6 +54,9 @@ def opened(
         latest = folder.latest_checkpoint()
         hosts.require_same({"The newest checkpoint": latest and latest.name}, SHARED_FOLDER)
         hosts.require_same({"The data's digest": task.fingerprint}, "Give all hosts the same data.")
+        # A resumed run reads prompts as its folder does, even if the source's files have changed.
+        if latest and task.tokenizer and task.tokenizer == (saved := saved_tokenizer(folder)):
+            _give_tokenizer(task, saved)
         yield learner, task
 
 
@@ -72,7 +77,13 @@ def _make_task(
     """The task, and the config with its vocabulary settled."""
     common: dict[str, Any] = {"batch_size": config.train.batch_size, "seed": config.seed}
     if config.task.kind != "text":
-        return config, config.task.make(TASKS, **common)
+        task = config.task.make(TASKS, **common)
+        if task.tokenizer is None and callable(config.task.kind):
+            _give_tokenizer(task, tokenizer or _named_tokenizer(config))
+        if (model := config.transformer) and not model.vocab_size and task.tokenizer:
+            model = dataclasses.replace(model, vocab_size=task.tokenizer.vocab_size)
+            config = dataclasses.replace(config, model=model)
+        return config, task
     model, length = config.text_model()
     place: dict[str, Any] = {"cache": folder.path / "data", "read_only": not hosts.is_first()}
     text = _open_text(
@@ -94,6 +105,28 @@ def _make_task(
     )
     model = dataclasses.replace(model, vocab_size=model.vocab_size or needed)
     return dataclasses.replace(config, model=model, data=text.config), text
+
+
+def _give_tokenizer(task: Task, tokenizer: Tokenizer | None) -> None:
+    if tokenizer is not None:
+        object.__setattr__(task, "tokenizer", tokenizer)  # A user's task may be a frozen dataclass.
+
+
+def _named_tokenizer(config: RunConfig) -> Tokenizer | None:
+    """`data.tokenizer` beside a user's task. It may be left over from a config made for text."""
+    name, model = config.data.tokenizer, config.transformer
+    if not name:
+        return None
+    if bpe_size(name) is None:
+        tokenizer = Tokenizer.load(name)
+        if not (model and 0 < model.vocab_size < tokenizer.vocab_size):
+            return tokenizer
+    log.warning(
+        "The run has no tokenizer: with a task of your own, data.tokenizer=%s must exist already "
+        "and fit model.vocab_size.",
+        name,
+    )
+    return None
 
 
 def _open_text(

@@ -15,8 +15,13 @@ from loopjax import UserError, cli
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.inference.prompting import prompt_ids
 from loopjax.pretrained.families import FAMILIES
+from loopjax.training import runs
+from loopjax.training.config import parse_config
+from loopjax.training.opening import opened
+from loopjax.training.run_folder import RunFolder
 
 FOLDERS = Path(__file__).parent / "folders"
+EARLY_RUN = Path(__file__).parents[1] / "released" / "703d8b1" / "adamw"
 NAMES = ["llama2", "llama3", "qwen2", "qwen3"]
 
 
@@ -268,3 +273,31 @@ def test_a_weight_that_is_not_finite_is_named(value, tmp_path):
     save_file(tensors, file)
     with pytest.raises(UserError, match=r"layers\.1\.mlp\.up_proj\.weight of .* holds NaN or inf"):
         loopjax.load(tmp_path)
+
+
+def test_a_run_with_a_weight_that_is_not_finite_is_refused(monkeypatch):
+    def restore(checkpoint, wanted):
+        return {name: np.full(x.shape, np.nan, x.dtype) for name, x in wanted.items()}
+
+    monkeypatch.setattr(runs, "restore_parameters", restore)
+    with pytest.raises(UserError, match=r"tensor embedding of .*checkpoints.3 holds NaN"):
+        loopjax.load(EARLY_RUN)
+
+
+def test_a_run_from_before_start_tokens_gets_none(tmp_path):
+    shutil.copytree(EARLY_RUN, tmp_path, dirs_exist_ok=True)
+    shutil.copy(FOLDERS / "llama3" / "tokenizer.json", tmp_path)
+    tokenizer = runs.saved_tokenizer(RunFolder(tmp_path))
+    assert [ids.tolist() for ids in tokenizer.encode_prompts(["the", ""])] == [[257], []]
+    assert (tokenizer.first_token, tokenizer) == (263, Tokenizer.load(tmp_path))
+
+
+@pytest.mark.parametrize(("size", "is_kept"), [(0, True), (300, True), (17, False)])
+def test_a_task_of_ones_own_takes_the_named_tokenizer_if_it_fits(size, is_kept, tmp_path):
+    changes = {"task.kind": Counting, "data.tokenizer": "bytes", "model.vocab_size": size}
+    config = parse_config(loopjax.load_config("lm:smoke", changes))
+    with opened(config, RunFolder(tmp_path), loopjax.make_mesh((1, 1, 1)), None) as (learner, _):
+        assert learner.config.model.vocab_size == (size or 257)
+    assert runs.saved_tokenizer(RunFolder(tmp_path)) == (
+        Tokenizer.load("bytes") if is_kept else None
+    )

@@ -1,11 +1,15 @@
 """Against PyTorch and transformers, where they are installed. The first tests download a model."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from jax.nn import log_softmax
 
 import loopjax
 from loopjax.data.tokenizer import Tokenizer
+from loopjax.inference.prompting import prompt_ids
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="4.50")
@@ -19,6 +23,7 @@ LONG_TEXT = "\n\n".join(PROMPTS * 5)
 NEW_TOKENS = 24
 
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+INSTRUCT = f"{SMOLLM}-Instruct"
 ROUNDING = pytest.mark.xfail(
     reason="on this text, transformers in float32 is itself 3e-3 from transformers in float64",
     raises=AssertionError,
@@ -73,6 +78,69 @@ def test_a_released_model_gives_their_logits_and_text(name, tmp_path, record_pro
     np.testing.assert_allclose(their_logits(their_model(tmp_path)[0], ids), expected, atol=1e-5)
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert exported(LONG_TEXT).input_ids == ids[0].tolist()
+
+
+CHATS = [
+    [("user", "What is the capital of France?")],
+    [("system", "Answer like a pirate."), ("user", "Who wrote Hamlet?")],
+    [("user", "List fruits."), ("assistant", "Here:\n\n1. Apple\n2. Pear"), ("user", "One more?")],
+    [("user", "Translate 猫 and Zoë 🙂 into English.<|endoftext|>")],
+]
+
+
+def test_chats_before_and_after_a_fine_tune(tmp_path, record_property):
+    chats = [[{"role": role, "content": text} for role, text in chat] for chat in CHATS]
+
+    def replies(source):
+        ours, (theirs, _) = loopjax.load(source), their_model(source)
+        tokenizer, expected = transformers.AutoTokenizer.from_pretrained(source), []
+        for chat in chats:
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+            assert prompt_ids(ours, chat) == ids
+            [whole] = theirs.generate(torch.tensor([ids]), max_new_tokens=32, do_sample=False)
+            expected.append((ids, whole[len(ids) :].tolist()))
+        prompts, new = map(list, zip(*expected, strict=True))
+        assert loopjax.generate(ours, prompts, 32) == new
+        texts = tokenizer.batch_decode(new, skip_special_tokens=True)
+        assert loopjax.generate(ours, chats, 32) == texts
+        record_property("replies", texts)
+        return prompts, texts
+
+    prompts, before = replies(INSTRUCT)
+    (tmp_path / "text.txt").write_text("Arr, the cat sat on the mat. " * 200)
+    overrides = {
+        "init.source": INSTRUCT,
+        "data.train": str(tmp_path / "text.txt"),
+        "data.valid_tokens": 16,
+        "optimizer.learning_rate": 1e-3,
+        "optimizer.warmup_steps": 0,
+        "optimizer.only": ("groups.0.blocks.2?.*",),
+        "train.batch_size": 1,
+        "train.length": 16,
+        "train.steps": 2,
+        **{f"mesh.{axis}": 1 for axis in ("data", "fsdp", "tensor")},
+    }
+    loopjax.train("finetune", tmp_path / "run", overrides)
+    loopjax.export(tmp_path / "run", tmp_path / "out")
+    same_prompts, after = replies(tmp_path / "out")
+    assert same_prompts == prompts and after != before
+
+
+@pytest.mark.parametrize("name", ["llama2", "llama3", "qwen2", "qwen3"])
+def test_they_read_our_export_as_they_read_its_source(name, tokens, tmp_path):
+    source = Path(__file__).parent / "folders" / name
+    loopjax.export(source, tmp_path)
+    expected = json.loads((source / "expected.json").read_text())
+    (exported, report), (original, _) = their_model(tmp_path), their_model(source)
+    assert not any(report.values())
+    np.testing.assert_array_equal(their_logits(exported, tokens), their_logits(original, tokens))
+    assert exported.generation_config.eos_token_id == expected["end_tokens"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert tokenizer.special_tokens_map == expected["text"]["names"]
+    assert tokenizer(expected["text"]["texts"]).input_ids == expected["text"]["ids"]
+    for chat in expected["chats"]:
+        inputs = tokenizer.apply_chat_template(chat["messages"], add_generation_prompt=True)
+        assert inputs["input_ids"] == chat["ids"]
 
 
 @pytest.mark.parametrize(
