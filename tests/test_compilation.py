@@ -47,3 +47,15 @@ def test_the_cache_is_left_as_it_is(tmp_path, monkeypatch, case):
     finally:
         jax.config.update("jax_compilation_cache_dir", before)
         jax.config.update("jax_enable_compilation_cache", True)
+
+
+@pytest.mark.parametrize(("hosts", "kept"), [(1, True), (2, False)])
+def test_a_cluster_has_the_default_cache_only_if_it_is_one_host(tmp_path, monkeypatch, hosts, kept):
+    settings = {"jax_compilation_cache_dir": None, "jax_enable_compilation_cache": True}
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(type(jax.config), "values", settings)
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(jax, "process_count", lambda: hosts)
+    keep_compiled_programs()
+    assert (settings["jax_compilation_cache_dir"] is not None) == kept

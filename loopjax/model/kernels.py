@@ -1,6 +1,5 @@
 """Causal attention in each backend's fastest form. All take queries that are already scaled."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from loopjax.errors import require
 from loopjax.model import backend
 from loopjax.model.cache import LayerCache
 from loopjax.model.few_queries import MOST_QUERIES, attend_in_place
+from loopjax.model.matmul import float32_einsum
 from loopjax.model.remat import PRODUCT, kept
 
 Queries = Float[Array, "batch length heads head"]
@@ -101,16 +101,13 @@ def _attend(
     visible: Bool[Array, "#batch length keys"],
 ) -> Mix:
     batch, heads, length, head = q.shape
-    einsum = functools.partial(
-        jnp.einsum, precision=backend.precision(q.dtype), preferred_element_type=jnp.float32
-    )
     sharing = heads // k.shape[1]
-    scores = einsum("bhqd,bhkd->bhqk", q.reshape(batch, -1, sharing * length, head), k)
+    scores = float32_einsum("bhqd,bhkd->bhqk", q.reshape(batch, -1, sharing * length, head), k)
     scores = jnp.where(jnp.tile(visible, (1, sharing, 1))[:, None], scores, HIDDEN)
     rows = backend.as_matrix(scores)
     top = kept(jax.lax.stop_gradient(rows.max(-1, keepdims=True)))
     weights = jnp.exp(rows - top)
-    mixed = einsum("bhqk,bhkd->bhqd", weights.reshape(scores.shape).astype(v.dtype), v)
+    mixed = float32_einsum("bhqk,bhkd->bhqd", weights.reshape(scores.shape).astype(v.dtype), v)
     return Mix(kept(backend.as_matrix(mixed)), kept(weights.sum(-1, keepdims=True)), top)
 
 

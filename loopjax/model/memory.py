@@ -6,7 +6,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from loopjax.model.config import ModelConfig
-from loopjax.model.layers import Linear, Norm, normal, product
+from loopjax.model.layers import Linear, Norm, normal
+from loopjax.model.matmul import product
 
 Hidden = Float[Array, "batch length width"]
 

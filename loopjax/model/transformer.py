@@ -19,8 +19,9 @@ from loopjax.model.context import Context
 from loopjax.model.exits import take_share
 from loopjax.model.group import Group
 from loopjax.model.halting import run_until_exit
-from loopjax.model.layers import Linear, normal, product, stream_norm
+from loopjax.model.layers import Linear, normal, stream_norm
 from loopjax.model.loop import At, Edit, Observer, Outcome, Tick, first_carry, loop
+from loopjax.model.matmul import product
 from loopjax.model.memory import SharedMemory
 from loopjax.model.network import Batch, Network, Output, cross_entropy, in_chunks
 from loopjax.model.observers import Fold, choose

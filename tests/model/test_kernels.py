@@ -2,8 +2,11 @@ import jax
 import numpy as np
 import pytest
 
+import loopjax
 from loopjax.model.cache import LayerCache
+from loopjax.model.few_queries import attend_in_place
 from loopjax.model.kernels import cached_attention, causal_attention
+from loopjax.model.matmul import float32_einsum
 
 LENGTH = 150  # several query blocks, and not a whole number of splash tiles
 
@@ -54,3 +57,44 @@ def test_a_lone_write_changes_one_place_or_past_the_end_none(position):
     expected = np.zeros(empty.shape)
     expected[1, 0, 0, position : position + 1] = 1
     np.testing.assert_array_equal(written, [expected, 2 * expected])
+
+
+@pytest.mark.parametrize(("rows", "heads", "kv_heads"), [(4, 4, 2), (1, 9, 3), (2, 2, 1)])
+def test_a_fused_kernel_is_right_on_a_mesh_that_may_not_divide_its_rows_or_heads(
+    rows, heads, kv_heads
+):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((rows, 20, n, 8), np.float32) for n in (heads, *[kv_heads] * 2))
+
+    def gradients(attend):
+        return jax.jit(jax.grad(lambda *x: (attend(*x) * q).sum(), (0, 1, 2)))(q, k, v)
+
+    plain = gradients(lambda *x: jax.nn.dot_product_attention(*x, scale=1.0, is_causal=True))
+    with jax.set_mesh(loopjax.make_mesh((2, 1, 2))):
+        ours = gradients(lambda *x: causal_attention(*x, kernel="splash"))
+    for a, b in zip(ours, plain, strict=True):
+        np.testing.assert_allclose(a, b, atol=2e-4)
+
+
+@pytest.mark.parametrize(("length", "capacity"), [(1, 128), (3, 150)])
+def test_a_gpus_form_of_decoding_gives_plain_attention(length, capacity):
+    rng = np.random.default_rng(0)
+    q = rng.standard_normal((2, length, 6, 8), np.float32)
+    k, v = rng.standard_normal((2, 3, 2, 2, capacity, 8), np.float32)
+    visible = np.arange(capacity) <= np.array([[[0]], [[70]]]) + np.arange(length)[:, None]
+    ours = jax.jit(attend_in_place)(q.swapaxes(1, 2), LayerCache(k, v), 1, visible)
+    plain = jax.nn.dot_product_attention(
+        q, k[1].swapaxes(1, 2), v[1].swapaxes(1, 2), mask=visible[:, None], scale=1.0
+    )
+    np.testing.assert_allclose(ours.swapaxes(1, 2), plain, atol=2e-5)
+
+
+def test_a_widened_product_has_float32_sums_and_the_usual_derivatives():
+    a, b, t = jax.random.normal(jax.random.key(0), (3, 64, 64), "bfloat16")
+    wide = [np.asarray(x, np.float32) for x in (a, b, t)]
+    out, tangent = jax.jvp(lambda a: float32_einsum("ij,jk->ik", a, b), (a,), (t,))
+    np.testing.assert_allclose(out, wide[0] @ wide[1], atol=1e-4)
+    found = jax.vjp(lambda *x: float32_einsum("ij,jk->ik", *x), a, b)[1](wide[2])
+    expected = wide[2] @ wide[1], wide[2] @ wide[1].T, wide[0].T @ wide[2]
+    for ours, exact in zip((tangent, *found), expected, strict=True):
+        np.testing.assert_allclose(np.asarray(ours, np.float32), exact, rtol=2**-7, atol=1e-3)

@@ -57,3 +57,22 @@ def test_a_wrong_place_is_refused_at_once(initialize, arguments, message):
     with pytest.raises(loopjax.UserError, match=message):
         loopjax.join_hosts(*arguments)
     initialize.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("before", "chips"),
+    [
+        ({"TPU_HOST_BOUNDS": "2,2,1"}, "2,2,1"),
+        ({"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1"}, "1,1,1"),
+    ],
+)
+def test_a_host_of_a_pod_that_runs_alone_bounds_libtpu_to_itself(initialize, before, chips):
+    with (
+        mock.patch.dict(os.environ, before, clear=True),
+        mock.patch.object(cluster, "_has_tpu", return_value=True),
+        mock.patch.object(cluster, "_tpu_files", return_value=["0", "1", "2", "3"]),
+    ):
+        loopjax.join_hosts(num_processes=1)
+        assert os.environ["TPU_PROCESS_BOUNDS"] == os.getenv("TPU_HOST_BOUNDS", "1,1,1") == "1,1,1"
+        assert os.environ["TPU_CHIPS_PER_PROCESS_BOUNDS"] == chips
+    initialize.assert_not_called()

@@ -76,6 +76,13 @@ def test_fsdp_across_slices_is_refused_but_one_slice_of_several_may_be_used():
     assert {device.slice_index for device in device_grid(shape, sliced(2)).flat} == {0}
 
 
+@pytest.mark.parametrize("count", range(1, 9))
+def test_any_number_of_a_hosts_chips_makes_a_mesh(count):
+    places = enumerate(itertools.product(range(4), range(2)))
+    devices = [Device(id, 0, (x, y, 0), "tpu", "TPU v5 lite") for id, (y, x) in places]
+    assert {device.id for device in device_grid((count, 1, 1), devices).flat} == set(range(count))
+
+
 def test_gpu_hosts_are_not_slices():
     devices = sliced(2, "gpu", "NVIDIA A100")
     shape = choose_shape(MeshConfig(), 32, 32, 1, MODEL, count_slices(devices))

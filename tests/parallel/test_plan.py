@@ -14,12 +14,14 @@ from loopjax import UserError
 from loopjax.cli import main
 from loopjax.data.text import TextData
 from loopjax.model.flops import forward_flops
-from loopjax.parallel.chips import TPUS
+from loopjax.parallel.chips import TPUS, peak_flops
 from loopjax.parallel.topology import find_topology
-from loopjax.planning.inputs import planned_run
+from loopjax.planning.inference import plan_inference
+from loopjax.planning.inputs import planned_model, planned_run
 from loopjax.planning.isolation import call_offline
 from loopjax.planning.memory import bytes_wanted
 from loopjax.planning.planner import plan_on
+from loopjax.planning.waste import copies, float32_matmuls_in_loop
 from loopjax.planning.work import branch_shares, count_flops
 from loopjax.training.depth import DepthConfig
 from loopjax_experiments.speed.abstract import lower_for_tpu
@@ -143,3 +145,77 @@ def test_the_step_lowers_for_a_tpu_with_splash_attention():
     found = lower_for_tpu("loopformer:smoke", "2xv5e-4", overrides | {"optimizer.kind": "adamw"})
     assert found["splash_attention"]
     assert found["mesh"] == {"data": 2, "fsdp": 2, "tensor": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "grid"), [("h100-1", "1x1"), ("H200-8", "1x8"), ("a100-64", "8x8"), ("3xl4-4", "3x4")]
+)
+def test_gpus_come_in_hosts_of_eight_unless_told(name, grid):
+    assert find_topology(name).grid == grid
+
+
+def test_a_chips_peak_is_not_given_to_its_relatives():
+    kinds = ("NVIDIA L4", "NVIDIA H200", "NVIDIA A100-SXM4-40GB", "TPU7x", "TPU v5 lite", "TPU v5")
+    assert [peak_flops(kind) / 1e12 for kind in kinds] == [121, 989, 312, 1153.5, 197, 459]
+    assert [peak_flops(kind) for kind in ("NVIDIA L40S", "NVIDIA H100 PCIe", "cpu")] == [None] * 3
+    assert find_topology("tpu7x-8")[1:] == ("2x2x1", 1) and find_topology("tpu7x-8").chips == 8
+
+
+@pytest.mark.parametrize(
+    ("topology", "options", "message"),
+    [
+        ("h100-12", {}, "3xh100-4"),
+        ("h100-8", {}, "CUDA plugin"),
+        ("h100-8", {"job": "decode"}, "generate, score, train"),
+        ("h100-8", {"memory": -1}, "in GB"),
+        ("h100-8", {"batch_size": 4}, r"train\.batch_size"),
+        ("h100-800000", {}, "more than 65,536"),
+    ],
+)
+def test_a_plan_that_makes_no_sense_is_refused_at_once(topology, options, message, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(UserError, match=message):
+        loopjax.plan("lm:smoke", topology, **options)
+
+
+@pytest.mark.parametrize("job", ["generate", "score"])
+def test_an_inference_job_needs_only_a_models_config_and_counts_its_cache(job, tmp_path):
+    fields = {"model_type": "ouro", "vocab_size": 64, "max_position_embeddings": 512}
+    fields |= {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
+    fields |= {"num_hidden_layers": 1, "rope_theta": 1e4, "rms_norm_eps": 1e-6, "total_ut_steps": 4}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    model, small = planned_model(str(tmp_path), {}), V5E._replace(memory_bytes=10**6)
+    asked = {"batch_size": 8, "loops": 64, "mesh": (2, 1, 2)}
+    found = plan_inference(job, model, jax.devices()[:4], small, **asked)
+    assert found.keys() >= planned({}).keys() and json.loads(json.dumps(found)) == found
+    assert (found["batch_size"], found["length"], found["dtype"]) == (8, 512, "float32")
+    cache = 2 * 64 * 8 * 512 * 32 * 4 / 4
+    assert (found["peak_bytes_per_chip"] > cache) == (job == "generate")
+    assert not found["fits"] and "--batch-size to 2" in found["advice"][0]
+
+
+def test_copies_of_the_cache_and_float32_matmuls_are_found_in_a_program():
+    hlo = """
+%write (p: bf16[4,2,8,64,16]) -> bf16[4,2,8,64,16] {
+  ROOT %s = bf16[4,2,8,64,16]{4,3,2,1,0} scatter(%p, %i, %u), to_apply=%set
+}
+%take (p: bf16[4,2,8,64,16]) -> bf16[1,2,8,64,16] {
+  ROOT %d = bf16[1,2,8,64,16]{4,3,2,1,0} dynamic-slice(%p, %i)
+}
+%body (p: s32[]) -> s32[] {
+  %cache = bf16[4,2,8,64,16]{4,3,2,1,0} get-tuple-element(%p), index=0
+  %written = bf16[4,2,8,64,16]{4,3,2,1,0} fusion(%cache), kind=kInput, calls=%write
+  %slot = bf16[1,2,8,64,16]{4,3,2,1,0} fusion(%written), kind=kLoop, calls=%take
+  %narrow = bf16[128,128]{1,0} get-tuple-element(%p), index=1
+  %wide = f32[128,128]{1,0} dot(%narrow, %narrow)
+  %slow = f32[128,128]{1,0} custom-call(%wide, %narrow), custom_call_target="__cublas$gemm"
+}
+ENTRY %main (p: s32[]) -> s32[] {
+  %x = f32[128,128]{1,0} parameter(0)
+  %outside = f32[128,128]{1,0} dot(%x, %x)
+  %turned = bf16[2,8,64,4,16]{4,3,2,1,0} transpose(%p)
+  %w = s32[] while(%p), condition=%test, body=%body, metadata={op_name="jit(f)/looped/while"}
+}
+"""
+    assert copies(hlo, (2, 8, 64, 16)) == 2
+    assert float32_matmuls_in_loop(hlo) == 1
