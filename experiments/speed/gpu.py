@@ -1,90 +1,92 @@
-"""On one NVIDIA GPU of 80 GB: parity, LoopFormer's step beside torch.compile, and decoding.
+"""Checks loopjax on one NVIDIA GPU, and then times it. It prints a line of JSON for each result.
 
-With --rehearse the same code runs at a tiny size on any device, without cuDNN.
+Steps are independent of each other, and one that passes 9 minutes is stopped. With --rehearse the
+same code runs on any device, without cuDNN, and the timings are at a tiny size.
 """
 
 import argparse
-import itertools
 import json
+import os
+import signal
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from loopjax_experiments.speed.rows import Row, compared, with_rates
-from loopjax_experiments.speed.sides import Side, Timing, run_once, take_turns
-from loopjax_experiments.speed.works import (
-    ROUNDS,
-    multiplying,
-    our_training,
-    product_rate,
-    random_prompts,
-    store_model,
-    torch_training,
-)
+from loopjax_experiments.speed import gpu_speed
+from loopjax_experiments.speed.rows import Row
+from loopjax_experiments.speed.sides import Side, run_once
 
-BATCH, NEW_TOKENS, BFLOAT16_TOLERANCE = 8, 128, 5e-2
-TINY = {"model.blocks": 1, "model.width": 32, "model.heads": 2, "model.ffn_width": 32}
-TINY |= {"model.vocab_size": 256, "model.context": 160}
+CHECKS = ("parity", "cache", "exits", "resume", "attention")
+TIMINGS = ("utilisation", "pytorch", "decoding")
+NEED_REFERENCE = CHECKS[:3]
+STEP_SECONDS = 540
 
 
-def training(scratch: Path, device: dict[str, Any], rehearse: bool) -> Iterator[Row]:
-    """Each setting runs alone and is checked against float32. The fastest then meets PyTorch."""
-    sizes = {"train.batch_size": BATCH} | (TINY if rehearse else {})
-    flops = store_model(scratch, "loopformer:paper", sizes)
-    exact = {"model.dtype": "float32", "model.attention": "xla", "model.remat": "block"}
-    expected = run_once(our_training("float32", exact), scratch).numbers
+def describe_device(scratch: Path) -> dict[str, Any]:
+    """In a process of its own, so that this one holds none of the GPU's memory."""
+    return run_once(Side("device", "ours.describe_device"), scratch).numbers
 
-    tried: list[tuple[Timing, Side]] = []
-    kernels = ("xla",) if rehearse else ("cudnn", "xla")
-    for attention, remat in itertools.product(kernels, ("products", "loop")):
-        settings = {"model.dtype": "bfloat16", "model.attention": attention, "model.remat": remat}
-        side = our_training(f"loopjax: {attention}, {remat}", settings, BFLOAT16_TOLERANCE)
+
+def rows_of(step: str, scratch: Path, reference: Path, rehearse: bool) -> Iterator[Row]:
+    device = describe_device(scratch)
+    if step in CHECKS:
+        from loopjax_experiments.speed import checks
+
+        rows = getattr(checks, step)(reference, scratch)
+    else:
+        rows = getattr(gpu_speed, step)(scratch, device, rehearse)
+    yield from ({"step": step, **row, "device": device["kind"]} for row in rows)
+
+
+def passes(step: str, options: list[str]) -> bool:
+    """In a process of its own, which gives the GPU's memory back and can be stopped."""
+    began = time.monotonic()
+    command = [sys.executable, "-m", "loopjax_experiments.speed.gpu", step, "--here", *options]
+    with subprocess.Popen(command, start_new_session=True) as child:
         try:
-            [timing] = take_turns([side], scratch, ROUNDS, expected).values()
-        except (RuntimeError, AssertionError) as error:  # It may not fit, and the others may.
-            yield {"work": "setting", "name": side.name, "error": str(error)}
-            continue
-        tried.append((timing, side))
-        yield {"work": "setting", **vars(timing)}
-    if not tried:
-        return
-
-    best, size = min(tried, key=lambda pair: pair[0].median)[1], 256 if rehearse else 8192
-    kind = "cuda" if device["platform"] == "gpu" else "cpu"
-    peer = torch_training("torch_compile", compiled=not rehearse, bfloat16=True, device=kind)
-    timings = take_turns([best, peer, *multiplying(size, "bfloat16", kind)], scratch, ROUNDS)
-    ours, peak = timings[best.name], device["peak_flops"]
-    use = {"utilisation": peak and flops / ours.median / peak, "utilisation_target": 0.5}
-    row = compared("train_paper", ours, timings[peer.name], 1.2, **use)
-    yield with_rates(row, flops, product_rate(timings, size), timings)
-
-
-def decoding(scratch: Path, rehearse: bool) -> Iterator[Row]:
-    """At the size of Ouro-1.4B, with random weights."""
-    store_model(scratch, "ouro:paper", {"train.batch_size": 1} | (TINY if rehearse else {}))
-    for rows in (1, 8):
-        asked = random_prompts(rows, NEW_TOKENS) | {"source": None}
-        side = Side(f"loopjax: batch {rows}", "ours.generate", asked, True)
-        [timing] = take_turns([side], scratch, ROUNDS).values()
-        rate = rows * NEW_TOKENS / timing.median
-        yield {"work": f"generate_ouro_{rows}", "tokens_per_second": rate, **vars(timing)}
+            passed, outcome = child.wait(STEP_SECONDS) == 0, "failed"
+        except subprocess.TimeoutExpired:
+            passed, outcome = False, "was stopped"
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+    seconds = time.monotonic() - began
+    print(f"{step} {'passed' if passed else outcome} after {seconds:.0f} s.", file=sys.stderr)
+    return passed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true")
-    rehearse = parser.parse_args().rehearse
-    with tempfile.TemporaryDirectory(prefix="loopjax-speed-") as name:
-        scratch = Path(name)
-        device = run_once(Side("device", "ours.describe_device"), scratch).numbers
-        if device["platform"] != "gpu" and not rehearse:
-            sys.exit('JAX finds no GPU. Run: pip install ".[cuda,benchmarks]"')
-        for row in itertools.chain(
-            training(scratch, device, rehearse), decoding(scratch, rehearse)
-        ):
-            print(json.dumps(row | {"device": device["kind"]}), flush=True)
+    add, every = parser.add_argument, CHECKS + TIMINGS
+    add("steps", nargs="*", metavar="STEP", help=f"default: {' '.join(every)}")
+    add("--rehearse", action="store_true")
+    add("--reference", type=Path, default="tests/pretrained/reference", help="default: %(default)s")
+    add("--here", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    steps = args.steps or every
+    if unknown := set(steps) - set(every):
+        parser.error(f"{', '.join(sorted(unknown))} is none of {', '.join(every)}")
+    if set(steps) & set(NEED_REFERENCE) and not (args.reference / "ouro").is_dir():
+        parser.error(f"{args.reference} has no checkpoints. Run this in a checkout of loopjax.")
+
+    if not args.here:
+        with tempfile.TemporaryDirectory() as scratch:
+            if not args.rehearse and describe_device(Path(scratch))["platform"] != "gpu":
+                sys.exit('JAX finds no GPU. Run pip install ".[cuda13]", or add --rehearse.')
+        options = [f"--reference={args.reference}", *["--rehearse"] * args.rehearse]
+        if failed := [step for step in steps if not passes(step, options)]:
+            sys.exit(f"Failed: {', '.join(failed)}.")
+        return
+    passed = True
+    with tempfile.TemporaryDirectory(prefix="loopjax-speed-") as scratch:
+        for row in rows_of(steps[0], Path(scratch), args.reference, args.rehearse):
+            print(json.dumps(row), flush=True)
+            passed &= row.get("passed", True)
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

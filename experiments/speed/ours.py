@@ -12,6 +12,7 @@ import numpy as np
 import loopjax
 from loopjax.inference.benchmarks import Request
 from loopjax.inference.scoring import Scorer
+from loopjax.model.dtypes import with_dtypes
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.chips import peak_flops
 from loopjax.training.step import Learner
@@ -69,7 +70,7 @@ def generate(
     """From the stored weights, from a run in the scratch folder, or from a hub name."""
     if source is None:
         learner, weights, _ = _stored(scratch, {})
-        model = learner.network(weights)
+        model = with_dtypes(learner.network(weights), None, options.pop("param_dtype", None))
     else:
         model = loopjax.load(scratch / source if (scratch / source).exists() else source)
     return lambda: loopjax.generate(model, prompts, new, stop_tokens=(), **options)

@@ -191,9 +191,14 @@ class Scorer:
             batch = {**batch, "exit": self.exit}
         elif self.model.shares_prefix:
             wanted = np.isin(np.arange(1, deepest + 1), self.depths)
-            return [score_rows(self.model, batch, count, Plan.fixed(deepest), wanted)]
+            return [_score(self.model, batch, count, Plan.fixed(deepest), wanted)]
         plans = (self.plan or Plan.fixed(depth, deepest) for depth in self.depths)
-        return [score_rows(self.model, batch, count, plan, None) for plan in plans]
+        return [_score(self.model, batch, count, plan, None) for plan in plans]
+
+
+def lower_scoring(model: LoopedTransformer, batch: Batch, *rest: Any) -> jax.stages.Lowered:
+    """The program that scores a batch, from shapes alone."""
+    return _score.lower(model, batch, *rest)
 
 
 def _distinct(groups: Sequence[Sequence[Window]]) -> tuple[list[Window], list[list[int]]]:
@@ -214,7 +219,7 @@ def _masked(batch: Batch) -> Batch:
 
 
 @jax.jit
-def score_rows(
+def _score(
     model: LoopedTransformer,
     batch: Batch,
     count: Int[Array, ""],

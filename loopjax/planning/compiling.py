@@ -42,10 +42,11 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
     mesh, devices = job.mesh, list(job.mesh.devices.flat)
     on_gpu, splash = devices[0].platform == "gpu", any(map(has_splash, job.programs))
     seconds = max(job.flops / (mesh.size * chip.peak_flops), job.bytes_read / chip.memory_bandwidth)
+    options = compiler_options(devices[0].platform)
     peaks, texts, in_loop, sent, refusal = [], [], None, None, None
     try:
         for lowered in job.programs:
-            compiled = lowered.compile(compiler_options(devices[0].platform))
+            compiled = lowered.compile(options) if options else lowered.compile()
             peaks.append(memory.peak_bytes(compiled.memory_analysis(), on_gpu))
             texts.append(compiled.as_text() or "")
     except jax.errors.JaxRuntimeError as error:

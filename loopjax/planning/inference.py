@@ -17,7 +17,7 @@ from loopjax.inference.generation import cache_capacity
 from loopjax.inference.packing import Row
 from loopjax.inference.placement import mesh_with_shape, row_shards
 from loopjax.inference.sampling import Sampler
-from loopjax.inference.scoring import TOKENS_PER_SHARD, score_rows
+from loopjax.inference.scoring import TOKENS_PER_SHARD, lower_scoring
 from loopjax.model.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import dtypes_of, with_dtypes
@@ -128,9 +128,7 @@ def _scoring(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, plan:
         rest = np.int32(1), Plan.fixed(plan.max_loops, plan.max_loops), None
     rest = _shapes(mesh, PartitionSpec(), rest)
     with jax.set_mesh(mesh):
-        return Job(
-            mesh, model, [score_rows.lower(model, b, *rest) for b in (packed, windows)], flops
-        )
+        return Job(mesh, model, [lower_scoring(model, b, *rest) for b in (packed, windows)], flops)
 
 
 def _shapes(mesh: Mesh, spec: PartitionSpec, tree: Any) -> Any:

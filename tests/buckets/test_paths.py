@@ -9,7 +9,7 @@ from etils import epath
 
 from loopjax import buckets
 from loopjax.errors import UserError
-from loopjax.folders import as_path, matching, owning, write_whole
+from loopjax.folders import as_path, matching, owning, remove_folder, write_whole
 
 NAMES = ["a.txt", "b.bin", ".hidden", "x/a.txt", "x/y/c.txt", "x/.git/d.txt", "z [1]%20/a.txt"]
 
@@ -87,3 +87,13 @@ def test_other_addresses_are_refused(path):
 def test_local_paths_load_no_library_for_buckets():
     code = "import sys, loopjax.folders as f; f.as_path('a'); assert 'etils' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_folder_is_deleted_without_tensorflow_where_that_is_installed(store, monkeypatch):
+    monkeypatch.setattr(epath.gpath, "_is_tf_installed", lambda: True)
+    monkeypatch.setattr(epath.backend, "tf_backend", None)
+    for name in ("old/a", "old/b/c", "older"):
+        store.put(name, b"x")
+    remove_folder(as_path("gs://bucket/old"))
+    as_path("gs://bucket/mark").touch()
+    assert sorted(store.objects) == ["mark", "older"]

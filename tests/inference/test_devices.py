@@ -34,11 +34,9 @@ def model():
 @pytest.fixture
 def batch_rows(monkeypatch):
     """The rows of each batch that is decoded or scored."""
-    rows, prefill, score = [], generation.prefill, scoring.score_rows
+    rows, prefill, score = [], generation.prefill, scoring._score
     monkeypatch.setattr(generation, "prefill", lambda *x: rows.append(len(x[1])) or prefill(*x))
-    monkeypatch.setattr(
-        scoring, "score_rows", lambda *x: rows.append(len(x[1]["inputs"])) or score(*x)
-    )
+    monkeypatch.setattr(scoring, "_score", lambda *x: rows.append(len(x[1]["inputs"])) or score(*x))
     return rows
 
 
@@ -118,9 +116,9 @@ def test_the_default_batch_follows_the_memory_and_changes_no_result(model, batch
 def test_rows_are_those_whose_caches_fit(model):
     ouro = ModelConfig(49152, 4096, 2048, 16, ffn_width=5632, blocks=24, dtype="bfloat16")
     cache, mesh = 2 * 96 * 2048 * 2048 * 2, loopjax.make_mesh((1, 1, 1))
-    for free, rows in ((0, 1), (6 * cache, 4), (12 * cache, 8), (100 * cache, 16)):
+    for free, rows in ((0, 1), (7 * cache, 4), (14 * cache, 8), (100 * cache, 16)):
         assert decoding_rows(ouro, mesh, free, 2048, [4]) == rows
-    assert decoding_rows(ouro, loopjax.make_mesh((1, 1, 2)), 7 * cache, 2048, [4]) == 8
+    assert decoding_rows(ouro, loopjax.make_mesh((1, 1, 2)), 8 * cache, 2048, [4]) == 8
     assert 0 < free_bytes(model, mesh) - free_bytes(jnp.zeros(10**6), mesh) < 4 * 10**6
 
 

@@ -95,7 +95,7 @@ def test_scoring_and_diagnosis(case, lowered, corpus, tmp_path):
         loopjax.evaluate(model, {"text": corpus, "piqa": questions}, limit=2)
         loopjax.evaluate(model, {"text": corpus}, limit=2, readout="top1", threshold=0.5)
         loopjax.diagnose(model, corpus, tmp_path / "diagnosis", limit=2)
-    assert_sound(programs, devices, ["score_rows", "_survey", "_stopped", "_scores", "_under"])
+    assert_sound(programs, devices, ["_score", "_survey", "_stopped", "_scores", "_under"])
 
 
 LONG_TEXT = {"model.context": 128, "model.head_size": 64, "data.valid_tokens": 384}

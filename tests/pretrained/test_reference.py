@@ -1,97 +1,21 @@
 """Each looped family against the outputs of its authors' code, and its released sizes."""
 
+import dataclasses
 import math
 
 import jax
 import numpy as np
 import pytest
 from flax import nnx
-from safetensors.numpy import load_file
 
 import loopjax
-from loopjax.model.parameters import named_parameters
 from loopjax.pretrained.families import FAMILIES
-from loopjax.training.config import parse_config
-from loopjax.training.shortcut import draw_shortcut
+from loopjax_experiments.speed.reference import OUTPUTS, reference_outputs
 
 
-def at_depths(model, ids, depths, suffix="", **options):
-    plans = {n: loopjax.Plan.fixed(n, max(depths)) for n in depths}
-    return {f"logits_loops_{n}{suffix}": model(ids, plan=plans[n], **options).logits for n in plans}
-
-
-def ouro(model, ids, exit_threshold):
-    found = at_depths(model, ids, (1, 2, 3, 4, 6))
-    [gate] = model(ids, plan=loopjax.Plan.fixed(4, 6)).gate_logits
-    distribution = loopjax.exit_distribution(gate)
-    steps = np.asarray(loopjax.exit_loops(distribution, exit_threshold)) - 1
-    by_depth = [found[f"logits_loops_{n}"] for n in (1, 2, 3, 4)]
-    return found | {
-        "gate_logits": gate,
-        "exit_distribution": distribution,
-        "exit_steps": steps,
-        "logits_exit": np.choose(steps[..., None], by_depth),
-    }
-
-
-def huginn(model, ids, initial_state):
-    depths = (1, 2, 4, 8)
-    from_state = at_depths(model, ids, depths, "_from_state", state=initial_state)
-    return at_depths(model, ids, depths) | from_state
-
-
-def adaptive_memory(model, ids):
-    output = model(ids)
-    return at_depths(model, ids, (1, 2, 3, 4)) | {
-        "logits": output.logits,
-        "halt_probs": jax.nn.sigmoid(output.gate_logits),
-        "expected_steps": loopjax.exit_distribution(output.gate_logits) @ np.arange(1, 5),
-    }
-
-
-def loopformer(model, ids, schedule, targets):
-    """Through the configured objective, with a key for which it draws the stored schedule."""
-    objective = parse_config(loopjax.load_config("loopformer:paper")).make_objective()
-    keys = jax.random.split(jax.random.key(0), 2000)
-    drawn = jax.vmap(lambda key: draw_shortcut(key, 8, 8, objective.sampler).step_size)(keys)
-    key = keys[np.flatnonzero((np.asarray(drawn)[:, :3] == schedule).all(1))[0]]
-    batch = {"inputs": ids, "targets": targets, "weights": np.ones(ids.shape, np.float32)}
-
-    def loss(model):
-        terms = objective(model, batch | {"plan": loopjax.Plan.fixed(8)}, key)
-        means = {name: total / weight for name, (total, weight) in terms.items() if "loss" in name}
-        means["loss_total"] = means.pop("loss")
-        return means["loss_total"], means
-
-    gradient, losses = jax.jit(jax.grad(loss, has_aux=True))(model)
-    gradient = named_parameters(gradient)
-    stored = {t.key: t for t in FAMILIES["loopformer"].layout(model.config, gradient)}
-    keys = (
-        "gpt.transformer.wte.weight",
-        "gpt.transformer.h.blocks.0.attn.c_attn.weight",
-        "gpt.dt_embedder.mlp.0.weight",
-    )
-    return {
-        **at_depths(model, ids, (1, 2, 3, 4, 8, 12)),
-        "logits_schedule": model(ids, plan=loopjax.Plan.from_schedule(schedule, 12)).logits,
-        **losses,
-        **{f"grad.{key}": stored[key].join(gradient) for key in keys},
-    }
-
-
-@pytest.mark.parametrize(
-    ("outputs", "inputs"),
-    [
-        (ouro, ["exit_threshold"]),
-        (huginn, ["initial_state"]),
-        (adaptive_memory, []),
-        (loopformer, ["schedule", "targets"]),
-    ],
-)
-def test_every_expected_tensor_is_matched(outputs, inputs, reference, record_property):
-    folder = reference / outputs.__name__
-    expected = load_file(folder / "expected.safetensors")
-    found = outputs(loopjax.load(folder), *(expected.pop(key) for key in ("input_ids", *inputs)))
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_every_expected_tensor_is_matched(name, reference, record_property):
+    found, expected = reference_outputs(reference / name)
     assert found.keys() == expected.keys()
     for key, value in expected.items():
         assert found[key].shape == value.shape, key
@@ -152,6 +76,24 @@ def test_released_sizes(name, fields, published, digits, release, record_propert
 
 def test_loopformer_defaults_to_its_released_size():
     assert size({"model_type": "loopformer"}) == 278_169_600
+
+
+@pytest.mark.parametrize(
+    ("fields", "loops"),
+    [
+        ({"n_layer": 1}, 24),
+        ({"n_layer": 2, "bos_token_id": 0, "transformers_version": "4.57.0"}, 12),
+        ({}, 8),
+        ({"n_layer": 2, "n_embd": 64}, 8),
+        ({"n_layer": 2, "bos_token_id": None}, 8),  # as 703d8b1 exported a model of 8 loops
+    ],
+)
+def test_a_loopformer_release_runs_at_its_own_depth_also_after_an_export(fields, loops):
+    family = FAMILIES["loopformer"]
+    config = family.read(fields)
+    assert config.loops == loops and family.fits(config)
+    assert family.read(family.fields(config) | {"bos_token_id": None}).loops == loops
+    assert not family.fits(dataclasses.replace(config, loops=5))
 
 
 def test_huginn_has_the_size_that_its_shapes_add_up_to(release, record_property):

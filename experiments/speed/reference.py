@@ -1,0 +1,104 @@
+"""Computes each tensor that a reference checkpoint's authors' code gave for it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+from safetensors.numpy import load_file
+
+import loopjax
+from loopjax.model.parameters import named_parameters
+from loopjax.pretrained.families import FAMILIES
+from loopjax.training.config import parse_config
+from loopjax.training.shortcut import Shortcut, draw_shortcut
+
+Model = loopjax.LoopedTransformer
+Ids = Int[np.ndarray, "batch length"]
+Tensors = dict[str, Any]
+
+
+def _at_depths(
+    model: Model, ids: Ids, depths: Sequence[int], suffix: str = "", **options: Any
+) -> Tensors:
+    plans = {n: loopjax.Plan.fixed(n, max(depths)) for n in depths}
+    return {f"logits_loops_{n}{suffix}": model(ids, plan=plans[n], **options).logits for n in plans}
+
+
+def _ouro(model: Model, ids: Ids, exit_threshold: np.ndarray) -> Tensors:
+    found = _at_depths(model, ids, (1, 2, 3, 4, 6))
+    gates: Any = model(ids, plan=loopjax.Plan.fixed(4, 6)).gate_logits
+    distribution = loopjax.exit_distribution(gates[0])
+    steps = np.asarray(loopjax.exit_loops(distribution, exit_threshold)) - 1
+    by_depth = [found[f"logits_loops_{n}"] for n in (1, 2, 3, 4)]
+    return found | {
+        "gate_logits": gates[0],
+        "exit_distribution": distribution,
+        "exit_steps": steps,
+        "logits_exit": np.choose(steps[..., None], by_depth),
+    }
+
+
+def _huginn(model: Model, ids: Ids, initial_state: np.ndarray) -> Tensors:
+    depths = (1, 2, 4, 8)
+    from_state = _at_depths(model, ids, depths, "_from_state", state=initial_state)
+    return _at_depths(model, ids, depths) | from_state
+
+
+def _adaptive_memory(model: Model, ids: Ids) -> Tensors:
+    output: Any = model(ids)
+    distribution = np.asarray(loopjax.exit_distribution(output.gate_logits))
+    return _at_depths(model, ids, (1, 2, 3, 4)) | {
+        "logits": output.logits,
+        "halt_probs": jax.nn.sigmoid(output.gate_logits),
+        "expected_steps": distribution @ np.arange(1, 5),
+    }
+
+
+def _loopformer(model: Model, ids: Ids, schedule: Any, targets: Ids) -> Tensors:
+    """Through the configured objective, with a key for which it draws the stored schedule."""
+    objective = parse_config(loopjax.load_config("loopformer:paper")).make_objective()
+    assert isinstance(objective, Shortcut)
+    keys = jax.random.split(jax.random.key(0), 2000)
+    drawn = jax.vmap(lambda key: draw_shortcut(key, 8, 8, objective.sampler).step_size)(keys)
+    key = keys[np.flatnonzero((np.asarray(drawn)[:, :3] == schedule).all(1))[0]]
+    batch = {"inputs": ids, "targets": targets, "weights": np.ones(ids.shape, np.float32)}
+
+    def loss(model: Model) -> tuple[jax.Array, Tensors]:
+        terms = objective(model, batch | {"plan": loopjax.Plan.fixed(8)}, key)
+        means = {name: total / weight for name, (total, weight) in terms.items() if "loss" in name}
+        means["loss_total"] = means.pop("loss")
+        return means["loss_total"], means
+
+    gradient, losses = jax.jit(jax.grad(loss, has_aux=True))(model)
+    gradient = named_parameters(gradient)
+    stored = {t.key: t for t in FAMILIES["loopformer"].layout(model.config, gradient)}
+    names = (
+        "gpt.transformer.wte.weight",
+        "gpt.transformer.h.blocks.0.attn.c_attn.weight",
+        "gpt.dt_embedder.mlp.0.weight",
+    )
+    return {
+        **_at_depths(model, ids, (1, 2, 3, 4, 8, 12)),
+        "logits_schedule": model(ids, plan=loopjax.Plan.from_schedule(schedule, 12)).logits,
+        **losses,
+        **{f"grad.{name}": stored[name].join(gradient) for name in names},
+    }
+
+
+# Each checkpoint's function, and the stored tensors that are its inputs besides the ids.
+OUTPUTS: dict[str, tuple[Callable[..., Tensors], tuple[str, ...]]] = {
+    "ouro": (_ouro, ("exit_threshold",)),
+    "huginn": (_huginn, ("initial_state",)),
+    "adaptive_memory": (_adaptive_memory, ()),
+    "loopformer": (_loopformer, ("schedule", "targets")),
+}
+
+
+def reference_outputs(folder: Path, dtype: str = "float32") -> tuple[Tensors, Tensors]:
+    """Ours, and the authors'."""
+    (outputs, inputs), expected = OUTPUTS[folder.name], load_file(folder / "expected.safetensors")
+    given = [expected.pop(key) for key in ("input_ids", *inputs)]
+    return outputs(loopjax.load(folder, dtype=dtype), *given), expected
