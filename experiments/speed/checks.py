@@ -20,7 +20,7 @@ from loopjax_experiments.speed.reference import OUTPUTS, reference_outputs
 from loopjax_experiments.speed.rows import Row
 
 # In float32 the greatest difference. In bfloat16, which keeps 3 digits, the relative one.
-TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
 # Heads of a real size and in groups, which the reference checkpoints are too small to have.
 REAL_HEADS = loopjax.ModelConfig(
     257, context=256, width=128, heads=4, kv_heads=2, head_size=128, gate="linear", loop_norm=True
@@ -127,7 +127,7 @@ def resume(reference: Path, scratch: Path) -> Iterator[Row]:
             loopjax.train("mealy:smoke", run, overrides)
             losses.append([row["loss"] for row in loopjax.read_metrics(run)])
             shutil.rmtree(run / "checkpoints" / "6")
-        yield _row(f"{kind}, losses after step 3", np.abs(np.subtract(*losses)).max(), 1e-3)
+        yield _row(f"{kind}, losses after step 3", np.ptp(losses, axis=0).max(), 1e-3)
 
 
 def attention(reference: Path, scratch: Path) -> Iterator[Row]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from loopjax.pretrained.families import FAMILIES
 from loopjax.training.config import parse_config
 from loopjax.training.shortcut import Shortcut, draw_shortcut
 
-Model = loopjax.LoopedTransformer
+Model: TypeAlias = "loopjax.LoopedTransformer"
 Ids = Int[np.ndarray, "batch length"]
 Tensors = dict[str, Any]
 

@@ -122,6 +122,7 @@ def _scoring(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, plan:
     }
     packed = _shapes(mesh, PartitionSpec(BATCH_AXES), row)
     windows = {name: x for name, x in packed.items() if name != "ends"}
+    rest: tuple
     if model.shares_prefix:
         rest = np.int32(1), plan, np.ones(plan.max_loops, bool)
     else:

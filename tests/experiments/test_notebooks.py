@@ -1,4 +1,5 @@
 import base64
+import importlib.util
 import os
 import re
 from pathlib import Path
@@ -88,6 +89,26 @@ def test_every_cell_runs_twice_and_draws_the_same_figures_inline(execute, path):
         assert ("Resuming" in printed(second, "stderr")) == ("loopjax.train(" in cell.source)
     images = [image for own in outputs[::2] for image in figures(own)]
     assert len(images) >= 2 and all(image.startswith(b"\x89PNG") for image in images)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    ("plugin", "extra"),
+    [
+        ("jax_cuda13_plugin", "[cuda13]"),
+        ("jax_cuda12_plugin", "[cuda]"),
+        ("libtpu", "[tpu]"),
+        ("", ""),
+    ],
+)
+def test_the_first_cell_adds_no_second_plugin(path, plugin, extra, tmp_path, monkeypatch):
+    source = next(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loopjax.zip").touch()
+    with monkeypatch.context() as colab:
+        colab.setattr(importlib.util, "find_spec", lambda name: name == plugin)
+        exec(source.replace("%pip install --quiet ", "asked = f"), names := {})
+    assert names["asked"] == f"{tmp_path / 'loopjax.zip'}{extra}"
 
 
 def test_results_show_as_their_report_and_a_selection_as_its_first_rows(tmp_path):
