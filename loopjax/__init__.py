@@ -5,6 +5,8 @@ import logging
 import sys
 from typing import Any
 
+from loopjax.terminal import printable
+
 # Imported on first use: JAX, Flax and Orbax take seconds, and `loopjax --help` needs none of them.
 _EXPORTS = {
     "analysis.answers": ("answers_by_loop", "arrival_loops", "frontier_loops"),
@@ -61,8 +63,17 @@ class _StandardError(logging.StreamHandler):
     stream = property(lambda self: sys.stderr, lambda self, stream: None)  # type: ignore[assignment]
 
 
+class _Printable(logging.Formatter):
+    """Messages quote the names of users' files, and what is in them."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 # Progress shows without any logging set-up. Raise this logger's level to silence it.
 _log = logging.getLogger("loopjax")
-_log.addHandler(_StandardError())
+_handler = _StandardError()
+_handler.setFormatter(_Printable())
+_log.addHandler(_handler)
 _log.setLevel(logging.INFO)
 _log.propagate = False

@@ -5,13 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from loopjax.config import load_config
+from loopjax.memory import explaining_memory
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.training import trainer
-from loopjax.training.config import parse_config
+from loopjax.training.config import RunConfig, parse_config
+from loopjax.training.footprint import SMALLER_STEP
+from loopjax.training.opening import digests_of_data
+from loopjax.training.run_folder import RunFolder
 
 
 @without_mesh()
+@explaining_memory(SMALLER_STEP)
 def train(
     config: Any, workdir: str | os.PathLike, overrides: Mapping[str, Any] | None = None
 ) -> Network:
@@ -19,13 +24,27 @@ def train(
 
     Called again, it resumes from the last checkpoint.
     """
-    run, start, evaluate = parse_config(load_config(config, overrides)), None, None
-    if run.init.source:
-        from loopjax.pretrained.start import start_from
-
-        run, start = start_from(run, workdir, overrides or ())
+    run, start = _settled(config, workdir, overrides)
+    evaluate = None
     if run.eval.tasks:
         from loopjax.inference.evaluation import training_evaluator
 
         evaluate = training_evaluator(run.eval)
     return trainer.train(run, workdir, start, evaluate)
+
+
+def data_digests(config: Any, workdir: str | os.PathLike) -> dict[str, str]:
+    """What `train` would record of its data."""
+    run, start = _settled(config, workdir, None)
+    return digests_of_data(run, RunFolder(workdir), start.tokenizer if start else None)
+
+
+def _settled(
+    config: Any, workdir: str | os.PathLike, overrides: Mapping[str, Any] | None
+) -> tuple[RunConfig, trainer.Start | None]:
+    run = parse_config(load_config(config, overrides))
+    if not run.init.source:
+        return run, None
+    from loopjax.pretrained.start import start_from
+
+    return start_from(run, workdir, overrides or ())

@@ -90,15 +90,6 @@ def owning(folder: Path) -> Iterator[None]:
         yield
 
 
-def require_nothing_lost(folder: Path, names: Sequence[str], kind: str) -> None:
-    """Refuses a folder that is not of this `kind`, if writing `names` there would replace any."""
-    for name in names:
-        require(
-            not (folder / name).exists(),
-            f"{folder} is not {kind}, and its {name} would be lost. Name another folder.",
-        )
-
-
 def remove_folder(folder: Path) -> None:
     if in_bucket(folder):
         cast(Any, folder).rmtree(missing_ok=True)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import os
 import types
 import typing
@@ -11,8 +10,10 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, TypeVar, Union
 
 from loopjax.errors import UserError, require, unknown
+from loopjax.limits import require_within_limits
 
 T = TypeVar("T")
+OUR_PACKAGES = ("loopjax.", "loopjax_experiments.")
 
 _hints = functools.cache(typing.get_type_hints)
 
@@ -55,6 +56,8 @@ def _convert_fields(cls: Any, section: str, values: Mapping[str, Any]) -> dict[s
             converted[name] = _convert(value, hint)
         except TypeError:
             raise UserError(f"{section}.{name} must be {_describe(hint)}, not {value!r}.") from None
+    if cls.__module__.startswith(OUR_PACKAGES):  # A user's task may have keys of the same names.
+        require_within_limits({f"{section}.{name}": value for name, value in converted.items()})
     return converted
 
 
@@ -73,7 +76,7 @@ def _convert(value: Any, hint: Any) -> Any:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(item, options[0]) for item in items)
     elif origin in (int, float):
-        number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+        number = isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e300
         if number and (origin is float or isinstance(value, Integral) or value % 1 == 0):
             return origin(value)
     elif origin is str and isinstance(value, os.PathLike):

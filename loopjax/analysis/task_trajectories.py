@@ -12,7 +12,7 @@ from loopjax.analysis.trajectory import Exits, Trajectory
 from loopjax.errors import require
 from loopjax.inference.benchmarks import Benchmark, measure
 from loopjax.inference.benchmarks.metrics import depth_metrics
-from loopjax.inference.evaluation import TEXT, EvalTask
+from loopjax.inference.evaluation import EvalTask
 from loopjax.inference.perplexity import text_windows
 from loopjax.inference.scoring import Scorer
 from loopjax.inference.windows import Window
@@ -57,8 +57,9 @@ class Part(NamedTuple):
 def halves(scorer: Scorer, task: EvalTask, limit: int | None) -> tuple[Part, Part]:
     """Alternate items, or windows of text: one half to calibrate on, and one to test on."""
     parts = []
-    if task.name == TEXT:
-        windows, sizes = text_windows(scorer, task.documents, limit)
+    if task.text:
+        documents = task.text.documents(scorer.tokenizer, scorer.length)
+        windows, sizes = text_windows(scorer, documents, limit)
         parts = [Part([[w] for w in windows[i::2]], None, sizes[i::2].sum()) for i in (0, 1)]
     else:
         every = [item for benchmark in task.benchmarks for item in benchmark.items]

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 import loopjax
+from loopjax import interrupts
 from loopjax.errors import UserError
 from loopjax.parallel.cluster import PEER_TIMEOUT
+from loopjax.terminal import printable
 
 OVERRIDE = "--config."
 
@@ -26,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
 
+    if argv is None:  # This process is the command.
+        interrupts.watch()
     try:
         rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
         args = parser.parse_args(rest)
@@ -36,10 +40,18 @@ def main(argv: Sequence[str] | None = None) -> None:
             _join_hosts(args)
         args.run(args)
     except (UserError, OSError) as error:
-        print(f"loopjax: error: {error}", file=sys.stderr)
+        print(f"loopjax: error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
-        sys.exit(130)
+        # Hosts have to take their leave of each other.
+        if argv is None and not ("jax" in sys.modules and _is_one_of_several()):
+            interrupts.leave()
+        sys.exit(interrupts.STATUS)
+
+
+def _is_one_of_several() -> bool:
+    distributed = getattr(sys.modules["jax"], "distributed", None)  # It may be half imported.
+    return distributed is not None and distributed.is_initialized()
 
 
 def accept_overrides(parser: argparse.ArgumentParser) -> None:

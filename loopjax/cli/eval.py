@@ -14,6 +14,7 @@ from loopjax.cli import (
     accept_schedule,
     integers,
 )
+from loopjax.terminal import printable
 
 TASK_NAMES = (
     "arc_easy, arc_challenge, hellaswag, piqa, winogrande, openbookqa, copa, lambada, gsm8k, "
@@ -77,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
         batch_size=args.batch_size,
     )
     if is_first():
-        print(json.dumps(rows, indent=1, allow_nan=False) if args.json else _table(rows))
+        print(json.dumps(rows, indent=1, allow_nan=False) if args.json else printable(_table(rows)))
 
 
 def _table(rows: list[dict[str, Any]]) -> str:

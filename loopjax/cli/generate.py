@@ -6,6 +6,7 @@ import sys
 import loopjax
 from loopjax.cli import accept_dtypes, accept_mesh, accept_model, accept_readout, accept_schedule
 from loopjax.errors import require
+from loopjax.terminal import printable
 
 USUAL_NEW_TOKENS = 128
 
@@ -39,7 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from loopjax.inference.arguments import language_model
-    from loopjax.inference.depths import printable
     from loopjax.inference.placement import mesh_with_shape
     from loopjax.inference.prompting import prompt_ids
 

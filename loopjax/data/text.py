@@ -149,7 +149,8 @@ class TextData(Task):
             "Name one as eos_token in a tokenizer_config.json beside it.",
         )
         # Validation comes first: it is the smaller, so a fault in it shows without a long wait.
-        valid_streams = [opener.open(valid, self.tokenizer, "valid").stream] if valid else []
+        scored = [opener.open(valid, self.tokenizer, "valid")] if valid else []
+        valid_streams = [corpus.stream for corpus in scored]
         self._streams: list[TokenStream] = []
         content = []
         for index, (group, sources) in enumerate(zip(groups, train, strict=True)):
@@ -171,6 +172,8 @@ class TextData(Task):
         self._shares = [float(f"{weight / min(weights):.9g}") for weight in weights]
         identity = json.dumps([content, self._shares, self.tokenizer.fingerprint])
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+        digests = json.dumps([corpus.digests for corpus in scored])
+        self.valid_fingerprint = hashlib.sha256(digests.encode()).hexdigest()
 
     def batch(self, step: int, rows: Rows = _ALL_ROWS) -> Batch:
         """The batch of a step, counted from 0. `rows` is one host's part of it."""

@@ -18,12 +18,12 @@ from loopjax.diagnosis import examples as sources
 from loopjax.diagnosis.advice import advise
 from loopjax.diagnosis.examples import CHOOSING, Examples
 from loopjax.diagnosis.lens import Lens
-from loopjax.diagnosis.passes import Passes
+from loopjax.diagnosis.passes import LESS_MEMORY, Passes
 from loopjax.diagnosis.report import Report
 from loopjax.diagnosis.search import Search
-from loopjax.diagnosis.survey import Survey, at_depth
+from loopjax.diagnosis.survey import REACH, Survey, at_depth
 from loopjax.errors import require
-from loopjax.folders import as_path, owning, require_nothing_lost
+from loopjax.folders import as_path, owning
 from loopjax.inference.arguments import (
     describe_settings,
     language_model,
@@ -33,10 +33,13 @@ from loopjax.inference.arguments import (
 from loopjax.inference.evaluation import loaded
 from loopjax.inference.placement import hardware_of
 from loopjax.inference.policy import read_policy, write_policy
+from loopjax.limits import MOST_LOOPS
+from loopjax.memory import explaining_memory
 from loopjax.model.dtypes import dtypes_of
 from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
+from loopjax.outputs import require_nothing_lost
 from loopjax.report.page import REPORT_FILES, Page
 from loopjax.report.results import Results, RunStatus
 from loopjax.training.runs import saved_task
@@ -50,6 +53,7 @@ log = logging.getLogger("loopjax")
 
 
 @without_mesh()
+@explaining_memory(LESS_MEMORY)
 def diagnose(
     model: Network | str | os.PathLike,
     text: Any,
@@ -89,6 +93,11 @@ def diagnose(
     examples = dataclasses.replace(examples, limit=limit)
     loops = loops or examples.loops or network.loops
     require(loops > 1, "This model runs one loop, so it has no depths to compare. Give it loops.")
+    require(
+        loops <= MOST_LOOPS // REACH,
+        f"loops={loops} is past the limit of {MOST_LOOPS // REACH:,} for a diagnosis, which runs "
+        f"{REACH} times as deep. Lower it.",
+    )
     passes = Passes(network, loops)
     batches = examples.batches(passes.shards)
     first = next(batches)
@@ -143,7 +152,8 @@ def _text(network: Network, text: Any, max_length: int | None) -> tuple[Examples
 
 def _require_replaceable(folder: Path) -> None:
     """Only an earlier diagnosis may be replaced."""
-    if (folder / POLICY_FILE).exists():
+    if has_policy := (folder / POLICY_FILE).exists():
         read_policy(folder / POLICY_FILE)
-    if not (folder / POLICY_FILE).exists() or (folder / "runs").exists():
-        require_nothing_lost(folder, REPORT_FILES, "a diagnosis")
+    # A policy may have been copied beside a study's results.
+    is_ours = has_policy and not (folder / "runs").exists()
+    require_nothing_lost(folder, REPORT_FILES, "a diagnosis", is_ours)

@@ -10,8 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from loopjax.diagnosis.motion import Motion, Sums
+from loopjax.inference.batch_size import scoring_row_bytes
 from loopjax.inference.placement import mesh_of, row_shards
 from loopjax.inference.policy import Policy
+from loopjax.memory import held_bytes, require_memory
 from loopjax.model.edits import Freeze
 from loopjax.model.network import Batch, Network
 from loopjax.model.observers import Trace
@@ -24,6 +26,7 @@ from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.batches import place_batch
 
 Depths = Int[np.ndarray, "batch *positions"]
+LESS_MEMORY = "Lower --max-length or --loops, or add --param-dtype bfloat16."
 
 
 class Passes:
@@ -43,6 +46,12 @@ class Passes:
 
     def survey(self, batch: Batch, deepest: int) -> tuple[Prediction, Sums]:
         """The prediction at each depth up to `deepest`, and the sums of `Motion`."""
+        if self.config:
+            rows, length = batch["inputs"].shape[:2]
+            # Each depth's prediction is 13 bytes a position, on the device and again on the host.
+            row = scoring_row_bytes(self.config, self.mesh, length, True) + 26 * deepest * length
+            needed = rows // self.shards * row + held_bytes(self.model)
+            require_memory(needed, self.mesh, f"reading {rows} x {length:,} tokens", LESS_MEMORY)
         return self._call(_survey, batch, Plan.fixed(deepest))
 
     def stopped(self, batch: Batch, after: Depths, exits: bool) -> Prediction:

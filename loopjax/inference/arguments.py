@@ -9,6 +9,7 @@ import numpy as np
 
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
+from loopjax.limits import require_within_limits
 from loopjax.model.plan import Plan
 from loopjax.model.transformer import LoopedTransformer
 
@@ -42,6 +43,7 @@ def require_counts(least: int, **values: object) -> None:
             isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least,
             f"{name} must be a whole number from {least}, not {value!r}.",
         )
+    require_within_limits(values)
 
 
 def window_length(model: LoopedTransformer, max_length: int | None) -> int:

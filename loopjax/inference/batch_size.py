@@ -1,14 +1,13 @@
 """How many rows to decode or score at once, from the memory that the devices have left."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import psutil
 from jax.sharding import Mesh
 
 from loopjax.inference.placement import row_shards
+from loopjax.memory import device_bytes, held_bytes, is_cpu
 from loopjax.model.backend import TENSOR_AXIS, compute_dtype
 from loopjax.model.cache import empty_cache
 from loopjax.model.config import ModelConfig
@@ -25,18 +24,8 @@ ACCELERATOR_SCORING = 8
 def free_bytes(model: Any, mesh: Mesh) -> int:
     """On one device. Hosts must agree on it, so on several only the weights count as in use."""
     stats = mesh.local_devices[0].memory_stats() or {}
-    limit = stats.get("bytes_limit") or psutil.virtual_memory().total // len(mesh.local_devices)
     in_use = 0 if mesh.is_multi_process else stats.get("bytes_in_use", 0)
-    return limit - max(in_use, weight_bytes(model))
-
-
-def weight_bytes(model: Any) -> int:
-    """Of one device's part."""
-
-    def held(x: Any) -> tuple[int, ...]:
-        return x.sharding.shard_shape(x.shape) if getattr(x, "sharding", None) else x.shape
-
-    return sum(math.prod(held(x)) * x.dtype.itemsize for x in jax.tree.leaves(model))
+    return device_bytes(mesh) - max(in_use, held_bytes(model))
 
 
 def decoding_rows(
@@ -47,23 +36,37 @@ def decoding_rows(
     depths: Sequence[int],
     probes: bool = False,
 ) -> int:
-    """`depths` has the loops of each cache that a row needs."""
-    row = sum(cache_bytes(config, mesh, capacity, loops, probes) for loops in depths)
-    row += _activation_bytes(config, mesh, capacity)
-    if _on_cpu(mesh):
+    row = decoding_row_bytes(config, mesh, capacity, depths, probes)
+    if is_cpu(mesh):
         return min(CPU_DECODING_ROWS, _fitting(mesh, free, row, CPU_DECODING_ROWS))
     return _fitting(mesh, free, row, ACCELERATOR_DECODING_ROWS)
+
+
+def decoding_row_bytes(
+    config: ModelConfig,
+    mesh: Mesh,
+    capacity: int,
+    depths: Sequence[int],
+    probes: bool,
+    prompt: int = 0,
+) -> int:
+    """`depths` has the loops of each cache that a row needs. The `prompt` may fill it."""
+    caches = sum(cache_bytes(config, mesh, capacity, loops, probes) for loops in depths)
+    return caches + _activation_bytes(config, mesh, prompt or capacity)
 
 
 def scoring_rows(
     config: ModelConfig, mesh: Mesh, free: int, width: int, cpu_tokens: int, exits: bool = False
 ) -> int:
-    """Tokens that exit leave their keys and values behind, in a cache of one iteration."""
-    row = _activation_bytes(config, mesh, width) + exits * 2 * cache_bytes(
-        config, mesh, width, 1, True
-    )
-    tokens = cpu_tokens * (1 if _on_cpu(mesh) else ACCELERATOR_SCORING)
+    tokens = cpu_tokens * (1 if is_cpu(mesh) else ACCELERATOR_SCORING)
+    row = scoring_row_bytes(config, mesh, width, exits)
     return _fitting(mesh, free, row, max(1, tokens // width))
+
+
+def scoring_row_bytes(config: ModelConfig, mesh: Mesh, width: int, exits: bool) -> int:
+    """Tokens that exit leave their keys and values behind, in a cache of one iteration."""
+    held = 2 * cache_bytes(config, mesh, width, 1, probes=True) if exits else 0
+    return held + _activation_bytes(config, mesh, width)
 
 
 def cache_bytes(
@@ -73,7 +76,7 @@ def cache_bytes(
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         cache = jax.eval_shape(lambda: empty_cache(config, 1, capacity, loops, probes))
     tensor = mesh.shape[TENSOR_AXIS]
-    return weight_bytes(cache) // (1 if config.key_heads % tensor else tensor)
+    return held_bytes(cache) // (1 if config.key_heads % tensor else tensor)
 
 
 def _activation_bytes(config: ModelConfig, mesh: Mesh, length: int) -> int:
@@ -82,14 +85,10 @@ def _activation_bytes(config: ModelConfig, mesh: Mesh, length: int) -> int:
         size = compute_dtype(config.dtype).itemsize
     token = 4 * 8 * config.width + size * 3 * config.hidden_width
     scores = (4 + size) * config.heads * length // 4
-    return length * (token + scores) + 4 * 4 * LOGITS_PER_CHUNK
+    return length * (token + scores) + 4 * 4 * min(LOGITS_PER_CHUNK, length * config.classes)
 
 
 def _fitting(mesh: Mesh, free: int, row_bytes: int, most: int) -> int:
     """Rows for the whole mesh. Each device gets `most`, or else a power of two, so few compile."""
     fit = max(1, int(USABLE_SHARE * free) // row_bytes)
     return row_shards(mesh) * (most if fit >= most else 1 << (fit.bit_length() - 1))
-
-
-def _on_cpu(mesh: Mesh) -> bool:
-    return mesh.devices.flat[0].platform == "cpu"

@@ -3,17 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
+from loopjax.terminal import printable
+
 # Backgrounds of the 256-colour terminal palette, from pale blue through yellow to red.
 SHADES = (153, 158, 193, 229, 222, 215, 209, 203)
-# Every control character but the tab and the line feed.
-_ESCAPES = {
-    code: ascii(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if code not in (9, 10)
-}
-
-
-def printable(text: str) -> str:
-    """With control characters spelt out, so that a terminal shows them and does not obey them."""
-    return text.translate(_ESCAPES)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,13 +3,11 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
 
-from loopjax.data.documents import read_documents
 from loopjax.errors import require, unknown
 from loopjax.inference.arguments import require_counts
 from loopjax.inference.benchmarks import FORMATS, TASKS, Benchmark, measure, read_benchmark
@@ -17,6 +15,7 @@ from loopjax.inference.benchmarks.metrics import Estimate, depth_metrics
 from loopjax.inference.perplexity import measure_text
 from loopjax.inference.policy import with_policy
 from loopjax.inference.scoring import Scorer
+from loopjax.inference.text_task import TextTask
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.readouts import ReadoutLike, make_exit
@@ -35,7 +34,7 @@ class EvalTask(NamedTuple):
     name: str
     suffix: str
     benchmarks: list[Benchmark]
-    documents: list[str]
+    text: TextTask | None = None
 
 
 @without_mesh()
@@ -63,8 +62,8 @@ def evaluate(
 ) -> list[Result]:
     """Rows of `task`, `format`, `shots`, `loops`, `metric`, `value`, `stderr` and `items`.
 
-    `tasks` and `examples` are `{name: path}` or a list of `NAME=PATH`. A number that is not finite
-    is None. `model` may be anything that `loopjax.load` reads, with its `config` and `mesh`.
+    `tasks` and `examples` are `{name: path}` or a list of `NAME=PATH`. A number too large for a
+    float is None. `model` may be anything that `loopjax.load` reads, with its `config` and `mesh`.
     With a `readout`, each token exits `delay` loops after it reaches `threshold`, and after `loops`
     at the most. A `policy` file from `diagnose` gives all four.
     A `schedule` of step sizes that sum to 1 takes the place of `loops`.
@@ -99,17 +98,25 @@ def training_evaluator(config: EvalConfig) -> Callable[[Network], dict[str, floa
     tasks = read_tasks(config.tasks, config.format, config.shots, (), config.limit, 0)
 
     def metrics(model: Network) -> dict[str, float]:
-        scorer, values = Scorer(model, (*config.loops, model.loops)), {}
-        for task in tasks:
-            for row in _results(scorer, task, config.format, config.limit):
-                key = f"eval/{row['task']}/{row['metric']}"
-                if row["loops"] == model.loops:
-                    values[key] = row["value"]
-                if row["loops"] in config.loops:
-                    values[f"{key}_at_{row['loops']}"] = row["value"]
+        values = {}
+        for row in lenient_results(model, (*config.loops, model.loops), tasks, config):
+            key = f"eval/{row['task']}/{row['metric']}"
+            if row["loops"] == model.loops:
+                values[key] = row["value"]
+            if row["loops"] in config.loops:
+                values[f"{key}_at_{row['loops']}"] = row["value"]
         return {key: value for key, value in values.items() if value is not None}
 
     return metrics
+
+
+def lenient_results(
+    model: Network, loops: Sequence[int] | None, tasks: Sequence[EvalTask], config: EvalConfig
+) -> list[Result]:
+    """For a run that must go on: a depth whose scores are not finite has None for its values."""
+    scorer = Scorer(model, loops, lenient=True)
+    rows = [row for task in tasks for row in _results(scorer, task, config.format, config.limit)]
+    return [row | {"value": None} if row["loops"] in scorer.not_finite else row for row in rows]
 
 
 def read_tasks(
@@ -130,14 +137,13 @@ def read_tasks(
         )
     read = []
     for name, path in paths:
-        task = EvalTask(name, f"/{path}" if names.count(name) > 1 else "", [], [])
+        suffix = f"/{path}" if names.count(name) > 1 else ""
         if name == TEXT:
-            task.documents.extend(islice(read_documents(path), limit))
+            read.append(EvalTask(name, suffix, [], TextTask(path, limit)))
         else:
             prompts: dict[str, Any] = {"format": format, "shots": shots, "seed": seed}
             found = read_benchmark(name, path, examples=pools.get(name), limit=limit, **prompts)
-            task.benchmarks.extend(found)
-        read.append(task)
+            read.append(EvalTask(name, suffix, list(found)))
     return read
 
 
@@ -164,8 +170,9 @@ def _results(scorer: Scorer, task: EvalTask, format: str, limit: int | None) -> 
                 estimate = {"value": _finite(value), "stderr": _finite(error), "items": items}
                 yield about | {"loops": loops, "metric": metric} | estimate
 
-    if task.name == TEXT:
-        yield from rows(TEXT, format, 0, *measure_text(scorer, task.documents, limit, TEXT))
+    if task.text:
+        documents = task.text.documents(scorer.tokenizer, scorer.length)
+        yield from rows(TEXT, format, 0, *measure_text(scorer, documents, limit, TEXT))
         return
     requests = list(dict.fromkeys(r for benchmark in task.benchmarks for r in benchmark.requests()))
     found = scorer.requests(requests, task.name)

@@ -19,7 +19,7 @@ from loopjax.inference.arguments import (
     scheduled_plan,
     tokenizer_of,
 )
-from loopjax.inference.batch_size import decoding_rows, free_bytes
+from loopjax.inference.batch_size import decoding_row_bytes, decoding_rows, free_bytes
 from loopjax.inference.decoding import Decoder, advance, prefill
 from loopjax.inference.depths import Generated
 from loopjax.inference.placement import bucket, length_bucket, mesh_of, row_shards
@@ -27,6 +27,7 @@ from loopjax.inference.policy import with_policy
 from loopjax.inference.prompting import Prompt, note_defaults, prompt_ids, stop_strings, stop_table
 from loopjax.inference.sampling import Sampler
 from loopjax.inference.transcript import Transcript
+from loopjax.memory import explaining_memory, held_bytes, require_memory
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.plan import Plan
@@ -36,12 +37,14 @@ from loopjax.model.weights_mesh import without_mesh
 
 SHORTEST_PREFILL = 16
 SMALLEST_CACHE = 64
+LESS_MEMORY = "Lower --loops, --max-new-tokens or the batch, or add --param-dtype bfloat16."
 
 # New tokens, and the depth of each.
 Written = tuple[list[int], list[float]]
 
 
 @without_mesh()
+@explaining_memory(LESS_MEMORY)
 def generate(
     model: Network,
     prompts: Sequence[Prompt],
@@ -155,10 +158,15 @@ def cache_capacity(model: LoopedTransformer, length: int) -> int:
 
 def _default_rows(decoder: Decoder, length: int) -> int:
     model, mesh = decoder.model, mesh_of(decoder.model)
-    plans = [decoder.plan, None if model.shares_prefix else decoder.draft_plan]
-    depths = [plan.max_loops for plan in plans if plan]
     free, capacity = free_bytes(model, mesh), cache_capacity(model, length)
-    return decoding_rows(model.config, mesh, free, capacity, depths)
+    return decoding_rows(model.config, mesh, free, capacity, *_caches(decoder))
+
+
+def _caches(decoder: Decoder) -> tuple[list[int], bool]:
+    """The loops of each cache that a row has, and whether the coda has a slot for each."""
+    plans = [decoder.plan, None if decoder.model.shares_prefix else decoder.draft_plan]
+    probes = decoder.exit is not None and decoder.exit.readout.reads_logits
+    return [plan.max_loops for plan in plans if plan], probes
 
 
 def _decode(
@@ -175,6 +183,9 @@ def _decode(
     rows = shards * min(bucket(-(-len(prompts) // shards)), -(-most_rows // shards))
     width = min(length_bucket(max(longest, SHORTEST_PREFILL)), context)
     capacity = cache_capacity(decoder.model, longest + max_new_tokens)
+    row_bytes = decoding_row_bytes(decoder.model.config, mesh, capacity, *_caches(decoder), width)
+    needed = rows // shards * row_bytes + held_bytes(decoder.model)
+    require_memory(needed, mesh, f"decoding {rows} x {capacity:,} tokens", LESS_MEMORY)
 
     # Spare rows hold one token and have a limit of 0, so they are finished from the start.
     padded, row_seeds = np.zeros((rows, width), np.int32), np.zeros((rows, 2), np.uint32)

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import jax
@@ -21,11 +21,12 @@ from loopjax.inference.arguments import (
     tokenizer_of,
     window_length,
 )
-from loopjax.inference.batch_size import free_bytes, scoring_rows
+from loopjax.inference.batch_size import free_bytes, scoring_row_bytes, scoring_rows
 from loopjax.inference.benchmarks import Request
 from loopjax.inference.packing import Row, pack
 from loopjax.inference.placement import bucket, mesh_of, row_shards
 from loopjax.inference.windows import Window, encode_requests, fitted
+from loopjax.memory import explaining_memory, held_bytes, require_memory
 from loopjax.model.block import Hidden
 from loopjax.model.dtypes import dtypes_of
 from loopjax.model.loop import At
@@ -42,6 +43,7 @@ log = logging.getLogger("loopjax")
 
 TOKENS_PER_SHARD = 2048
 NARROWEST_ROW = 128
+LESS_MEMORY = "Lower --batch-size, --max-length or --loops, or add --param-dtype bfloat16."
 
 # A log-probability in nats, then 1 if greedy decoding would choose another token and 0 if not.
 Slots = Float[Array, "batch width 2"]
@@ -60,6 +62,7 @@ class Scorer:
     """Scores at each of `loops`, by default the trained depth, with `max_length` inputs at most.
 
     A `schedule` sets the one depth and the sizes of its steps. `batch_size` counts packed rows.
+    Scores that are not finite are an error, or if it is `lenient`, are noted in `not_finite`.
     """
 
     @without_mesh()
@@ -71,7 +74,9 @@ class Scorer:
         exit: Exit | None = None,
         schedule: Sequence[float] | None = None,
         batch_size: int | None = None,
+        lenient: bool = False,
     ) -> None:
+        self.lenient, self.not_finite = lenient, set[int]()
         require_counts(1, batch_size=1 if batch_size is None else batch_size)
         self.model, self.exit, self.batch_size = language_model(model), exit, batch_size
         if exit:
@@ -110,6 +115,7 @@ class Scorer:
             )
         return [fitted(whole, self.length) for whole in wholes]
 
+    @explaining_memory(LESS_MEMORY)
     def sums(self, groups: Sequence[Sequence[Window]], name: str) -> Scores:
         """A score for each group of windows. Equal windows are scored once, so they tie exactly."""
         windows, numbers = _distinct(groups)
@@ -125,6 +131,7 @@ class Scorer:
         sums = np.zeros((len(self.depths), len(groups), 6))
         for owner, own in enumerate(numbers):
             sums[:, owner] = totals[own].sum(0)
+        self._require_finite(sums[..., 0], self.depths, name)
         return Scores(sums[..., 0], sums[..., 1] == 0, sums[..., 2:])
 
     def record(
@@ -141,8 +148,21 @@ class Scorer:
             index: values[:, row.windows[index]]
             for index, row, values in self._each_window(windows, name, run)
         }
+        for values in found.values():
+            self._require_finite(values[..., 0], range(1, plan.max_loops + 1), name)
         empty = np.zeros((plan.max_loops, 0, 2 + len(readouts)), np.float32)
         return [np.concatenate([empty, *(found[index] for index in own)], 1) for own in numbers]
+
+    def _require_finite(
+        self, scores: Float[np.ndarray, "depths count"], depths: Sequence[int], name: str
+    ) -> None:
+        self.not_finite |= set(compress(depths, ~np.isfinite(scores).all(1)))
+        require(
+            self.lenient or not self.not_finite,
+            f"The model's scores on {name} are not finite at {min(self.not_finite, default=0)} "
+            "loop(s). Its weights are damaged, or its state overflows: try fewer loops, or an "
+            "earlier checkpoint.",
+        )
 
     def _each_window(
         self, windows: list[Window], name: str, run: Callable[[Batch, int], list[Passes]]
@@ -172,6 +192,10 @@ class Scorer:
         width = min(bucket(max(longest * (2 if share else 1), NARROWEST_ROW)), self.length)
         shards = row_shards(self.mesh)
         size = shards * -(-(self.batch_size or self.default_rows(width)) // shards)
+        # One pass keeps two numbers for each slot after every loop, until the host has read them.
+        row = scoring_row_bytes(self.model.config, self.mesh, width, self.exit is not None)
+        needed = size // shards * (row + 8 * width * self.depths[-1]) + held_bytes(self.model)
+        require_memory(needed, self.mesh, f"scoring {size} x {width:,} tokens", LESS_MEMORY)
         rows = pack(windows, width, share)
         while batch := list(islice(rows, size)):
             yield batch + [Row(width)] * (size - len(batch))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from loopjax.errors import require
+from loopjax.limits import MOST_BLOCKS
 from loopjax.settings import Settings
 
 # These choose how the work is done, and not what it computes.
@@ -98,6 +99,11 @@ class ModelConfig(Settings):
         self.at_least(0, "vocab_size", "prelude", "coda", "local_slots", "global_slots")
         self.at_least(0, "state_std", "norm_eps", "init_std", "embedding_std")
         self.at_least(1, "rotary_base")
+        require(
+            (blocks := self.block_passes(1)) <= MOST_BLOCKS,
+            f"The model has {blocks:,} distinct blocks, past the limit of {MOST_BLOCKS:,}. Lower "
+            "model.groups or model.blocks.",
+        )
         require(
             self.head_size or self.width % self.heads == 0,
             f"model.heads ({self.heads}) must divide model.width ({self.width}), "

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from loopjax.model.backend import as_matrix, compute_dtype, precision
+from loopjax.model.backend import as_matrix
 from loopjax.model.config import ModelConfig
+from loopjax.model.matmul import product
 from loopjax.model.remat import kept
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -22,22 +23,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> nnx.Param:
     return nnx.Param(std * jax.random.normal(rngs.params(), shape))
-
-
-def product(subscripts: str, a: Array, b: Array, dtype: str, *, exact: bool = False) -> Array:
-    """The rows of `a` times the matrix `b`, in the compute type, returned in float32 if `exact`.
-
-    Casting here, inside the loop body, keeps the sum of a shared weight's gradients in float32.
-    """
-    kind = compute_dtype(dtype)
-    result = jnp.einsum(
-        subscripts,
-        as_matrix(a).astype(kind),
-        b.astype(kind),
-        precision=precision(kind),
-        preferred_element_type=jnp.float32 if exact else kind,
-    )
-    return result.reshape(*a.shape[:-1], result.shape[-1])
 
 
 class Linear(nnx.Module):

@@ -18,6 +18,7 @@ from loopjax.inference.packing import Row
 from loopjax.inference.placement import mesh_with_shape, row_shards
 from loopjax.inference.sampling import Sampler
 from loopjax.inference.scoring import TOKENS_PER_SHARD, lower_scoring
+from loopjax.memory import held_bytes
 from loopjax.model.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import dtypes_of, with_dtypes
@@ -59,7 +60,7 @@ def plan_inference(
     length, loops = window_length(model, length), loops or model.loops
     model.check({"inputs": np.zeros((1, 1), np.int32)}, loops)
 
-    free = memory.allocatable(chip, devices[0].platform) - sizes.weight_bytes(model)
+    free = memory.allocatable(chip, devices[0].platform) - held_bytes(model)
     if job == "generate":
         length = cache_capacity(model, length)
         usual = sizes.decoding_rows(model.config, layout, free, length, [loops])
@@ -98,7 +99,7 @@ def _generation(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, pl
         )
         decoding = advance.lower(decoder, state, lengths, rounds)
 
-    looped = sizes.weight_bytes([group.blocks for group in model.groups])
+    looped = held_bytes([group.blocks for group in model.groups])
     cache = rows // row_shards(mesh) * sizes.cache_bytes(config, mesh, length, loops)
     flops = rows * forward_flops(config, 2 * length, loops)  # The last token sees every key.
     keys = state.cache.groups[0][0].keys

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from loopjax.memory import allocated_bytes
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import Shape
 from loopjax.training.config import RunConfig
@@ -18,9 +19,7 @@ _UNITS = "BKMGT"
 
 def peak_bytes(analysis: Any, on_gpu: bool) -> int:
     """A GPU's scratch space is one allocation, gaps and all, which its own peak leaves out."""
-    kept = analysis.argument_size_in_bytes + analysis.output_size_in_bytes
-    allocated = kept - analysis.alias_size_in_bytes + analysis.temp_size_in_bytes
-    return max(analysis.peak_memory_in_bytes, allocated if on_gpu else 0)
+    return max(analysis.peak_memory_in_bytes, allocated_bytes(analysis) if on_gpu else 0)
 
 
 def allocatable(chip: Chip, platform: str) -> int:

@@ -14,6 +14,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from loopjax.folders import write_whole
+from loopjax.outputs import PNG_SOFTWARE, require_own_figure
 from loopjax.report import figures, markup
 from loopjax.report.results import Results
 
@@ -22,7 +23,7 @@ STUDY_NOTE = (
     "A run that did not learn is shown apart, dotted, and is in no mean."
 )
 
-REPORT_FILES = ("results.csv", "report.html")
+REPORT_FILES = ("results.csv", "report.html", "figures")
 
 log = logging.getLogger("loopjax")
 
@@ -72,7 +73,8 @@ class Page:
             name += "_"
         self._names.add(name.casefold())
         path, image = self._folder / "figures" / f"{name}.png", io.BytesIO()
-        figure.savefig(image, format="png", dpi=130)
+        require_own_figure(path)
+        figure.savefig(image, format="png", dpi=130, metadata={"Software": PNG_SOFTWARE})
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(image.getvalue())
         data = base64.b64encode(image.getvalue()).decode()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ml_collections import ConfigDict
 
-from loopjax.inference.evaluation import evaluate, read_tasks
+from loopjax.inference.evaluation import lenient_results, read_tasks
 from loopjax.model.network import Network
 from loopjax.report.results import Row
 from loopjax.settings import build
@@ -33,7 +33,7 @@ def benchmark_rows(model: Network, run: Run, loops: Sequence[int] | None = None)
     chosen = _chosen(run.config, run.options)
     if not chosen.tasks:
         return
-    prompts: dict = {"format": chosen.format, "shots": chosen.shots, "limit": chosen.limit}
-    for row in evaluate(model, chosen.tasks, loops=loops, **prompts):
+    tasks = read_tasks(chosen.tasks, chosen.format, chosen.shots, (), chosen.limit, 0)
+    for row in lenient_results(model, loops, tasks, chosen):
         at = {"task": row["task"], "loop": row["loops"], "items": row["items"]}
         yield {"metric": f"benchmark/{row['metric']}", "value": row["value"], **at}

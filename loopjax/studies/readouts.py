@@ -13,14 +13,16 @@ from jax.sharding import Mesh
 from loopjax.analysis.task_trajectories import Part, halves, record_part, run_part
 from loopjax.analysis.trajectory import Trajectory, best_point, pareto_front, recordable
 from loopjax.errors import require
-from loopjax.folders import as_path, owning, require_nothing_lost
+from loopjax.folders import as_path, owning
 from loopjax.inference.arguments import describe_settings
 from loopjax.inference.evaluation import NamedPaths, loaded, read_tasks
 from loopjax.inference.placement import hardware_of
 from loopjax.inference.scoring import Scorer
+from loopjax.memory import explaining_memory
 from loopjax.model.network import Network
 from loopjax.model.readouts import ORACLE, Exit, ReadoutLike
 from loopjax.model.weights_mesh import without_mesh
+from loopjax.outputs import require_nothing_lost
 from loopjax.report.page import REPORT_FILES, Page
 from loopjax.report.results import Results, Row, RunStatus
 
@@ -32,6 +34,7 @@ FULL = "no exit"
 
 
 @without_mesh()
+@explaining_memory("Lower --max-length, --loops or --limit, or add --param-dtype bfloat16.")
 def compare_readouts(
     model: Network | str | os.PathLike,
     task: NamedPaths,
@@ -60,7 +63,7 @@ def compare_readouts(
     require(depth is None or depth >= 1, "The target depth must be at least 1.")
     folder, tasks = as_path(workdir), read_tasks(task, format, shots, (), limit, 0)
     require(len(tasks) == 1, "Readouts are compared on one task at a time.")
-    require_nothing_lost(folder, REPORT_FILES, "empty")
+    require_nothing_lost(folder, REPORT_FILES, "empty", is_ours=False)
     model = loaded(model, mesh, config, dtype, param_dtype)
     found, scorer = recordable(model, readouts), Scorer(model, loops, max_length)
     name, deepest = tasks[0].name, scorer.depths[-1]

@@ -15,12 +15,13 @@ from urllib.parse import quote
 
 import numpy as np
 
+from loopjax.data.files import parse_json
 from loopjax.errors import UserError, require, require_version
 from loopjax.folders import write_whole
 from loopjax.report.results import Row
 from loopjax.studies.definition import Design, Run
 from loopjax.training.config import parse_config
-from loopjax.training.run_folder import WHEN_ABSENT, RunFolder, as_json, flatten
+from loopjax.training.run_folder import DIGESTS, WHEN_ABSENT, RunFolder, as_json, flatten
 
 FORMAT, VERSION = "loopjax.result", 1
 FILE = "result.json"
@@ -59,12 +60,22 @@ def write_record(run: Run, status: str, rows: Iterable[Row] = (), **details: Any
         "seed": run.seed,
         "status": status,
         **details,
+        "data": digests_of(run),
         "settings": _settings(run),
         "options": as_json(run.options.to_dict()),
         "rows": [_plain(row) for row in rows],
     }
     run.folder.mkdir(parents=True, exist_ok=True)
     write_whole(run.folder / FILE, json.dumps(record) + "\n")
+
+
+def digests_of(run: Run) -> dict[str, str]:
+    """Those of the data that trained it. The result has them too, as it may be all that is kept."""
+    folder = RunFolder(run.folder)
+    if folder.record_file.exists() and folder.latest_checkpoint():
+        return {key: digest for key, digest in folder.record().items() if key in DIGESTS}
+    result = _read(run.folder / FILE) or {}
+    return result.get("data", {}) if result.get("status") == "finished" else {}
 
 
 def ended_record(run: Run) -> Record | None:
@@ -98,7 +109,7 @@ def _settings(run: Run) -> dict[str, Any]:
 
 def _read(path: Path) -> Record | None:
     try:
-        record = json.loads(path.read_bytes())
+        record = parse_json(path.read_text(encoding="utf-8"), path)
     except FileNotFoundError:
         return None
     except ValueError as error:

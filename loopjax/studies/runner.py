@@ -11,13 +11,17 @@ import jax
 
 from loopjax.api import train
 from loopjax.errors import require
-from loopjax.folders import as_path, owning, require_nothing_lost
+from loopjax.folders import as_path, owning
+from loopjax.memory import explaining_memory
 from loopjax.model.weights_mesh import without_mesh
+from loopjax.outputs import require_nothing_lost
 from loopjax.parallel import hosts
 from loopjax.report.page import REPORT_FILES, Page
 from loopjax.report.results import Results, RunStatus
 from loopjax.studies import records
 from loopjax.studies.definition import Design, Run, Study, find_study
+from loopjax.studies.same_data import require_data_unchanged, require_same_data
+from loopjax.training.run_folder import RunFolder
 from loopjax.training.trainer import Diverged
 
 DIVERGED_ROWS = ({"metric": "diverged", "value": 1}, {"metric": "learned", "value": 0})
@@ -26,6 +30,7 @@ log = logging.getLogger("loopjax")
 
 
 @without_mesh()
+@explaining_memory("Lower the sizes under measure., or those of the model.")
 def study(
     source: Study | str | os.PathLike,
     workdir: str | os.PathLike,
@@ -70,8 +75,7 @@ def _check(design: Design, folder: Path, report_only: bool) -> None:
         require(records.stored_runs(folder), f"{folder} holds no runs of a study to report.")
     elif design.study.check:
         design.study.check(design.config, design.options)
-    if not (folder / "runs").is_dir():
-        require_nothing_lost(folder, REPORT_FILES, "a study")
+    require_nothing_lost(folder, REPORT_FILES, "a study", bool(records.stored_runs(folder)))
 
 
 def _carry_out(design: Design, run: Run, folder: Path) -> None:
@@ -79,6 +83,8 @@ def _carry_out(design: Design, run: Run, folder: Path) -> None:
     details = {"hardware": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
     with hosts.together():
         if hosts.is_first():
+            require_data_unchanged(_stored(design, folder))
+            RunFolder(run.folder).require_free()
             records.write_record(run, "started")
     try:
         model = hosts.own_copy(train(run.config, run.folder))
@@ -92,6 +98,11 @@ def _carry_out(design: Design, run: Run, folder: Path) -> None:
             else:
                 records.write_record(run, "finished", design.study.measure(model, run), **details)
             _collect(design, folder).write_csv(folder / "results.csv")
+
+
+def _stored(design: Design, folder: Path) -> list[Run]:
+    known = (pair for pair in records.stored_runs(folder) if pair[0] in design.conditions)
+    return [records.locate(design, folder, *pair) for pair in known]
 
 
 def _collect(design: Design, folder: Path) -> Results:
@@ -116,6 +127,7 @@ def _collect(design: Design, folder: Path) -> Results:
             RunStatus(condition, seed, status, record["hardware"], record.get("cause", ""))
         )
         rows += own
+    require_same_data(_stored(design, folder))
     return Results(rows, statuses, design.config)
 
 

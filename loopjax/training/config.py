@@ -14,6 +14,7 @@ from loopjax.data.mealy_task import MealyTask
 from loopjax.data.permutations import PermutationsTask
 from loopjax.data.text import DataConfig
 from loopjax.errors import UserError, require, unknown
+from loopjax.limits import MOST_LOOPS
 from loopjax.model.config import ModelConfig
 from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
@@ -222,6 +223,10 @@ def parse_config(config: Any) -> RunConfig:
 def check_depth(run: RunConfig) -> None:
     run.reuse.check_model(run.transformer)
     if model := run.transformer:
+        require(
+            (deepest := run.depth.deepest(model.loops)) <= MOST_LOOPS,
+            f"config.depth can draw {deepest:,} loops, past the limit of {MOST_LOOPS:,}. Lower it.",
+        )
         require(
             model.step_scale is None or run.depth.deepest(model.loops) <= model.loops,
             f"config.depth can exceed the {model.loops} loops that model.step_scale covers.",

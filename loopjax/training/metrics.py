@@ -1,5 +1,6 @@
 """`metrics.jsonl` and TensorBoard events, which stay in step with the checkpoints."""
 
+import contextlib
 import importlib.util
 import json
 import logging
@@ -8,7 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from loopjax.errors import require
+from loopjax.data.files import parse_json
+from loopjax.errors import UserError, require
 from loopjax.folders import as_path, write_whole
 from loopjax.training.logs import open_log
 
@@ -21,8 +23,19 @@ def read_metrics(run: str | os.PathLike) -> list[dict[str, Any]]:
     """The rows of a run's `metrics.jsonl`, without a last line that a crash cut short."""
     path = as_path(run) / FILE
     require(path.is_file(), f"{run} has no {FILE}.")
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1]
-    return [json.loads(line) for line in lines if line.strip()]
+    lines = enumerate(path.read_bytes().split(b"\n")[:-1], 1)
+    return [_row(line, path, number) for number, line in lines if line.strip()]
+
+
+def _row(line: bytes, path: Path, number: int) -> dict[str, Any]:
+    row = None
+    with contextlib.suppress(ValueError):
+        row = parse_json(line.decode("utf-8-sig"), path, number)
+    if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
+        raise UserError(
+            f"{path}, line {number} is not a row of metrics: {line[:60]!r}. Delete that line."
+        )
+    return row
 
 
 class Window:

@@ -19,7 +19,8 @@ from loopjax.errors import UserError, require
 from loopjax.folders import owning
 from loopjax.parallel import hosts
 from loopjax.training.config import TASKS, RunConfig
-from loopjax.training.run_folder import RunFolder, as_json, flatten
+from loopjax.training.footprint import require_room_to_start
+from loopjax.training.run_folder import DIGESTS, RunFolder, as_json, flatten
 from loopjax.training.runs import saved_tokenizer
 from loopjax.training.step import Learner
 
@@ -45,6 +46,7 @@ def opened(
                 folder.changes(config)
                 config, task = _make_task(config, folder, tokenizer)
                 learner = Learner(config, mesh)
+                require_room_to_start(learner)
                 _adopt(folder, config, task)
         with hosts.together():
             if not hosts.is_first():
@@ -60,13 +62,25 @@ def opened(
         yield learner, task
 
 
+def digests_of_data(
+    config: RunConfig, folder: RunFolder, tokenizer: Tokenizer | None
+) -> dict[str, str]:
+    """Of the data as it is now. Only the folder's cache of prepared text is written."""
+    return _digests(_make_task(config, folder, tokenizer)[1])
+
+
+def _digests(task: Task) -> dict[str, str]:
+    valid = task.valid_fingerprint if isinstance(task, TextData) else ""
+    return dict(zip(DIGESTS, (task.fingerprint, valid), strict=True))
+
+
 def _adopt(folder: RunFolder, config: RunConfig, task: Task) -> None:
     latest, steps = folder.latest_checkpoint(), config.train.steps
     require(
         not latest or int(latest.name) <= steps,
         f"{latest} is already past train.steps={steps}. Raise it, or name another folder.",
     )
-    folder.adopt(config, task.fingerprint)
+    folder.adopt(config, _digests(task))
     if task.tokenizer and not latest:
         task.tokenizer.save(folder.path)
 

@@ -8,13 +8,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from loopjax.data.files import parse_json
 from loopjax.errors import UserError, require, require_version
-from loopjax.folders import as_path, require_nothing_lost, write_whole
+from loopjax.folders import as_path, write_whole
 from loopjax.model.config import EXECUTION
+from loopjax.outputs import require_nothing_lost
 from loopjax.training.checkpoints import saved_steps
 from loopjax.training.config import RunConfig
 
 FORMAT, VERSION = "loopjax.run", 1
+# Of the training data, and of the validation data, which earlier records lack.
+DIGESTS = ("data_fingerprint", "valid_fingerprint")
+# What a run writes, or would read as its tokenizer's. It only ever adds to its other folders.
+OWN_NAMES = (
+    *("metrics.jsonl", "checkpoints", "tokenizer.json", "tokenizer_config.json"),
+    *("generation_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
+)
 
 # The rest define the run. Data is compared by content, so its paths and formats may change.
 MAY_CHANGE = (
@@ -73,7 +83,7 @@ class RunFolder:
 
     def record(self) -> dict[str, Any]:
         try:
-            record = json.loads(self.record_file.read_bytes())
+            record = parse_json(self.record_file.read_bytes().decode("utf-8-sig"), self.record_file)
         except FileNotFoundError:
             raise UserError(f"{self.path} is not a run folder: it has no config.json.") from None
         except ValueError as error:
@@ -85,50 +95,64 @@ class RunFolder:
         require_version(self.path, "run", record.get("version"), VERSION)
         return record
 
-    def changes(self, config: RunConfig) -> list[str]:
-        """How `config` differs from the saved run. Raises UserError if it is another run."""
-        has_checkpoint = self.latest_checkpoint() is not None
-        if not (has_checkpoint or self.record_file.exists()):
-            require_nothing_lost(self.path, ("metrics.jsonl", "tokenizer.json"), "a run")
-            return []
+    def require_free(self) -> None:
+        """Refuses a folder that is no run, if a run there would replace or read another's files."""
+        is_run = self.record_file.exists() and bool(self.record())
+        require_nothing_lost(self.path, OWN_NAMES, "a run", is_run)
+
+    def changes(self, config: RunConfig) -> dict[str, tuple[Any, Any]]:
+        """Each setting that differs, before and now. Raises UserError if it is another run."""
+        self.require_free()
+        if self.latest_checkpoint() is None:
+            return {}
         saved = WHEN_ABSENT | flatten(self.record()["config"])
         new = flatten(as_json(config.to_dict()))
-        if not has_checkpoint:
-            return []
         if new.get("model.vocab_size") == 0:  # to come from the tokenizer, which is compared later
             del new["model.vocab_size"]
-        described = {
-            key: f"{key} was {saved[key]!r} and is now {new[key]!r}"
-            for key in new
-            if key in saved and saved[key] != new[key]
-        }
-        refused = [
-            text
-            for key, text in described.items()
+        changes = {key: (saved[key], now) for key, now in new.items() if saved.get(key, now) != now}
+        refused = {
+            key: change
+            for key, change in changes.items()
             if key in MAY_NOT_CHANGE or not any(fnmatch.fnmatch(key, p) for p in MAY_CHANGE)
-        ]
+        }
         require(
             not refused,
-            f"{self.path} holds a different run: {'; '.join(refused)}. "
+            f"{self.path} holds a different run: {_described(refused)}. "
             "Restore the old settings to resume it, or name another folder.",
         )
-        return list(described.values())
+        return changes
 
-    def adopt(self, config: RunConfig, data_fingerprint: str) -> None:
-        """Makes `config` the folder's own, unless the folder holds another run."""
-        changes = self.changes(config)
-        cause = "; ".join(c for c in changes if c.startswith("data.")) or "data.train has changed"
+    def adopt(self, config: RunConfig, digests: Mapping[str, str]) -> None:
+        """Makes `config` the folder's own, unless the folder holds another run or a finished one.
+
+        The record keeps what each earlier setting was, and the step until which it held.
+        """
+        changes, latest = self.changes(config), self.latest_checkpoint()
+        saved, step = (self.record(), int(latest.name)) if latest else (digests, 0)
+        of_data = {key: change for key, change in changes.items() if key.startswith("data.")}
         require(
-            not self.latest_checkpoint() or self.record()["data_fingerprint"] == data_fingerprint,
-            f"{self.path} was trained on different data or with another tokenizer ({cause}). "
+            saved["data_fingerprint"] == digests["data_fingerprint"],
+            f"{self.path} was trained on different data or with another tokenizer "
+            f"({_described(of_data) or 'data.train has changed'}). "
             "Restore the old data to resume it, or name another folder.",
         )
-        for change in changes:
-            log.info("Resuming with a change: %s.", change)
-        record = {
-            "format": FORMAT,
-            "version": VERSION,
-            "data_fingerprint": data_fingerprint,
-            "config": as_json(config.to_dict()),
-        }
+        if step == config.train.steps:
+            if changes:
+                log.warning(
+                    f"The run has finished its {step} steps, so this changes nothing in it: "
+                    f"{_described(changes)}. Raise train.steps, or name another folder."
+                )
+            return
+        for key, change in changes.items():
+            log.info("Resuming with a change: %s.", _described({key: change}))
+        earlier = [
+            *saved.get("earlier_settings", ()),
+            *({"key": key, "value": old, "until_step": step} for key, (old, _) in changes.items()),
+        ]
+        record = {"format": FORMAT, "version": VERSION, **digests}
+        record |= {"config": as_json(config.to_dict()), "earlier_settings": earlier}
         write_whole(self.record_file, json.dumps(record, indent=2) + "\n")
+
+
+def _described(changes: Mapping[str, tuple[Any, Any]]) -> str:
+    return "; ".join(f"{key} was {old!r} and is now {new!r}" for key, (old, new) in changes.items())

@@ -14,6 +14,7 @@ from loopjax.data.files import read_json
 from loopjax.data.task import Task
 from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
+from loopjax.memory import explaining_memory, held_bytes, require_memory
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
@@ -23,6 +24,8 @@ from loopjax.parallel.sharding import laid_out
 from loopjax.training.checkpoints import restore_parameters
 from loopjax.training.config import TASKS, Component, RunConfig, parse_config
 from loopjax.training.run_folder import FORMAT, RunFolder
+
+SMALLER_WEIGHTS = "Add --param-dtype bfloat16, or split the model over devices with --mesh."
 
 
 class Saved(NamedTuple):
@@ -37,7 +40,10 @@ class Saved(NamedTuple):
         mesh = mesh or make_mesh((1, 1, 1), jax.local_devices())
         require_auto_axes(mesh)
         skeleton = with_dtypes(self.skeleton, dtype, param_dtype)
-        return with_parameters(skeleton, self.read(laid_out(named_parameters(skeleton), mesh)))
+        wanted = laid_out(named_parameters(skeleton), mesh)
+        require_memory(held_bytes(wanted), mesh, "the weights", SMALLER_WEIGHTS)
+        with explaining_memory(SMALLER_WEIGHTS):
+            return with_parameters(skeleton, self.read(wanted))
 
 
 def not_finite(tensor: str, holder: object) -> UserError:

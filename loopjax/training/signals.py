@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from loopjax import interrupts
 from loopjax.parallel import hosts
 
 
@@ -36,6 +37,7 @@ class StopRequest:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self.previous[number] = signal.signal(number, self._catch)
+            interrupts.deferring.set()
         return self
 
     def _catch(self, number: int, frame: object) -> None:
@@ -50,6 +52,7 @@ class StopRequest:
         try:
             caught = max(hosts.exchange(int(self.caught))) if kind is None else 0
         finally:
+            interrupts.deferring.clear()
             for number in self.previous:
                 self._restore(number)
         if caught:

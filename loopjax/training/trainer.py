@@ -23,6 +23,7 @@ from loopjax.parallel.batches import own_rows, place_batch
 from loopjax.parallel.mesh import count_slices, make_mesh
 from loopjax.training.checkpoints import CheckpointWriter, restore_state
 from loopjax.training.config import RunConfig
+from loopjax.training.footprint import require_room_to_step
 from loopjax.training.metrics import MetricsWriter, Window
 from loopjax.training.objectives import Terms
 from loopjax.training.opening import opened
@@ -125,6 +126,8 @@ def _run(
                 learner.skeleton.check(batch, None)
             with jax.profiler.StepTraceAnnotation("step", step_num=step):
                 placed = place_batch(batch, mesh, settings.batch_size)
+                if step == first + 1:
+                    require_room_to_step(learner, state, placed, seed)
                 state, terms = learner.step(state, placed, seed)
             unread.append((step, terms))
             progress.count(batch)

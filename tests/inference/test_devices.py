@@ -106,7 +106,7 @@ def test_the_default_batch_follows_the_memory_and_changes_no_result(model, batch
     assert batch_rows == [16, 4, 128]
     batch_rows.clear()
     for module in (generation, scoring):
-        monkeypatch.setattr(module, "free_bytes", lambda model, mesh: 200 * 10**6)
+        monkeypatch.setattr(module, "free_bytes", lambda model, mesh: 500_000)
     assert loopjax.generate(model, prompts, 3) == written
     [fewer, _] = loopjax.evaluate(model, {"text": TEXT}, limit=4)
     assert fewer["value"] == pytest.approx(scores[0]["value"], rel=1e-5)

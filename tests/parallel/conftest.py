@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import loopjax
 from loopjax.model import backend
+from loopjax.training import trainer
 
 TARGETS = {"tpu": "tpu", "cuda": "gpu"}
 # JAX keeps traces apart by this, so none made for another platform reaches other tests.
@@ -104,6 +105,7 @@ def lowered(pretending, monkeypatch):
         return Lowering(jitted, programs) if is_ours else jitted
 
     monkeypatch.setattr(jax, "jit", lowering_jit)
+    monkeypatch.setattr(trainer, "require_room_to_step", lambda *_: None)  # It would compile.
 
     @contextlib.contextmanager
     def collecting():

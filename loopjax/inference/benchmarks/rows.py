@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loopjax.data.files import content_suffix, name_or_stream, open_text, read_json_lines
+from loopjax.data.files import (
+    content_suffix,
+    name_or_stream,
+    open_text,
+    parse_json,
+    read_json_lines,
+)
 from loopjax.errors import UserError
 
 # How publishers and Hugging Face withhold the answers of a test split.
@@ -101,7 +107,7 @@ def _json_rows(path: Path) -> Iterator[Row]:
     with open_text(path) as file:
         text = file.read()
     try:
-        document = json.loads(text)
+        document = parse_json(text, path)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None

@@ -10,7 +10,7 @@ from loopjax.errors import UserError, require
 from loopjax.folders import map_paths, matching
 from loopjax.inference.benchmarks.rows import Row, read_rows
 
-_DATA_FILE = re.compile(r"\.(parquet|jsonl?(\.(gz|zstd?))?)$", re.IGNORECASE)
+_DATA_FILE = re.compile(r"\.(parquet|jsonl?(\.(gz|zstd?|xz|bz2))?)$", re.IGNORECASE)
 _METADATA_FILES = ("config.json", "dataset_info.json", "dataset_infos.json", "state.json")
 _SPLIT = re.compile(r"(?<![a-z])(train|dev|val|valid|validation|test)(?![a-z])")
 

@@ -1,0 +1,39 @@
+"""The greatest sizes that are accepted. All lie far above real use; docs/limits.md lists them."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from loopjax.errors import require
+
+MOST_LOOPS = 2**16
+MOST_BLOCKS = 2**10
+MOST_ROWS = 2**20
+MOST_POSITIONS = 2**24
+
+# By config key, or by the name of an argument.
+LIMITS = {
+    **dict.fromkeys(("loops", "model.loops", "init.loops", "eval.loops"), MOST_LOOPS),
+    **dict.fromkeys(("depth.extra", "depth.jitter", "depth.max_loops"), MOST_LOOPS),
+    **dict.fromkeys(("task.read_extra", "task.length", "task.difficulty"), MOST_LOOPS),
+    **dict.fromkeys(("model.prelude", "model.groups", "model.blocks", "model.coda"), MOST_BLOCKS),
+    **dict.fromkeys(("batch_size", "max_batch_size", "train.batch_size"), MOST_ROWS),
+    **dict.fromkeys(("model.context", "model.vocab_size", "model.outputs"), MOST_POSITIONS),
+    **dict.fromkeys(("model.ffn_width", "model.local_slots", "model.global_slots"), 2**20),
+    **dict.fromkeys(("model.heads", "model.kv_heads", "model.head_size"), 2**12),
+    "model.width": 2**16,
+    "task.size": 2**10 + 1,
+    "train.steps": 2**31 - 1,
+    "config.seeds": 2**10,
+    "lookahead": 2**10,
+}
+
+
+def require_within_limits(values: Mapping[str, Any]) -> None:
+    for name in values.keys() & LIMITS.keys():
+        given = values[name] if isinstance(values[name], tuple) else (values[name],)
+        for value in given:
+            require(
+                not isinstance(value, Real) or not value > LIMITS[name],
+                f"{name}={value} is past the limit of {LIMITS[name]:,}. Lower it.",
+            )

@@ -1,0 +1,43 @@
+"""Keeps a study from pooling runs whose data differ, as when a file changes between two seeds."""
+
+import json
+from collections.abc import Iterable
+
+from loopjax.api import data_digests
+from loopjax.errors import require
+from loopjax.studies.definition import Run
+from loopjax.studies.records import digests_of
+from loopjax.training.run_folder import DIGESTS, as_json
+
+REMEDY = "Restore the old data, name another folder, or delete the runs made on the other data."
+
+
+def require_data_unchanged(runs: Iterable[Run]) -> None:
+    """Reads the data again, for one trained run of each kind."""
+    for (run, saved), *_ in _alike(runs):
+        today = data_digests(run.config, run.folder)
+        require(
+            all(today[key] == digest for key, digest in saved.items()),
+            f"{run.folder} was trained or validated on different data than its settings give "
+            f"now, so new runs cannot be compared with it. {REMEDY}",
+        )
+
+
+def require_same_data(runs: Iterable[Run]) -> None:
+    """From the runs' records alone, which may have come from several machines."""
+    for group in _alike(run for run in runs if run.config.task.kind == "text"):
+        for key in DIGESTS:
+            owners = {saved[key]: run.folder for run, saved in group if key in saved}
+            named = " and ".join(map(str, list(owners.values())[:2]))
+            require(len(owners) < 2, f"{named} were made on different data. {REMEDY}")
+
+
+def _alike(runs: Iterable[Run]) -> Iterable[list[tuple[Run, dict[str, str]]]]:
+    """Trained runs with their digests, grouped by the settings that choose their data."""
+    groups: dict[str, list[tuple[Run, dict[str, str]]]] = {}
+    for run in runs:
+        if digests := digests_of(run):
+            config = run.config.to_dict()
+            settings = as_json([config["data"], config["task"], config["init"]["source"]])
+            groups.setdefault(json.dumps(settings, sort_keys=True), []).append((run, digests))
+    return groups.values()

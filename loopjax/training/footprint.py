@@ -1,0 +1,34 @@
+"""Refuses, with one message, a run that its machine's memory cannot hold."""
+
+from typing import Any
+
+from loopjax.memory import allocated_bytes, held_bytes, is_cpu, require_memory
+from loopjax.model.backend import BATCH_AXES
+from loopjax.training.step import Learner
+
+SMALLER_MODEL = "Lower model.width, model.ffn_width, model.blocks or model.vocab_size."
+SMALLER_STEP = (
+    "Raise train.micro_batches, set model.remat=block, or lower train.batch_size, train.length or "
+    "model.loops."
+)
+# A block holds at least this many arrays of the stream's size at once.
+LEAST_STATES = 4
+
+
+def require_room_to_start(learner: Learner) -> None:
+    """By lower bounds, which need nothing to be built."""
+    config, mesh, state = learner.config, learner.mesh, learner.abstract_state
+    held = held_bytes(state) + held_bytes([state.parameters[name] for name in learner.trained])
+    require_memory(held, mesh, "the weights, their gradients and the optimizer", SMALLER_MODEL)
+    if config.task.kind == "text":
+        model, length = config.text_model()
+        parts = config.train.micro_batches * mesh.shape[BATCH_AXES[0]] * mesh.shape[BATCH_AXES[1]]
+        states = LEAST_STATES * 4 * config.train.batch_size // parts * length * model.width
+        require_memory(held + states // mesh.shape["tensor"], mesh, "a step", SMALLER_STEP)
+
+
+def require_room_to_step(learner: Learner, *arguments: Any) -> None:
+    """By the compiler's count. The step then reuses the program that this compiles."""
+    if is_cpu(learner.mesh):
+        analysis = learner.step.lower(*arguments).compile().memory_analysis()
+        require_memory(allocated_bytes(analysis), learner.mesh, "a step", SMALLER_STEP)
