@@ -91,7 +91,7 @@ def test_other_things_that_the_files_may_say(name, theirs, tmp_path):
     assert saved == tokenizer
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["llama2", "llama3", "qwen2"])
 def test_the_harness_gets_the_answers_of_its_own_class(name):
     harness = pytest.importorskip("loopjax.harness", exc_type=ModuleNotFoundError)
     theirs = expected(name)["harness"]

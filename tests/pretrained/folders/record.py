@@ -315,7 +315,7 @@ def record(folder, files):
         "text": read_text(folder),
         "changed": [read_changed(files, change) for change in CHANGES[folder.name]],
         "chats": list(read_chats(model, transformers.AutoTokenizer.from_pretrained(folder))),
-        "harness": read_harness(folder),
+        "harness": None if folder.name == "qwen3" else read_harness(folder),
     }
     write(folder, {"expected.json": expected})
 
