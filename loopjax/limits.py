@@ -1,7 +1,7 @@
 """The greatest sizes that are accepted. All lie far above real use; docs/limits.md lists them."""
 
 from collections.abc import Mapping
-from numbers import Real
+from numbers import Integral
 from typing import Any
 
 from loopjax.errors import require
@@ -34,6 +34,6 @@ def require_within_limits(values: Mapping[str, Any]) -> None:
         given = values[name] if isinstance(values[name], tuple) else (values[name],)
         for value in given:
             require(
-                not isinstance(value, Real) or not value > LIMITS[name],
+                not isinstance(value, Integral) or int(value) <= LIMITS[name],
                 f"{name}={value} is past the limit of {LIMITS[name]:,}. Lower it.",
             )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -76,7 +77,8 @@ def _convert(value: Any, hint: Any) -> Any:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(item, options[0]) for item in items)
     elif origin in (int, float):
-        number = isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e300
+        real = bool(isinstance(value, Real)) and not isinstance(value, bool)
+        number = real and abs(value) <= sys.float_info.max  # so neither NaN nor infinite
         if number and (origin is float or isinstance(value, Integral) or value % 1 == 0):
             return origin(value)
     elif origin is str and isinstance(value, os.PathLike):
