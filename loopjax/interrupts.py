@@ -3,12 +3,14 @@
 Python runs a signal's handler only between its own instructions, and these can take minutes.
 """
 
+import contextlib
 import os
 import signal
 import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import NoReturn
 
 STATUS = 130
@@ -19,15 +21,22 @@ deferring = threading.Event()
 _heard = threading.Event()
 
 
-def watch() -> None:
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
     """For the command line alone: it may end the process."""
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        return  # as under nohup, which ignores it
+        yield  # as under nohup, which ignores it
+        return
     signals, writer = socket.socketpair()
     writer.setblocking(False)
-    signal.set_wakeup_fd(writer.detach())
+    before = signal.set_wakeup_fd(descriptor := writer.detach())
     signal.signal(signal.SIGINT, _interrupt)
     threading.Thread(target=_watch, args=(signals,), daemon=True).start()
+    yield
+    # After an error the process is ending, and may still have to be cut short.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.set_wakeup_fd(before)
+    socket.close(descriptor)
 
 
 def leave() -> NoReturn:
@@ -44,10 +53,11 @@ def _interrupt(number: int, frame: object) -> None:
 
 def _watch(signals: socket.socket) -> None:
     count = 0
-    while True:
-        if signals.recv(1)[0] == signal.SIGINT:
+    while number := signals.recv(1):
+        if number[0] == signal.SIGINT:
             count += 1
             if count > 1 or not deferring.is_set():
                 time.sleep(GRACE_SECONDS)
                 if count > 1 or not _heard.is_set():
                     os._exit(STATUS)
+    signals.close()

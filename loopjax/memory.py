@@ -13,7 +13,8 @@ from jaxtyping import PyTree
 
 from loopjax.errors import UserError
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# Under versions 2 and 1 of Linux's control groups.
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class OutOfMemory(UserError):
@@ -23,8 +24,9 @@ class OutOfMemory(UserError):
 def host_bytes() -> int:
     """The most that this process could ever have: the machine's, its container's or its own cap."""
     limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
-    with contextlib.suppress(OSError, ValueError):  # There is no container, or it has no limit.
-        limits.append(int(_CONTAINER_LIMIT.read_text()))
+    for file in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # There is no container, or it has no limit.
+            limits.append(int(Path(file).read_text()))
     if sys.platform == "linux":
         cap, _ = (process := psutil.Process()).rlimit(psutil.RLIMIT_AS)
         if cap != psutil.RLIM_INFINITY:  # Libraries and threads take addresses that they never use.

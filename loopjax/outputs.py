@@ -43,7 +43,9 @@ def _require_written_by_us(path: Path, is_ours: bool) -> None:
 
 
 def _holds_something(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else path.exists() or path.is_symlink()
+    if path.is_dir():
+        return any(path.glob("*.png" if path.name == "figures" else "*"))
+    return path.exists() or path.is_symlink()
 
 
 def _opening(path: Path) -> bytes:

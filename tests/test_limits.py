@@ -16,6 +16,7 @@ import pytest
 from flax import nnx
 
 import loopjax
+from loopjax import interrupts
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.inference import windows
 from loopjax.inference.evaluation import training_evaluator
@@ -112,6 +113,17 @@ def test_a_devices_own_refusal_becomes_one_message_and_other_errors_do_not():
             jax.jit(lambda x: jax.numpy.zeros(2**48, np.int8) + x)(np.int8(1)).block_until_ready()
     with pytest.raises(ValueError, match=r"^other$"), explaining_memory("Lower it."):
         raise ValueError("other")
+
+
+def test_a_command_that_has_ended_leaves_ctrl_c_to_its_caller():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with interrupts.watching():
+            assert signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.set_wakeup_fd(-1) == -1
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_ctrl_c_ends_a_command_that_is_waiting_for_the_device(tmp_path):

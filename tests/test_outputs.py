@@ -128,6 +128,23 @@ def test_an_earlier_releases_study_takes_no_seed_on_changed_text():
     assert loopjax.study(STUDY, "study", ONE_MORE).distinct("seed") == [0, 1]
 
 
+def test_a_study_goes_on_once_its_runs_are_deleted_and_beside_other_figures():
+    put("out/figures/paper.pdf")
+    COMMANDS["study"]("out")
+    shutil.rmtree("out/runs")
+    assert COMMANDS["study"]("out").rows
+    assert Path("out/figures/paper.pdf").read_text() == "mine"
+
+
+def test_a_condition_needs_no_other_conditions_data():
+    study = loopjax.Study(RUN, {name: {"data.train": f"{name}.txt"} for name in "ab"}, seeds=1)
+    for name in "ab":
+        shutil.copy("text.txt", f"{name}.txt")
+        results = loopjax.study(study, "out", RECIPE["STUDY_STEPS"] | {"conditions": name})
+        Path(f"{name}.txt").unlink()
+    assert results.distinct("condition") == ["a", "b"]
+
+
 def test_validation_text_counts_too_and_so_do_results_from_other_machines():
     asked = ONE_MORE | {"data.valid": "valid.txt", "seeds": 1}
     put("valid.txt", b"1 times 1 is 1.")

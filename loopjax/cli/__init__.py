@@ -1,6 +1,7 @@
 """The `loopjax` command. Each module here is one subcommand, a thin call of a public function."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import pkgutil
@@ -28,25 +29,29 @@ def main(argv: Sequence[str] | None = None) -> None:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
 
-    if argv is None:  # This process is the command.
-        interrupts.watch()
+    owns_process = argv is None and "IPython" not in sys.modules  # which has `%run -m loopjax`
     try:
-        rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
-        args = parser.parse_args(rest)
-        if overrides and "overrides" not in args:
-            parser.error(f"this command takes no {OVERRIDE}KEY options")
-        args.overrides = overrides
-        if "coordinator" in args:
-            _join_hosts(args)
-        args.run(args)
+        with interrupts.watching() if owns_process else contextlib.nullcontext():
+            _run(parser, sys.argv[1:] if argv is None else argv)
     except (UserError, OSError) as error:
         print(f"loopjax: error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         # Hosts have to take their leave of each other.
-        if argv is None and not ("jax" in sys.modules and _is_one_of_several()):
+        if owns_process and not ("jax" in sys.modules and _is_one_of_several()):
             interrupts.leave()
         sys.exit(interrupts.STATUS)
+
+
+def _run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    rest, overrides = _split_overrides(argv)
+    args = parser.parse_args(rest)
+    if overrides and "overrides" not in args:
+        parser.error(f"this command takes no {OVERRIDE}KEY options")
+    args.overrides = overrides
+    if "coordinator" in args:
+        _join_hosts(args)
+    args.run(args)
 
 
 def _is_one_of_several() -> bool:

@@ -55,6 +55,13 @@ def legacy_files(files: Sequence[Path]) -> list[Path]:
     return [f for f in files if not (has_records and re.fullmatch(_NOTES, f.name, re.IGNORECASE))]
 
 
+def _outweighs(files: Sequence[Path], others: Sequence[Path]) -> bool:
+    def size(files: Sequence[Path]) -> int:
+        return sum(file.stat().st_size for file in files if file.exists())
+
+    return len(files) > len(others) and size(files) > size(others)
+
+
 def _of_one_format(folder: Path, files: Sequence[Path], format: str, caller: Caller) -> list[Path]:
     data = [file for file in files if not _BESIDE_DATA.fullmatch(file.name)]
     require(data, f"The folder {folder} holds no text files, only {list_files(folder, files)}.")
@@ -74,7 +81,7 @@ def _of_one_format(folder: Path, files: Sequence[Path], format: str, caller: Cal
     tables = [group for group in groups.values() if formats[group[0]] not in (None, "text")]
     # Markdown beside a table describes it, but .txt files may be the corpus themselves.
     has_text = any(format_suffix(file) not in (".md", ".rst") for file in groups.get("text", ()))
-    if len(tables) > 1 or has_text:
+    if len(tables) != 1 or has_text or any(_outweighs(g, tables[0]) for g in groups.values()):
         tables = [group for group in tables if "train" in splits_by_name(folder, group)]
     if len(tables) == 1 and not format:
         return tables[0]

@@ -1,9 +1,10 @@
 """Tells the splits of a dataset by its files' names, as the Hugging Face hub does."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from loopjax.data.formats import format_of, uncompressed_name
 from loopjax.data.options import Caller, listing
 from loopjax.errors import UserError, require
 
@@ -24,14 +25,30 @@ def splits_by_name(folder: Path, files: Sequence[Path]) -> Splits:
     # `push_to_hub` writes SPLIT-00000-of-00001.parquet, whatever the split is called.
     pushed = {file.parent for file, name in shards.items() if split_named_in(name)}
     pushed.add(folder / "data")
+    paths = {file: file.relative_to(folder).parts for file in files}
+    is_text = all(format_of(file) in (None, "text") for file in files)
+    titles = _titles(paths.values()) if is_text else set()
     splits: Splits = {}
-    for file in files:
-        *folders, name = file.relative_to(folder).parts
+    for file, parts in paths.items():
+        *folders, name = ("" if part in titles else part for part in parts)
         split = next(filter(None, map(split_named_in, folders)), "")
         if not split:
             split = shards[file] if file in shards and file.parent in pushed else ""
         splits.setdefault(split or split_named_in(name), []).append(file)
     return splits
+
+
+def _titles(paths: Collection[Sequence[str]]) -> set[str]:
+    """Names such as unit-testing.md, which lie among texts of no split and have no counterpart."""
+    if all(any(map(split_named_in, path)) for path in paths):
+        return set()
+    by_other_words: dict[tuple[str, ...], set[str]] = {}
+    for name in {name for path in paths for name in path}:
+        words = _BETWEEN_WORDS.split(Path(uncompressed_name(Path(name))).stem.lower())
+        if others := tuple(word for word in words if word and word not in _KEYWORDS):
+            by_other_words.setdefault(others, set()).add(name)
+    lone = (names for names in by_other_words.values() if len({*map(split_named_in, names)}) == 1)
+    return set().union(*lone)
 
 
 def split_named_in(name: str) -> str:

@@ -84,7 +84,8 @@ def _activation_bytes(config: ModelConfig, mesh: Mesh, length: int) -> int:
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         size = compute_dtype(config.dtype).itemsize
     token = 4 * 8 * config.width + size * 3 * config.hidden_width
-    scores = (4 + size) * config.heads * length // 4
+    # Attention goes in blocks of queries. The share that is held at once is the CPU compiler's.
+    scores = (4 + size) * config.heads * length * 3 // 8
     return length * (token + scores) + 4 * 4 * min(LOGITS_PER_CHUNK, length * config.classes)
 
 

@@ -28,6 +28,11 @@ REPORT_FILES = ("results.csv", "report.html", "figures")
 log = logging.getLogger("loopjax")
 
 
+def has_study_report(folder: Path) -> bool:
+    path, sign = folder / "report.html", STUDY_NOTE.partition("{}")[2]
+    return path.is_file() and sign.encode() in path.read_bytes()
+
+
 class Page:
     """Everything given to a page is shown as text, never as markup."""
 

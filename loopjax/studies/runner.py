@@ -16,7 +16,7 @@ from loopjax.memory import explaining_memory
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.outputs import require_nothing_lost
 from loopjax.parallel import hosts
-from loopjax.report.page import REPORT_FILES, Page
+from loopjax.report.page import REPORT_FILES, Page, has_study_report
 from loopjax.report.results import Results, RunStatus
 from loopjax.studies import records
 from loopjax.studies.definition import Design, Run, Study, find_study
@@ -75,7 +75,8 @@ def _check(design: Design, folder: Path, report_only: bool) -> None:
         require(records.stored_runs(folder), f"{folder} holds no runs of a study to report.")
     elif design.study.check:
         design.study.check(design.config, design.options)
-    require_nothing_lost(folder, REPORT_FILES, "a study", bool(records.stored_runs(folder)))
+    is_study = bool(records.stored_runs(folder)) or has_study_report(folder)
+    require_nothing_lost(folder, REPORT_FILES, "a study", is_study)
 
 
 def _carry_out(design: Design, run: Run, folder: Path) -> None:
@@ -83,7 +84,7 @@ def _carry_out(design: Design, run: Run, folder: Path) -> None:
     details = {"hardware": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
     with hosts.together():
         if hosts.is_first():
-            require_data_unchanged(_stored(design, folder))
+            require_data_unchanged(_stored(design, folder), run)
             RunFolder(run.folder).require_free()
             records.write_record(run, "started")
     try:

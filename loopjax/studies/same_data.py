@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 
 from loopjax.api import data_digests
+from loopjax.data.sources import split_names
 from loopjax.errors import require
 from loopjax.studies.definition import Run
 from loopjax.studies.records import digests_of
@@ -12,9 +13,9 @@ from loopjax.training.run_folder import DIGESTS, as_json
 REMEDY = "Restore the old data, name another folder, or delete the runs made on the other data."
 
 
-def require_data_unchanged(runs: Iterable[Run]) -> None:
-    """Reads the data again, for one trained run of each kind."""
-    for (run, saved), *_ in _alike(runs):
+def require_data_unchanged(runs: Iterable[Run], new: Run) -> None:
+    """Reads again the data that `new` shares with trained runs. The rest may be elsewhere."""
+    for (run, saved), *_ in _alike(run for run in runs if _sources(run) & _sources(new)):
         today = data_digests(run.config, run.folder)
         require(
             all(today[key] == digest for key, digest in saved.items()),
@@ -30,6 +31,12 @@ def require_same_data(runs: Iterable[Run]) -> None:
             owners = {saved[key]: run.folder for run, saved in group if key in saved}
             named = " and ".join(map(str, list(owners.values())[:2]))
             require(len(owners) < 2, f"{named} were made on different data. {REMEDY}")
+
+
+def _sources(run: Run) -> set[str]:
+    if run.config.task.kind != "text":
+        return {str(run.config.task.kind)}
+    return {*split_names(run.config.data.train), *split_names(run.config.data.valid or ())}
 
 
 def _alike(runs: Iterable[Run]) -> Iterable[list[tuple[Run, dict[str, str]]]]:

@@ -56,17 +56,24 @@ def _crc(progress: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(progress, sort_keys=True).encode())
 
 
-def _restore(path: Path, **targets: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _restore(
+    path: Path, partial: bool = False, **targets: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arrays, read straight into their shards and then verified, and the progress."""
     import orbax.checkpoint as ocp
 
-    items: dict[str, Any] = {name: ocp.args.StandardRestore(t) for name, t in targets.items()}
+    def wanted(tree: Any) -> Any:
+        shardings = jax.tree.map(lambda x: x.sharding, tree)
+        layout = ocp.checkpoint_utils.construct_restore_args(tree, shardings)
+        return ocp.args.PyTreeRestore(tree, layout, partial_restore=partial)
+
+    items = {name: wanted(tree) for name, tree in targets.items()}
     # Reading needs no barrier, and without one a single host of many can load a model.
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
     # Left alone, Orbax holds the whole checkpoint on the host as well as on the devices.
     room = max(LEAST_READ_BYTES, *(2 * x.size * x.dtype.itemsize for x in jax.tree.leaves(targets)))
-    arrays_handler = ocp.StandardCheckpointHandler(restore_concurrent_gb=room / 1e9)
+    arrays_handler = ocp.PyTreeCheckpointHandler(restore_concurrent_gb=room / 1e9)
     handlers = dict.fromkeys(targets, arrays_handler) | {"progress": ocp.JsonCheckpointHandler()}
     handler = ocp.CompositeCheckpointHandler(**handlers)
     reader = ocp.Checkpointer(handler, multiprocessing_options=alone)
@@ -85,8 +92,8 @@ def _spans_hosts(abstract: Any) -> bool:
     return not all(leaf.sharding.is_fully_addressable for leaf in jax.tree.leaves(abstract))
 
 
-def restore_parameters(path: Path, abstract: Parameters) -> Parameters:
-    return _restore(path, parameters=abstract)[0]["parameters"]
+def restore_parameters(path: Path, abstract: Parameters, partial: bool = False) -> Parameters:
+    return _restore(path, partial, parameters=abstract)[0]["parameters"]
 
 
 def restore_state(path: Path, abstract: TrainState) -> tuple[TrainState, dict[str, Any]]:

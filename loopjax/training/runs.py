@@ -26,6 +26,8 @@ from loopjax.training.config import TASKS, Component, RunConfig, parse_config
 from loopjax.training.run_folder import FORMAT, RunFolder
 
 SMALLER_WEIGHTS = "Add --param-dtype bfloat16, or split the model over devices with --mesh."
+# Weights to be held in a smaller type are read in parts, as all may not fit in the saved one.
+NARROWING_PARTS = 8
 
 
 class Saved(NamedTuple):
@@ -126,11 +128,16 @@ def open_run(path: str | os.PathLike, config: Any = None) -> Saved:
     def read(wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Parameters:
         """In the saved types first, as the checksums are of those."""
         types = {name: x.dtype for name, x in named_parameters(skeleton).items()}
-        as_saved: Any = {name: x.update(dtype=types[name]) for name, x in wanted.items()}
-        saved = restore_parameters(checkpoint, as_saved)
-        for name, finite in jax.device_get(_are_finite(saved)).items():
-            if not finite:
-                raise not_finite(name, checkpoint)
-        return {name: saved.pop(name).astype(x.dtype) for name, x in wanted.items()}
+        narrows = any(x.dtype != types[name] for name, x in wanted.items())
+        count, found = min(NARROWING_PARTS, len(wanted)) if narrows else 1, {}
+        names = sorted(wanted, key=lambda name: wanted[name].size)
+        for part in (names[first::count] for first in range(count)):
+            as_saved: Any = {name: wanted[name].update(dtype=types[name]) for name in part}
+            saved = restore_parameters(checkpoint, as_saved, partial=count > 1)
+            for name, finite in jax.device_get(_are_finite(saved)).items():
+                if not finite:
+                    raise not_finite(name, checkpoint)
+                found[name] = saved.pop(name).astype(wanted[name].dtype)
+        return {name: found[name] for name in wanted}
 
     return Saved(run.model, skeleton, read)

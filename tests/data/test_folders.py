@@ -108,6 +108,8 @@ configs:
         ("a.json.gz b.jsonl c.jsonl.00", {}, "a.json.gz b.jsonl c.jsonl.00"),
         ("AA/wiki_00 AB/wiki_00", {}, "AA/wiki_00 AB/wiki_00"),
         ("contest.txt trains.txt", {}, "contest.txt trains.txt"),
+        ("a.md dev-setup/b.md unit-testing.md", {}, "a.md dev-setup/b.md unit-testing.md"),
+        ("a.txt test.txt books.txt books_val.txt", {}, "a.txt books.txt"),
         ("00.jsonl 01.jsonl val.jsonl test.jsonl", {}, "00.jsonl 01.jsonl"),
         ("00.jsonl val.jsonl test.jsonl", {"validation": True}, "val.jsonl"),
         ("wiki.train.raw wiki.valid.raw wiki.test.raw", {}, "wiki.train.raw"),
@@ -131,6 +133,7 @@ def test_a_folder_gives_one_format_and_one_split(files, options, expected):
     [
         ("a.jsonl a.parquet", {"caller": "prepare"}, r"\(a.jsonl; a.parquet\).*--format"),
         ("a.txt b.txt index.csv", {}, r"several kinds \(a.txt, b.txt; index.csv\).*\*\.txt'\.$"),
+        ("first.py second.py third.py package.json", {}, "several kinds"),
         ("a.txt fetch.py", {}, "several kinds"),
         ("part-0 fetch.py", {"format": "jsonl"}, "several kinds"),
         ("a.jsonl a.jsonl.gz", {}, "a compressed copy"),

@@ -13,7 +13,7 @@ from loopjax.data.sources import find_sources
 from loopjax.data.text import DataConfig, TextData
 from loopjax.errors import UserError
 from loopjax.training.config import parse_config
-from loopjax.training.opening import _make_task
+from loopjax.training.opening import _digests, _make_task
 from loopjax.training.run_folder import RunFolder
 
 RELEASED = Path(__file__).parents[1] / "released" / "703d8b1"
@@ -37,7 +37,7 @@ def resume(config, run="adamw"):
     """Opens the data and updates the record, as training does before it compiles."""
     folder = RunFolder(run)
     settled, task = _make_task(parse_config(config), folder, None)
-    folder.adopt(settled, task.fingerprint)
+    folder.adopt(settled, _digests(task))
     return folder.record()["config"]["data"]["format"], task
 
 

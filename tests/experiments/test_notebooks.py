@@ -93,20 +93,22 @@ def test_every_cell_runs_twice_and_draws_the_same_figures_inline(execute, path):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 @pytest.mark.parametrize(
-    ("plugin", "extra"),
+    ("plugin", "gpu", "extra"),
     [
-        ("jax_cuda13_plugin", "[cuda13]"),
-        ("jax_cuda12_plugin", "[cuda]"),
-        ("libtpu", "[tpu]"),
-        ("", ""),
+        ("jax_cuda13_plugin", True, "[cuda13]"),
+        ("jax_cuda12_plugin", True, "[cuda]"),
+        ("libtpu", False, "[tpu]"),
+        ("", True, "[cuda]"),
+        ("", False, ""),
     ],
 )
-def test_the_first_cell_adds_no_second_plugin(path, plugin, extra, tmp_path, monkeypatch):
+def test_the_first_cell_adds_no_second_plugin(path, plugin, gpu, extra, tmp_path, monkeypatch):
     source = next(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "loopjax.zip").touch()
     with monkeypatch.context() as colab:
         colab.setattr(importlib.util, "find_spec", lambda name: name == plugin)
+        colab.setattr("shutil.which", lambda name: gpu)
         exec(source.replace("%pip install --quiet ", "asked = f"), names := {})
     assert names["asked"] == f"{tmp_path / 'loopjax.zip'}{extra}"
 

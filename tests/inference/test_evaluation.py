@@ -9,6 +9,7 @@ from scipy import special
 
 import loopjax
 from loopjax.cli import main
+from loopjax.terminal import printable
 
 QUESTIONS = [("up?", "sky", "mud", 0), ("wet?", "sand", "a sea", 1), ("hot?", "fire", "ice", 0)]
 
@@ -62,7 +63,7 @@ def test_the_json_rows_equal_plain_passes(exported, piqa, random_model, full_log
 def test_generate_prints_the_prompt_and_what_follows(exported, random_model, capsys):
     main(["generate", exported, "--prompt", "Once", "--loops", "2"])
     [text] = loopjax.generate(random_model("ouro"), ["Once"], 28, loops=2)
-    assert capsys.readouterr().out == f"Once{text}\n"
+    assert capsys.readouterr().out == f"Once{printable(text)}\n"
 
 
 def test_both_commands_follow_a_schedule(random_model, full_logits, tmp_path, capsys):

@@ -245,10 +245,12 @@ def test_evaluation_scores_packed_requests_as_the_exit_form_does(random_model, m
 
 def test_colours_cover_the_text_and_follow_the_depths(random_model):
     from loopjax.inference.depths import Generated
-    from loopjax.inference.generation import _pieces
+    from loopjax.inference.transcript import Transcript
 
     tokenizer = random_model("ouro").tokenizer
-    pieces = _pieces(tokenizer, tokenizer.encode("é"), tokenizer.encode("a€\nb"))
+    transcript = Transcript(tokenizer, tokenizer.encode("é"), stops=())
+    transcript.follow(tokenizer.encode("a€\nb"))
+    pieces = transcript.pieces
     assert pieces == ["a", "", "", "€", "\n", "b"]
     shown = Generated("a€\nb", pieces, [1, 2, 2, 4, 1, 1], 4).coloured()
     blue, red, end = "\x1b[30;48;5;153m", "\x1b[30;48;5;203m", "\x1b[0m"

@@ -67,9 +67,12 @@ class Lowering:
                     text = traced.lower(lowering_platforms=(target,)).as_text()
                     self.programs.append(Program(self.jitted.__name__, target, text))
         whole = NamedSharding(weights[0].sharding.mesh, PartitionSpec())
-        return jax.tree.map(
-            lambda x: jax.device_put(np.ones(x.shape, x.dtype), whole), traced.out_info
-        )
+
+        def filled(path, x):
+            value = "failed" not in jax.tree_util.keystr(path)
+            return jax.device_put(np.full(x.shape, value, x.dtype), whole)
+
+        return jax.tree.map_with_path(filled, traced.out_info)
 
 
 def our_modules():

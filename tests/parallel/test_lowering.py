@@ -143,7 +143,8 @@ def test_a_study_trains_validates_and_measures(name, shape, lowered, corpus, tmp
     if measured is None:  # The maze network has no attention.
         assert_sound(programs, math.prod(shape), [], ["_step", "_answers", "_compiled_output"])
     else:
-        assert_sound(programs, math.prod(shape), ["_step", *measured], ["score"])
+        validation = [] if name == "mealy" else ["score"]  # Its task holds nothing out.
+        assert_sound(programs, math.prod(shape), ["_step", *measured], validation)
 
 
 @pytest.mark.parametrize(

@@ -276,11 +276,11 @@ def test_a_weight_that_is_not_finite_is_named(value, tmp_path):
 
 
 def test_a_run_with_a_weight_that_is_not_finite_is_refused(monkeypatch):
-    def restore(checkpoint, wanted):
+    def restore(checkpoint, wanted, partial):
         return {name: np.full(x.shape, np.nan, x.dtype) for name, x in wanted.items()}
 
     monkeypatch.setattr(runs, "restore_parameters", restore)
-    with pytest.raises(UserError, match=r"tensor embedding of .*checkpoints.3 holds NaN"):
+    with pytest.raises(UserError, match=r"tensor \S+ of .*checkpoints.3 holds NaN"):
         loopjax.load(EARLY_RUN)
 
 

@@ -143,7 +143,7 @@ def test_a_checkpoint_without_checksums_resumes_in_one_copy_of_the_state(
         return restored
 
     state_bytes = 3 * sum(x.nbytes for x in named_parameters(unbroken[1]).values())
-    restore, copies, before, alive = trainer.restore_state, [], held(set()), jax.live_arrays()
+    restore, copies, alive, before = trainer.restore_state, [], jax.live_arrays(), held(set())
     monkeypatch.setattr(trainer, "restore_state", watched)
     assert_as_unbroken(run, random_depth, unbroken)
     assert copies == [pytest.approx(1, abs=0.05)]
