@@ -16,9 +16,9 @@ from loopjax.folders import as_path, in_bucket
 try:
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core import naming, read_only_builder, registered
-except ImportError as error:
+except Exception as error:  # An old protobuf raises an error of its own.
     raise UserError(
-        f"Cannot import TFDS ({error}). Run `pip install tensorflow-datasets`."
+        f"Cannot import TFDS ({error}). Run `pip install -U tensorflow-datasets protobuf`."
     ) from None
 
 logger = logging.getLogger("loopjax")

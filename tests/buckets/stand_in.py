@@ -50,8 +50,12 @@ def point_libraries_at(url):
         # In case gcsfs was imported before the variables were set.
         fsspec.register_implementation(protocol, gcsfs.core.GCSFileSystem, clobber=True)
     # Orbax asks Google's own clients what kind of bucket it has.
-    assert gcs_utils._get_bucket_info, "Orbax has changed: find how it now reaches Google."
-    gcs_utils._get_bucket_info = lambda bucket: gcs_utils._BucketInfo()
+    if hasattr(gcs_utils, "_get_bucket_info"):
+        gcs_utils._get_bucket_info = lambda bucket: gcs_utils._BucketInfo()
+    else:
+        older = gcs_utils.is_hierarchical_namespace_enabled.__code__.co_names
+        assert "get_bucket" in older, "Orbax has changed: find how it now reaches Google."
+        gcs_utils.get_bucket = lambda bucket: object()
 
 
 class StandIn(ThreadingHTTPServer):
