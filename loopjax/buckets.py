@@ -85,6 +85,8 @@ class BucketPath(gpath.PosixGPath):
 
     def read_range(self, start: int, stop: int, generation: int) -> bytes:
         """One request for just these bytes, of the object as it was when `stat` was called."""
+        if start >= stop:  # Older releases of gcsfs would ask, and be refused.
+            return b""
         with self._request(missing="It was replaced or deleted while in use. Run again") as files:
             return files.cat_file(str(self), start=start, end=stop, generation=generation)
 
