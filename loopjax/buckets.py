@@ -85,10 +85,12 @@ class BucketPath(gpath.PosixGPath):
 
     def read_range(self, start: int, stop: int, generation: int) -> bytes:
         """One request for just these bytes, of the object as it was when `stat` was called."""
-        if start >= stop:  # Older releases of gcsfs would ask, and be refused.
+        if start >= stop:
             return b""
         with self._request(missing="It was replaced or deleted while in use. Run again") as files:
-            return files.cat_file(str(self), start=start, end=stop, generation=generation)
+            # Not `cat_file`, which ignores a generation in the gcsfs that Colab has.
+            url = f"{files.url(str(self))}&generation={generation}"
+            return files.call("GET", url, headers={"Range": f"bytes={start}-{stop - 1}"})[1]
 
     def open(self, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if "a" in mode:  # gcsfs would overwrite the object instead.
