@@ -119,6 +119,14 @@ def test_a_broken_line_of_metrics_is_named_and_nothing_is_lost(line):
     assert Path("adamw/metrics.jsonl").read_bytes() == content
 
 
+def test_metrics_that_an_editor_saved_keep_their_last_row_and_a_cut_one_goes():
+    rows, saved = loopjax.read_metrics("adamw"), Path("adamw/metrics.jsonl").read_bytes()
+    put("adamw/metrics.jsonl", b"\xef\xbb\xbf" + saved.replace(b"\n", b"\r\n").rstrip())
+    assert loopjax.read_metrics("adamw") == rows
+    put("adamw/metrics.jsonl", saved[:-2])
+    assert loopjax.read_metrics("adamw") == rows[:-1]
+
+
 def test_an_earlier_releases_study_takes_no_seed_on_changed_text():
     put("text.txt", RECIPE["TEXT"].replace("is", "IS").encode())
     with pytest.raises(UserError, match="different data"):

@@ -23,8 +23,11 @@ def read_metrics(run: str | os.PathLike) -> list[dict[str, Any]]:
     """The rows of a run's `metrics.jsonl`, without a last line that a crash cut short."""
     path = as_path(run) / FILE
     require(path.is_file(), f"{run} has no {FILE}.")
-    lines = enumerate(path.read_bytes().split(b"\n")[:-1], 1)
-    return [_row(line, path, number) for number, line in lines if line.strip()]
+    lines = path.read_bytes().splitlines(keepends=True)
+    if lines and not lines[-1].endswith((b"}", b"\n", b"\r")):
+        lines.pop()
+    numbered = enumerate(map(bytes.strip, lines), 1)
+    return [_row(line, path, number) for number, line in numbered if line]
 
 
 def _row(line: bytes, path: Path, number: int) -> dict[str, Any]:

@@ -92,6 +92,8 @@ def _make_task(
     common: dict[str, Any] = {"batch_size": config.train.batch_size, "seed": config.seed}
     if config.task.kind != "text":
         task = config.task.make(TASKS, **common)
+        if config.data.train or config.data.valid:
+            log.warning("data.train and data.valid are not read: they are for task.kind=text.")
         if task.tokenizer is None and callable(config.task.kind):
             _give_tokenizer(task, tokenizer or _named_tokenizer(config))
         if (model := config.transformer) and not model.vocab_size and task.tokenizer:
