@@ -10,6 +10,7 @@ import jax.extend
 import numpy as np
 import pytest
 from flax import nnx
+from jax.interpreters.partial_eval import dce_jaxpr
 
 import loopjax
 from loopjax.data.tokenizer import Tokenizer
@@ -158,7 +159,8 @@ def test_keeping_products_runs_a_fused_kernels_forward_pass_once(pretending, pla
         batch, plan = {"inputs": np.ones((2, LENGTH), np.int32)}, loopjax.Plan.fixed(2)
         gradient = jax.jit(jax.grad(lambda model: model.run(batch, plan).state.sum()))
         with pretending(platform):
-            return count(gradient.trace(model).jaxpr)
+            traced = gradient.trace(model).jaxpr.jaxpr
+        return count(dce_jaxpr(traced, [True] * len(traced.outvars))[0])  # as lowering does
 
     def count(jaxpr):
         inner = (j for eqn in jaxpr.eqns for j in jax.extend.core.jaxprs_in_params(eqn.params))
