@@ -18,7 +18,7 @@ try:
     from tensorflow_datasets.core import naming, read_only_builder, registered
 except Exception as error:  # An old protobuf raises an error of its own.
     raise UserError(
-        f"Cannot import TFDS ({error}). Run `pip install -U tensorflow-datasets protobuf`."
+        f"Cannot import TFDS ({error}). Run `pip install tensorflow-datasets protobuf --upgrade`."
     ) from None
 
 logger = logging.getLogger("loopjax")
