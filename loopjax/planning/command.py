@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from loopjax.errors import require, unknown
+from loopjax.errors import UserError, require, unknown
 from loopjax.parallel.offline import offline_devices, require_compiler
 from loopjax.parallel.topology import find_topology
 from loopjax.planning.isolation import call_offline
@@ -54,9 +54,10 @@ def plan(
     )
     values = (batch_size, length, loops, dtype, param_dtype, mesh)
     options = {key: v for key, v in zip(IN_TRAINING, values, strict=True) if v is not None}
-    for key in options if job == "train" else ():
+    if job == "train" and options:
+        key = next(iter(options))
         instead = f"For training, set {IN_TRAINING[key]}." if IN_TRAINING[key] else "Leave it out."
-        require(False, f"{key} is for the jobs generate and score. {instead}")
+        raise UserError(f"{key} is for the jobs generate and score. {instead}")
     require_compiler(find_topology(topology))
     config = os.fspath(config) if isinstance(config, os.PathLike) else config
     return call_offline(_plan_here, config, topology, dict(overrides or {}), job, memory, options)

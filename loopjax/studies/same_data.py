@@ -15,7 +15,8 @@ REMEDY = "Restore the old data, name another folder, or delete the runs made on 
 
 def require_data_unchanged(runs: Iterable[Run], new: Run) -> None:
     """Reads again the data that `new` shares with trained runs. The rest may be elsewhere."""
-    for (run, saved), *_ in _alike(run for run in runs if _sources(run) & _sources(new)):
+    shared = _sources(new)
+    for (run, saved), *_ in _alike(run for run in runs if _sources(run) & shared):
         today = data_digests(run.config, run.folder)
         require(
             all(today[key] == digest for key, digest in saved.items()),

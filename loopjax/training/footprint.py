@@ -1,9 +1,10 @@
 """Refuses, with one message, a run that its machine's memory cannot hold."""
 
+import math
 from typing import Any
 
 from loopjax.memory import allocated_bytes, held_bytes, is_cpu, require_memory
-from loopjax.model.backend import BATCH_AXES
+from loopjax.model.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.training.step import Learner
 
 SMALLER_MODEL = "Lower model.width, model.ffn_width, model.blocks or model.vocab_size."
@@ -22,9 +23,9 @@ def require_room_to_start(learner: Learner) -> None:
     require_memory(held, mesh, "the weights, their gradients and the optimizer", SMALLER_MODEL)
     if config.task.kind == "text":
         model, length = config.text_model()
-        parts = config.train.micro_batches * mesh.shape[BATCH_AXES[0]] * mesh.shape[BATCH_AXES[1]]
+        parts = config.train.micro_batches * math.prod(mesh.shape[axis] for axis in BATCH_AXES)
         states = LEAST_STATES * 4 * config.train.batch_size // parts * length * model.width
-        require_memory(held + states // mesh.shape["tensor"], mesh, "a step", SMALLER_STEP)
+        require_memory(held + states // mesh.shape[TENSOR_AXIS], mesh, "a step", SMALLER_STEP)
 
 
 def require_room_to_step(learner: Learner, *arguments: Any) -> None:

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
 
-from loopjax.data.files import open_text
+from loopjax.data.files import COMPRESSIONS, open_text
 from loopjax.errors import UserError, require
 from loopjax.folders import map_paths, matching
 from loopjax.inference.benchmarks.rows import Row, read_rows
 
-_DATA_FILE = re.compile(r"\.(parquet|jsonl?(\.(gz|zstd?|xz|bz2))?)$", re.IGNORECASE)
+_COMPRESSED = "|".join(map(re.escape, COMPRESSIONS))
+_DATA_FILE = re.compile(rf"\.(parquet|jsonl?({_COMPRESSED})?)$", re.IGNORECASE)
 _METADATA_FILES = ("config.json", "dataset_info.json", "dataset_infos.json", "state.json")
 _SPLIT = re.compile(r"(?<![a-z])(train|dev|val|valid|validation|test)(?![a-z])")
 
