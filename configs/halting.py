@@ -3,8 +3,9 @@
 from ml_collections import ConfigDict
 
 from loopjax import default_config
-from loopjax.config import override, pick_variant
-from loopjax.data.graded import FIRST_DIGIT
+from loopjax.config import pick_variant
+from loopjax.config.overrides import override
+from loopjax.tasks.graded import FIRST_DIGIT
 
 SHARED = {
     "task.kind": "mano",

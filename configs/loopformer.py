@@ -5,7 +5,7 @@ import functools
 from ml_collections import ConfigDict
 
 from loopjax.config import Condition, family_config
-from loopjax.training.baselines import ONE_LOOP
+from loopjax.studies.baselines import ONE_LOOP
 
 SHARED = {
     "objective.kind": "shortcut",

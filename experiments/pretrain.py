@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 import loopjax
 from loopjax.cli import main
 from loopjax.config import pick_variant
-from loopjax.training.baselines import ONE_LOOP
+from loopjax.studies.baselines import ONE_LOOP
 
 # The training config and the count of seeds.
 SIZES = {

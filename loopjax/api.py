@@ -4,15 +4,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from loopjax.config import load_config
+from loopjax.config.names import load_config
+from loopjax.config.run import RunConfig, parse_config
 from loopjax.memory import explaining_memory
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import without_mesh
+from loopjax.runs.folder import RunFolder
 from loopjax.training import trainer
-from loopjax.training.config import RunConfig, parse_config
 from loopjax.training.footprint import SMALLER_STEP
 from loopjax.training.opening import digests_of_data
-from loopjax.training.run_folder import RunFolder
 
 
 @without_mesh()
@@ -27,7 +27,7 @@ def train(
     run, start = _settled(config, workdir, overrides)
     evaluate = None
     if run.eval.tasks:
-        from loopjax.inference.evaluation import training_evaluator
+        from loopjax.evaluation.evaluate import training_evaluator
 
         evaluate = training_evaluator(run.eval)
     return trainer.train(run, workdir, start, evaluate)
@@ -45,6 +45,6 @@ def _settled(
     run = parse_config(load_config(config, overrides))
     if not run.init.source:
         return run, None
-    from loopjax.pretrained.start import start_from
+    from loopjax.training.start import start_from
 
     return start_from(run, workdir, overrides or ())

@@ -17,16 +17,16 @@ from lm_eval.models.utils import Collator, normalize_gen_kwargs, postprocess_gen
 
 from loopjax.data.chat import choose_template
 from loopjax.errors import UserError, require
-from loopjax.inference.arguments import require_counts
-from loopjax.inference.batch_size import decoding_rows, free_bytes
-from loopjax.inference.benchmarks import Request
-from loopjax.inference.evaluation import loaded
-from loopjax.inference.generation import generate
-from loopjax.inference.placement import mesh_with_shape
-from loopjax.inference.prompting import prompt_ids
-from loopjax.inference.scoring import Scorer
-from loopjax.inference.windows import document_windows
+from loopjax.evaluation.benchmarks import Request
+from loopjax.evaluation.evaluate import loaded
+from loopjax.evaluation.scoring import Scorer
+from loopjax.evaluation.windows import document_windows
+from loopjax.generation.arguments import require_counts
+from loopjax.generation.generate import generate
+from loopjax.generation.prompting import prompt_ids
 from loopjax.model.network import Network
+from loopjax.parallel.batch_size import decoding_rows, free_bytes
+from loopjax.parallel.placement import mesh_with_shape
 
 __all__ = ["LoopjaxLM"]
 

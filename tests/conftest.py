@@ -1,12 +1,21 @@
 import atexit
+import functools
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import settings
+
+from loopjax import LoopedTransformer, ModelConfig
+from loopjax.data.tokenizer import Tokenizer
+from loopjax.model.parameters import named_parameters, with_parameters
+from loopjax.parallel.mesh import make_mesh
+from loopjax.parallel.sharding import parameter_shardings
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Tests spend their time compiling tiny programs, not running them.
@@ -43,3 +52,68 @@ def small_run(corpus):
     sizes = {"model.width": 16, "model.heads": 2, "model.context": 16, "data.valid_tokens": 100}
     one_device = {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1}
     return {"data.train": str(corpus), "train.log_every": 1, **sizes, **one_device}
+
+
+SIZES = {"vocab_size": 257, "context": 32, "width": 16, "heads": 2, "blocks": 1, "loops": 3}
+FAMILIES = {
+    "ouro": {"ffn": "swiglu", "norm_placement": "sandwich", "loop_norm": True, "gate": "linear"},
+    "huginn": {
+        "prelude": 1,
+        "coda": 1,
+        "coda_norm": True,
+        "injection": "adapter",
+        "norm_placement": "sandwich_sum",
+        "rotary_pairs": "adjacent",
+        "qk_bias": True,
+    },
+    "loopformer": {"modulation": "time_and_step", "positions": "learned"},
+    "tmlt": {"modulation": "iteration", "blocks": 2},
+    "memory": {
+        "groups": 2,
+        "gate": "router",
+        "step_scale": 0.0,
+        "local_slots": 4,
+        "global_slots": 4,
+        "qk_norm": True,
+    },
+    "gpt2": {"loops": 1, "blocks": 2, "positions": "learned", "norm": "layer", "bias": True},
+    "llama": {"loops": 1, "blocks": 2, "ffn": "swiglu", "heads": 4, "kv_heads": 2},
+}
+
+
+@functools.cache
+def _random_model(family, mesh_shape=(1, 1, 1)):
+    config = ModelConfig(**SIZES | {"tie_head": False} | FAMILIES[family])
+    skeleton = jax.eval_shape(lambda: LoopedTransformer(config, nnx.Rngs(0)))
+    rng, shapes = np.random.default_rng(0), named_parameters(skeleton)
+    values = {
+        name: (name.endswith("gain") + 0.3 * rng.standard_normal(value.shape)).astype(np.float32)
+        for name, value in shapes.items()
+    }
+    layouts = parameter_shardings(shapes, make_mesh(mesh_shape))
+    model = with_parameters(skeleton, jax.device_put(values, layouts))
+    model.tokenizer = Tokenizer.load("bytes")
+    return model
+
+
+@pytest.fixture(scope="session")
+def random_model():
+    """A tiny byte-level model of a family, with no parameter left at a neutral value."""
+    return _random_model
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def full_logits():
+    """The plain forward pass over one sequence, padded so that it compiles once."""
+
+    def logits(model, tokens, **depth):
+        padded = np.zeros((1, model.config.context), np.int32)
+        padded[0, : len(tokens)] = tokens
+        return np.asarray(model(padded, **depth).logits)[0, : len(tokens)]
+
+    return logits

@@ -17,12 +17,12 @@ from flax import nnx
 
 import loopjax
 from loopjax import interrupts
+from loopjax.config.run import EvalConfig
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.inference import windows
-from loopjax.inference.evaluation import training_evaluator
+from loopjax.evaluation import windows
+from loopjax.evaluation.evaluate import training_evaluator
 from loopjax.limits import LIMITS
 from loopjax.memory import explaining_memory
-from loopjax.training.config import EvalConfig
 
 STORED = Path(__file__).parent / "released" / "703d8b1"
 RUN, TEXT = str(STORED / "adamw"), str(STORED / "text.txt")

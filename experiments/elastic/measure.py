@@ -10,18 +10,18 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import loopjax
-from loopjax.data.text import TextData
+from loopjax.config.run import parse_config
 from loopjax.errors import require
-from loopjax.inference.benchmarks.metrics import exponential
-from loopjax.inference.placement import mesh_of
+from loopjax.evaluation.benchmarks.metrics import exponential
 from loopjax.model.network import Batch
 from loopjax.model.parameters import count_parameters
 from loopjax.parallel.batches import place_batch
+from loopjax.parallel.placement import mesh_of
 from loopjax.report.results import Row
 from loopjax.settings import Settings, build
 from loopjax.studies.benchmarks import benchmark_rows, check_benchmarks
-from loopjax.training.config import parse_config
-from loopjax.training.objectives import summed_loss
+from loopjax.tasks.text import TextData
+from loopjax.training.objectives.last_loop import summed_loss
 from loopjax_experiments.elastic.schedules import every_schedule, is_coarse_first, label
 
 MOST_SCHEDULES = 2000

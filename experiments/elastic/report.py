@@ -9,7 +9,7 @@ from loopjax.report import figures
 from loopjax.report.page import Page
 from loopjax.report.results import Results
 from loopjax.studies.benchmarks import NOT_RUN
-from loopjax.training.shortcut import Shortcut
+from loopjax.training.objectives.shortcut import Shortcut
 from loopjax_experiments.elastic.measure import GEOMETRY, headline_budgets
 from loopjax_experiments.elastic.schedules import from_label, front_loading, sequential_chance
 

@@ -10,12 +10,12 @@ import numpy as np
 
 import loopjax
 from loopjax.analysis.trajectory import Point, best_point
-from loopjax.config import override
-from loopjax.data.graded import EVEN_ODDS
+from loopjax.config.overrides import override
+from loopjax.config.run import TASKS, parse_config
+from loopjax.halting.readouts import ORACLE
 from loopjax.model.network import Batch
-from loopjax.model.readouts import ORACLE
 from loopjax.report.results import Row
-from loopjax.training.config import TASKS, parse_config
+from loopjax.tasks.graded import EVEN_ODDS
 
 TARGET = 0.95
 BUDGET_STEP = 0.125

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from loopjax.model.readouts import ORACLE
+from loopjax.halting.readouts import ORACLE
 from loopjax.report import figures
 from loopjax.report.page import Page
 from loopjax.report.results import Results

@@ -8,8 +8,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 import loopjax
-from loopjax.model.loop import Edit, Observer, Outcome, Tick
 from loopjax.model.network import Batch
+from loopjax.recurrence.loop import Edit, Observer, Outcome, Tick
 from loopjax_experiments.maze.convolution import Conv, Image
 
 CHANNELS = 3

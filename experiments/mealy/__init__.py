@@ -2,7 +2,7 @@
 
 import loopjax
 from loopjax.config import pick_variant
-from loopjax.data.mealy import HELD_OUT_MACHINES, HELD_OUT_TRACES
+from loopjax.tasks.mealy import HELD_OUT_MACHINES, HELD_OUT_TRACES
 from loopjax_experiments.mealy.measure import measure
 from loopjax_experiments.mealy.report import report
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from loopjax.data import mealy
+from loopjax.tasks import mealy
 
 SOURCE_CANDIDATES = 16
 

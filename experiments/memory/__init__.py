@@ -6,7 +6,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import loopjax
-from loopjax.config import Condition, override, pick_variant
+from loopjax.config import Condition, pick_variant
+from loopjax.config.overrides import override
 from loopjax.studies import benchmarks
 from loopjax_configs.memory import RELATIVES
 from loopjax_experiments.memory import pair

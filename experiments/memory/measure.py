@@ -8,13 +8,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import loopjax
+from loopjax.config.run import TASKS, parse_config
 from loopjax.errors import require
 from loopjax.model.flops import forward_flops
 from loopjax.model.network import Batch
 from loopjax.model.parameters import count_parameters
 from loopjax.report.results import Row
 from loopjax.studies.benchmarks import benchmark_rows, check_benchmarks
-from loopjax.training.config import TASKS, parse_config
 
 TEST_ROWS, FACTS_AT_ONCE = 2048, 4096
 SOLVED = 0.9

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from loopjax.data.facts import name_tokens
+from loopjax.tasks.facts import name_tokens
 
 TASKS = ("permutations", "facts")
 ITEMS, ORDERS, ANSWERS = 3, 6, 64

@@ -7,7 +7,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import loopjax
-from loopjax.config import Condition, override, pick_variant
+from loopjax.config import Condition, pick_variant
+from loopjax.config.overrides import override
 from loopjax.report.results import Row
 from loopjax_configs import mealy
 from loopjax_experiments.reuse import machines, text

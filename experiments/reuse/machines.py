@@ -7,16 +7,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 import loopjax
-from loopjax.diagnosis.examples import of_task
-from loopjax.diagnosis.passes import Passes
-from loopjax.diagnosis.survey import Survey, at_depth
-from loopjax.diagnosis.tally import Tally
+from loopjax.analysis.diagnosis.examples import of_task
+from loopjax.analysis.diagnosis.passes import Passes
+from loopjax.analysis.diagnosis.survey import Survey, at_depth
+from loopjax.analysis.diagnosis.tally import Tally
 from loopjax.model.block import Hidden
-from loopjax.model.loop import At
 from loopjax.model.network import Batch
 from loopjax.model.predictions import Prediction, predict
+from loopjax.recurrence.loop import At
 from loopjax.report.results import Row
-from loopjax.training.runs import saved_task
+from loopjax.runs.saved import saved_task
 
 
 def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]:

@@ -8,18 +8,18 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import loopjax
-from loopjax.data.text import TextData
-from loopjax.diagnosis.advice import flops_share
-from loopjax.diagnosis.examples import CHOOSING, VERIFYING, of_task
-from loopjax.diagnosis.passes import Passes
-from loopjax.diagnosis.search import Sample, ladders, running_tally
-from loopjax.diagnosis.tally import Tally
+from loopjax.analysis.diagnosis.advice import flops_share
+from loopjax.analysis.diagnosis.examples import CHOOSING, VERIFYING, of_task
+from loopjax.analysis.diagnosis.passes import Passes
+from loopjax.analysis.diagnosis.search import Sample, ladders, running_tally
+from loopjax.analysis.diagnosis.tally import Tally
+from loopjax.config.run import parse_config
 from loopjax.errors import require
-from loopjax.inference.policy import Policy
+from loopjax.generation.policy import Policy
+from loopjax.halting.readouts import find_readout
 from loopjax.model.flops import forward_flops
-from loopjax.model.readouts import find_readout
 from loopjax.report.results import Row
-from loopjax.training.config import parse_config
+from loopjax.tasks.text import TextData
 
 # A few batches tell readouts apart. The winner's threshold is then set on the whole half.
 GLANCE, CURVE_POINTS = 4, 6

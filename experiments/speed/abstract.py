@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from loopjax.model.backend import AXES
+from loopjax.backend import AXES
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.topology import find_topology
 from loopjax.planning.compiling import has_splash

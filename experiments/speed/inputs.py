@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 import loopjax
-from loopjax.data.mealy_task import MealyTask
-from loopjax.inference.benchmarks import read_benchmark
+from loopjax.config.run import TASKS, RunConfig
+from loopjax.evaluation.benchmarks import read_benchmark
 from loopjax.model.flops import forward_flops
-from loopjax.training.config import TASKS, RunConfig
-from loopjax.training.shortcut import Shortcut, draw_shortcut
+from loopjax.tasks.mealy_task import MealyTask
+from loopjax.training.objectives.shortcut import Shortcut, draw_shortcut
 from loopjax.training.step import step_keys
 from loopjax_experiments.speed.abstract import make_learner
 from loopjax_experiments.speed.sides import Job

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import loopjax
-from loopjax.inference.benchmarks import Request
-from loopjax.inference.scoring import Scorer
+from loopjax.evaluation.benchmarks import Request
+from loopjax.evaluation.scoring import Scorer
 from loopjax.model.dtypes import with_dtypes
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.chips import peak_flops

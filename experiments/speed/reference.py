@@ -10,10 +10,11 @@ from jaxtyping import Int
 from safetensors.numpy import load_file
 
 import loopjax
+from loopjax.config.run import parse_config
 from loopjax.model.parameters import named_parameters
 from loopjax.pretrained.families import FAMILIES
-from loopjax.training.config import parse_config
-from loopjax.training.shortcut import Shortcut, draw_shortcut
+from loopjax.training.objectives import make_objective
+from loopjax.training.objectives.shortcut import Shortcut, draw_shortcut
 
 Model: TypeAlias = "loopjax.LoopedTransformer"
 Ids = Int[np.ndarray, "batch length"]
@@ -59,7 +60,7 @@ def _adaptive_memory(model: Model, ids: Ids) -> Tensors:
 
 def _loopformer(model: Model, ids: Ids, schedule: Any, targets: Ids) -> Tensors:
     """Through the configured objective, with a key for which it draws the stored schedule."""
-    objective = parse_config(loopjax.load_config("loopformer:paper")).make_objective()
+    objective = make_objective(parse_config(loopjax.load_config("loopformer:paper")).objective)
     assert isinstance(objective, Shortcut)
     keys = jax.random.split(jax.random.key(0), 2000)
     drawn = jax.vmap(lambda key: draw_shortcut(key, 8, 8, objective.sampler).step_size)(keys)

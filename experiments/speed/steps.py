@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from loopjax.config.run import RunConfig
 from loopjax.parallel.batches import place_batch
-from loopjax.training.config import RunConfig
-from loopjax.training.objectives import Terms
+from loopjax.training.objectives.terms import Terms
 from loopjax.training.step import Learner
 
 WARM_UP = 2

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from loopjax.errors import require
-from loopjax.model.loop import Edit
 from loopjax.model.network import Network
-from loopjax.model.observers import Trace, as_pytree
-from loopjax.model.plan import Plan
 from loopjax.model.weights_mesh import moved_to, on_mesh_of
+from loopjax.recurrence.loop import Edit
+from loopjax.recurrence.observers import Trace, as_pytree
+from loopjax.recurrence.plan import Plan
 
 
 def answers_by_loop(

@@ -10,13 +10,13 @@ from jaxtyping import Float
 
 from loopjax.analysis.trajectory import Exits, Trajectory
 from loopjax.errors import require
-from loopjax.inference.benchmarks import Benchmark, measure
-from loopjax.inference.benchmarks.metrics import depth_metrics
-from loopjax.inference.evaluation import EvalTask
-from loopjax.inference.perplexity import text_windows
-from loopjax.inference.scoring import Scorer
-from loopjax.inference.windows import Window
-from loopjax.model.readouts import Readout
+from loopjax.evaluation.benchmarks import Benchmark, measure
+from loopjax.evaluation.benchmarks.metrics import depth_metrics
+from loopjax.evaluation.evaluate import EvalTask
+from loopjax.evaluation.perplexity import text_windows
+from loopjax.evaluation.scoring import Scorer
+from loopjax.evaluation.windows import Window
+from loopjax.halting.readouts import Readout
 
 PerGroup = Float[np.ndarray, " groups"]
 

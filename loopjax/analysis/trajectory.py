@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from loopjax.errors import UserError, require, unknown
+from loopjax.halting.readouts import ORACLE, READOUTS, Readout, ReadoutLike, find_readout
 from loopjax.model.network import Batch, Network, deciding_positions
-from loopjax.model.plan import Plan
 from loopjax.model.reading import take_columns, trace_readouts
-from loopjax.model.readouts import ORACLE, READOUTS, Readout, ReadoutLike, find_readout
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import on_mesh_of, without_mesh
+from loopjax.recurrence.plan import Plan
 
 Exits = Int[np.ndarray, " units"]
 THRESHOLDS = 200

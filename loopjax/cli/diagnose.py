@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from loopjax.data.files import read_json_value
-    from loopjax.folders import as_path
-    from loopjax.inference.placement import mesh_with_shape
+    from loopjax.parallel.placement import mesh_with_shape
+    from loopjax.storage.paths import as_path
 
     text = args.text
     if args.tokens is not None:

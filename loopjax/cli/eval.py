@@ -53,8 +53,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from loopjax.inference.placement import mesh_with_shape
     from loopjax.parallel.hosts import is_first
+    from loopjax.parallel.placement import mesh_with_shape
 
     rows = loopjax.evaluate(
         args.model,

@@ -39,9 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from loopjax.inference.arguments import language_model
-    from loopjax.inference.placement import mesh_with_shape
-    from loopjax.inference.prompting import prompt_ids
+    from loopjax.generation.arguments import language_model
+    from loopjax.generation.prompting import prompt_ids
+    from loopjax.parallel.placement import mesh_with_shape
 
     require(args.chat or args.system is None, "--system is a message of a chat. Add --chat.")
     prompt, echo = args.prompt, printable(args.prompt)

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from loopjax.inference.placement import mesh_with_shape
+    from loopjax.parallel.placement import mesh_with_shape
 
     loopjax.compare_readouts(
         args.model,

@@ -1,0 +1,1 @@
+"""Text: documents, tokenizers and token stores."""

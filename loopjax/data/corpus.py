@@ -20,7 +20,7 @@ from loopjax.data.store import StoredTokens, TokenStore, open_bin
 from loopjax.data.stream import TokenStream
 from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
-from loopjax.folders import locked, map_paths, write_whole
+from loopjax.storage.paths import locked, map_paths, write_whole
 
 logger = logging.getLogger("loopjax")
 

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, TextIO
 
 from loopjax.data.packages import import_for
 from loopjax.errors import UserError, require
-from loopjax.folders import as_path, in_bucket
+from loopjax.storage.paths import as_path, in_bucket
 
 BYTE_ORDER_MARK = "\ufeff"
 BLOCK_CHARACTERS = 1 << 16

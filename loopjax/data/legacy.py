@@ -17,7 +17,7 @@ from loopjax.data.store import open_bin
 from loopjax.errors import UserError
 
 if TYPE_CHECKING:
-    from loopjax.data.text import DataConfig
+    from loopjax.data.config import DataConfig
 
 _RECORD_FILE = "config.json"
 

@@ -12,14 +12,14 @@ from tqdm import tqdm
 
 from loopjax.data.bpe import SMALLEST_VOCABULARY, byte_level_spec, learn_merges
 from loopjax.data.documents import read_pieces, report_skipped
-from loopjax.data.encoding import encode_pieces
 from loopjax.data.options import require_format, require_used
 from loopjax.data.sources import Names, Source, find_sources
 from loopjax.data.store import Tokens, TokenStore, claim, marked_unfinished, write_store
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.data.tokenizer_backend import encoding_threads
+from loopjax.data.tokenizing import encode_pieces
 from loopjax.errors import UserError, require
-from loopjax.folders import as_path, map_paths
+from loopjax.storage.paths import as_path, map_paths
 
 logger = logging.getLogger("loopjax")
 

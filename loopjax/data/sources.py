@@ -25,7 +25,7 @@ from loopjax.data.selection import choose_files, legacy_files
 from loopjax.data.splits import list_files, split_named_in
 from loopjax.data.store import TOKENS_FILE, is_store
 from loopjax.errors import UserError, require
-from loopjax.folders import as_path, in_bucket, map_paths, matching
+from loopjax.storage.paths import as_path, in_bucket, map_paths, matching
 
 logger = logging.getLogger("loopjax")
 

@@ -18,7 +18,7 @@ from loopjax.data.bucket_tokens import BucketTokens
 from loopjax.data.files import read_json
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require, require_version
-from loopjax.folders import as_path, in_bucket, locked
+from loopjax.storage.paths import as_path, in_bucket, locked
 
 FORMAT = "loopjax-tokens"
 VERSION = 1

@@ -9,7 +9,7 @@ from loopjax.data.files import BYTE_ORDER_MARK, name_or_stream, open_text
 from loopjax.data.options import Caller, missing_field, option_name
 from loopjax.data.packages import import_for
 from loopjax.errors import UserError, require
-from loopjax.folders import in_bucket
+from loopjax.storage.paths import in_bucket
 
 _ROWS = 256
 _LONGEST_CELL = 2**31 - 1

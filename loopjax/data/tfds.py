@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from loopjax.errors import UserError, require, unknown
-from loopjax.folders import as_path, in_bucket
+from loopjax.storage.paths import as_path, in_bucket
 
 try:
     import tensorflow_datasets as tfds

@@ -27,7 +27,7 @@ from loopjax.data.tokenizer_config import (
     read_config,
 )
 from loopjax.errors import UserError, require
-from loopjax.folders import as_path, write_whole
+from loopjax.storage.paths import as_path, write_whole
 
 SPEC_FILE = "tokenizer.json"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")

@@ -9,9 +9,9 @@ from loopjax.model.config import ModelConfig
 from loopjax.model.context import Context
 from loopjax.model.kernels import cached_attention, causal_attention
 from loopjax.model.layers import Linear, Norm, residual_scale
-from loopjax.model.observers import choose
 from loopjax.model.remat import kept
 from loopjax.model.stops import HeldKeys
+from loopjax.recurrence.observers import choose
 
 Heads = Float[Array, "batch length _heads head"]
 

@@ -9,8 +9,8 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from loopjax.backend import as_matrix, shard_rows
 from loopjax.model.attention import Attention
-from loopjax.model.backend import as_matrix, shard_rows
 from loopjax.model.cache import LayerCache, StackCache
 from loopjax.model.config import ModelConfig
 from loopjax.model.context import Context

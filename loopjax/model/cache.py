@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from loopjax.model.backend import compute_dtype
+from loopjax.backend import compute_dtype
 from loopjax.model.config import ModelConfig
 
 

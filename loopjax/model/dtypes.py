@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from loopjax.backend import compute_dtype
 from loopjax.errors import require
-from loopjax.model.backend import compute_dtype
 from loopjax.model.config import ModelConfig
 from loopjax.model.layers import Linear
 from loopjax.model.memory import Bank

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from loopjax.halting.readouts import Readout
 from loopjax.model.config import ModelConfig
-from loopjax.model.readouts import Readout
 
 
 def forward_flops(config: ModelConfig, length: int, loops: float) -> float:

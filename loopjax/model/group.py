@@ -12,9 +12,9 @@ from loopjax.model.cache import StackCache
 from loopjax.model.config import ModelConfig
 from loopjax.model.context import Context
 from loopjax.model.layers import Linear
-from loopjax.model.loop import Tick
 from loopjax.model.memory import Memory, SharedMemory
 from loopjax.model.modulation import ScalarEmbedding
+from loopjax.recurrence.loop import Tick
 
 
 class Group(nnx.Module):

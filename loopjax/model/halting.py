@@ -10,18 +10,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from loopjax.model import backend
+from loopjax import backend
+from loopjax.halting.gates import take_share
+from loopjax.halting.readouts import Exit
+from loopjax.halting.tiles import over_columns, over_rows
 from loopjax.model.block import Hidden
 from loopjax.model.cache import StackCache, empty_cache
 from loopjax.model.context import Context
-from loopjax.model.exits import take_share
-from loopjax.model.loop import Tick, loop
 from loopjax.model.network import Batch
-from loopjax.model.observers import choose
-from loopjax.model.plan import Plan
 from loopjax.model.reading import Reading, score_readings, take_columns
-from loopjax.model.readouts import Exit
-from loopjax.model.tiles import over_columns, over_rows
+from loopjax.recurrence.loop import Tick, loop
+from loopjax.recurrence.observers import choose
+from loopjax.recurrence.plan import Plan
 
 if TYPE_CHECKING:
     from loopjax.model.transformer import LoopedTransformer

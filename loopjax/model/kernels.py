@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from loopjax import backend
 from loopjax.errors import require
-from loopjax.model import backend
 from loopjax.model.cache import LayerCache
 from loopjax.model.few_queries import MOST_QUERIES, attend_in_place
 from loopjax.model.matmul import float32_einsum

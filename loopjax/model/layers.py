@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from loopjax.model.backend import as_matrix
+from loopjax.backend import as_matrix
 from loopjax.model.config import ModelConfig
 from loopjax.model.matmul import product
 from loopjax.model.remat import kept

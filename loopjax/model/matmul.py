@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from loopjax.model.backend import as_matrix, compute_dtype, precision
+from loopjax.backend import as_matrix, compute_dtype, precision
 
 
 def product(subscripts: str, a: Array, b: Array, dtype: str, *, exact: bool = False) -> Array:

@@ -11,11 +11,11 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from loopjax.errors import UserError, require
-from loopjax.model.loop import Edit, Observer, Outcome
-from loopjax.model.observers import as_pytree
-from loopjax.model.plan import Plan
-from loopjax.model.readouts import Readout, ReadoutLike, make_exit
+from loopjax.halting.readouts import Readout, ReadoutLike, make_exit
 from loopjax.model.weights_mesh import moved_to, on_mesh_of
+from loopjax.recurrence.loop import Edit, Observer, Outcome
+from loopjax.recurrence.observers import as_pytree
+from loopjax.recurrence.plan import Plan
 
 Batch = Mapping[str, Any]
 # Arrays that begin with [batch, positions].

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from loopjax.halting.gates import take_share
+from loopjax.halting.readouts import Readout, View
 from loopjax.model.block import Hidden
-from loopjax.model.exits import take_share
-from loopjax.model.loop import At
 from loopjax.model.network import LOGITS_PER_CHUNK, Batch
-from loopjax.model.observers import Fold
-from loopjax.model.plan import Plan
-from loopjax.model.readouts import Readout, View
+from loopjax.recurrence.loop import At
+from loopjax.recurrence.observers import Fold
+from loopjax.recurrence.plan import Plan
 
 if TYPE_CHECKING:
     from loopjax.model.transformer import LoopedTransformer

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from loopjax.model.backend import compute_dtype
+from loopjax.backend import compute_dtype
 from loopjax.model.config import ModelConfig
 
 

@@ -11,24 +11,24 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
 from loopjax.errors import UserError, require
+from loopjax.halting.gates import take_share
+from loopjax.halting.readouts import Readout
 from loopjax.model.attention import rotary_table
 from loopjax.model.block import Hidden, make_blocks, run_blocks
 from loopjax.model.cache import Cache, StackCache
 from loopjax.model.config import ModelConfig
 from loopjax.model.context import Context
-from loopjax.model.exits import take_share
 from loopjax.model.group import Group
 from loopjax.model.halting import run_until_exit
 from loopjax.model.layers import Linear, normal, stream_norm
-from loopjax.model.loop import At, Edit, Observer, Outcome, Tick, first_carry, loop
 from loopjax.model.matmul import product
 from loopjax.model.memory import SharedMemory
 from loopjax.model.network import Batch, Network, Output, cross_entropy, in_chunks
-from loopjax.model.observers import Fold, choose
-from loopjax.model.plan import Plan
-from loopjax.model.readouts import Readout
 from loopjax.model.remat import REMAT
 from loopjax.model.stops import Stops, no_keys_yet
+from loopjax.recurrence.loop import At, Edit, Observer, Outcome, Tick, first_carry, loop
+from loopjax.recurrence.observers import Fold, choose
+from loopjax.recurrence.plan import Plan
 
 
 class Pass(NamedTuple):

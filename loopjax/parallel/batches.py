@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
-from loopjax.model.backend import BATCH_AXES
+from loopjax.backend import BATCH_AXES
 
 
 def batch_spec(value: Any) -> PartitionSpec:

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from loopjax.backend import BATCH_AXES
 from loopjax.errors import UserError, require
-from loopjax.model.backend import BATCH_AXES
 from loopjax.model.network import Network
 from loopjax.model.parameters import Parameters, named_parameters, with_parameters
 from loopjax.parallel.mesh import make_mesh

@@ -11,8 +11,8 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 from jaxtyping import Shaped
 
+from loopjax.backend import AXES
 from loopjax.errors import UserError, require
-from loopjax.model.backend import AXES
 from loopjax.model.config import ModelConfig
 from loopjax.settings import Settings
 

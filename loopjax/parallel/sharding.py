@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from loopjax.model.backend import BATCH_AXES
+from loopjax.backend import BATCH_AXES
 from loopjax.model.parameters import Parameters
 
 RULES = (

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from loopjax.model.loop import SCOPE
 from loopjax.model.parameters import count_parameters
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.collectives import Collective, read_collectives
@@ -16,6 +15,7 @@ from loopjax.parallel.mesh import Shape, count_slices
 from loopjax.parallel.offline import compiler_options
 from loopjax.planning import memory
 from loopjax.planning.waste import copies, float32_matmuls_in_loop
+from loopjax.recurrence.loop import SCOPE
 
 
 class Job(NamedTuple):

@@ -9,27 +9,27 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from loopjax.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.errors import require
-from loopjax.inference import batch_size as sizes
-from loopjax.inference.arguments import language_model, require_counts, window_length
-from loopjax.inference.decoding import Decoder, advance, prefill
-from loopjax.inference.generation import cache_capacity
-from loopjax.inference.packing import Row
-from loopjax.inference.placement import mesh_with_shape, row_shards
-from loopjax.inference.sampling import Sampler
-from loopjax.inference.scoring import TOKENS_PER_SHARD, lower_scoring
+from loopjax.evaluation.packing import Row
+from loopjax.evaluation.scoring import TOKENS_PER_SHARD, lower_scoring
+from loopjax.generation.arguments import language_model, require_counts, window_length
+from loopjax.generation.decoding import Decoder, advance, prefill
+from loopjax.generation.generate import cache_capacity
+from loopjax.generation.sampling import Sampler
 from loopjax.memory import held_bytes
-from loopjax.model.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import dtypes_of, with_dtypes
 from loopjax.model.flops import forward_flops
 from loopjax.model.parameters import count_parameters, named_parameters, with_parameters
-from loopjax.model.plan import Plan
 from loopjax.model.transformer import LoopedTransformer
+from loopjax.parallel import batch_size as sizes
 from loopjax.parallel.chips import Chip
+from loopjax.parallel.placement import mesh_with_shape, row_shards
 from loopjax.parallel.sharding import laid_out
 from loopjax.planning import memory
 from loopjax.planning.compiling import Job, costs
+from loopjax.recurrence.plan import Plan
 
 log = logging.getLogger("loopjax")
 

@@ -10,17 +10,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from loopjax.config import load_config
-from loopjax.data.mealy_task import MealyTask
+from loopjax.config.names import load_config
+from loopjax.config.run import TASKS, RunConfig, parse_config
 from loopjax.data.prepare import bpe_size
 from loopjax.data.sources import find_sources, split_names
 from loopjax.data.store import TokenStore
-from loopjax.data.task import require_rows
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
-from loopjax.folders import in_bucket, local_path
 from loopjax.model.config import ModelConfig
-from loopjax.training.config import TASKS, RunConfig, parse_config
+from loopjax.storage.paths import in_bucket, local_path
+from loopjax.tasks.mealy_task import MealyTask
+from loopjax.tasks.task import require_rows
+from loopjax.training.objectives import make_objective
 
 Shapes = dict[str, jax.ShapeDtypeStruct]
 
@@ -32,7 +33,7 @@ def planned_run(config: Any, overrides: Mapping[str, Any]) -> tuple[RunConfig, S
     run = parse_config(load_config(config, overrides))
     if run.init.source:
         run = _with_source_model(run, overrides)
-    run.make_objective()
+    make_objective(run.objective)
     return settled(run)
 
 
@@ -76,7 +77,7 @@ def settled(run: RunConfig) -> tuple[RunConfig, Shapes]:
 
 
 def _with_source_model(run: RunConfig, overridden: Collection[str]) -> RunConfig:
-    from loopjax.pretrained.start import start_from
+    from loopjax.training.start import start_from
 
     source = run.init.source
     remedy = (

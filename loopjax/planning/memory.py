@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from loopjax.config.run import RunConfig
 from loopjax.memory import allocated_bytes
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import Shape
-from loopjax.training.config import RunConfig
 
 # Float32 weights and their gradients.
 GATHERED_BYTES = 8

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from loopjax.config.run import RunConfig
 from loopjax.model.parameters import count_parameters
 from loopjax.parallel.batches import batch_spec
 from loopjax.parallel.chips import Chip
@@ -16,7 +17,6 @@ from loopjax.planning.compiling import Job, costs, weight_collectives_in_loop
 from loopjax.planning.inputs import Shapes
 from loopjax.planning.memory import advice
 from loopjax.planning.work import branch_shares, count_flops
-from loopjax.training.config import RunConfig
 from loopjax.training.step import Learner
 
 __all__ = ["plan_on", "step_shares", "trace_step", "weight_collectives_in_loop"]

@@ -3,8 +3,8 @@
 import math
 import re
 
-from loopjax.model.loop import SCOPE
 from loopjax.parallel.hlo import Instruction, Program, arrays_of, called
+from loopjax.recurrence.loop import SCOPE
 
 # These name an array, or hand it on, and write nothing.
 _FREE = ("parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditional", "call")

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jax.extend.core import Var, jaxprs_in_params
 
-from loopjax.model.loop import branch_choices
+from loopjax.config.depth import DepthConfig
 from loopjax.parallel.hlo import branch_weights
-from loopjax.training.depth import DepthConfig, draw_plan
+from loopjax.recurrence.loop import branch_choices
+from loopjax.training.depth import draw_plan
 
 SAMPLED_PLANS = 4096
 # The backward kernel computes the scores again.

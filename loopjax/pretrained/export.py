@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from loopjax.errors import UserError, require
-from loopjax.folders import local_path
 from loopjax.model.network import Network
 from loopjax.model.parameters import named_parameters
 from loopjax.model.transformer import LoopedTransformer
@@ -20,6 +19,7 @@ from loopjax.pretrained.families import FAMILIES
 from loopjax.pretrained.files import CONFIG_FILE, STAGING
 from loopjax.pretrained.loading import load
 from loopjax.pretrained.weights import write_weights
+from loopjax.storage.paths import local_path
 
 log = logging.getLogger("loopjax")
 

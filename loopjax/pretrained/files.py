@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loopjax.data.hub import FolderFiles, HubError, HubFiles
 from loopjax.errors import UserError, require
-from loopjax.folders import as_path, in_bucket
+from loopjax.storage.paths import as_path, in_bucket
 
 CONFIG_FILE = "config.json"
 # Where an export is assembled, inside its own folder.

@@ -12,11 +12,11 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from loopjax.compilation import keep_compiled_programs
-from loopjax.config import load_config
+from loopjax.config.names import load_config
+from loopjax.config.run import Component
 from loopjax.data.files import read_json
 from loopjax.data.tokenizer import SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
-from loopjax.folders import in_bucket
 from loopjax.model.config import ModelConfig
 from loopjax.model.network import Network
 from loopjax.model.parameters import named_parameters
@@ -28,9 +28,9 @@ from loopjax.pretrained.family import Family, Fields
 from loopjax.pretrained.files import ModelFiles
 from loopjax.pretrained.layout import Tensor
 from loopjax.pretrained.weights import Weights
-from loopjax.training import run_folder
-from loopjax.training.config import Component
-from loopjax.training.runs import Saved, open_run, saved_config
+from loopjax.runs.folder import FORMAT, RunFolder
+from loopjax.runs.saved import Saved, open_run, saved_config
+from loopjax.storage.paths import in_bucket
 
 
 @without_mesh()
@@ -60,7 +60,7 @@ def open_model(source: str | os.PathLike, config: Any = None) -> Saved:
     """Finds every fault that can be found without reading the weights."""
     files = ModelFiles(source)
     fields = read_json(files.config)
-    if fields.get("format") == run_folder.FORMAT:
+    if fields.get("format") == FORMAT:
         if files.folder is None:
             raise UserError(f"{files.name} is a run folder on the hub. Download it, then load it.")
         return open_run(files.folder, config)
@@ -88,8 +88,8 @@ def model_settings(source: str | os.PathLike, config: Any = None) -> ModelConfig
     """From its config.json alone, so the weights need not be there."""
     files = ModelFiles(source)
     fields = read_json(files.config)
-    if fields.get("format") == run_folder.FORMAT:
-        return saved_config(run_folder.RunFolder(files.config.parent), config).model
+    if fields.get("format") == FORMAT:
+        return saved_config(RunFolder(files.config.parent), config).model
     return _described(files, fields, config)[1]
 
 

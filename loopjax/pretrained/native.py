@@ -7,9 +7,9 @@ from loopjax.errors import UserError, require_version
 from loopjax.model.config import ModelConfig
 from loopjax.pretrained.family import Fields
 from loopjax.pretrained.layout import Tensor, same
+from loopjax.runs.folder import as_json
+from loopjax.runs.saved import with_own_code
 from loopjax.settings import build
-from loopjax.training.run_folder import as_json
-from loopjax.training.runs import with_own_code
 
 MODEL_TYPE, VERSION = "loopjax", 1
 

@@ -16,7 +16,7 @@ from loopjax.errors import UserError, require
 from loopjax.model.parameters import Parameters
 from loopjax.pretrained.files import ModelFiles
 from loopjax.pretrained.layout import Tensor, Weight
-from loopjax.training.runs import not_finite
+from loopjax.runs.saved import not_finite
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")

@@ -13,10 +13,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from loopjax.folders import write_whole
-from loopjax.outputs import PNG_SOFTWARE, require_own_figure
 from loopjax.report import figures, markup
 from loopjax.report.results import Results
+from loopjax.storage.outputs import PNG_SOFTWARE, require_own_figure
+from loopjax.storage.paths import write_whole
 
 STUDY_NOTE = (
     "Runs: {}. Lines and numbers are means over seeds; bands and brackets give the range. "

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopjax.folders import write_whole
 from loopjax.report import markup
+from loopjax.storage.paths import write_whole
 
 Row = Mapping[str, Any]
 

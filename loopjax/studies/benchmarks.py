@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from ml_collections import ConfigDict
 
-from loopjax.inference.evaluation import lenient_results, read_tasks
+from loopjax.config.run import EvalConfig
+from loopjax.evaluation.evaluate import lenient_results, read_tasks
 from loopjax.model.network import Network
 from loopjax.report.results import Row
 from loopjax.settings import build
 from loopjax.studies.definition import Run
-from loopjax.training.config import EvalConfig
 
 # These `measure.*` keys default to those under `eval.`, but can be set after the runs have ended.
 OPTIONS = dict.fromkeys(("tasks", "format", "shots", "limit"))

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from loopjax.config import Condition, find_module, load_config, override
+from loopjax.config.names import Condition, find_module, load_config
+from loopjax.config.overrides import override
+from loopjax.config.run import parse_config
 from loopjax.errors import UserError, require, unknown
 from loopjax.model.network import Network
 from loopjax.report.generic import report_metrics
 from loopjax.report.page import Page
 from loopjax.report.results import Results, Row
+from loopjax.runs.metrics import read_metrics
 from loopjax.settings import Settings, build
-from loopjax.training.config import parse_config
-from loopjax.training.metrics import read_metrics
+from loopjax.training.objectives import make_objective
 
 STUDY_PACKAGE = "loopjax_experiments"
 LONGEST_NAME = 64
@@ -134,7 +136,7 @@ class Design:
                 )
                 run = parse_config(self.run_config(name, chosen.seed + chosen.seeds - 1))
                 if name in conditions:
-                    run.make_objective()
+                    make_objective(run.objective)
             except UserError as error:
                 raise UserError(f"Condition '{name}': {error}") from None
         for key in overrides:

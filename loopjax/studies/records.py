@@ -15,13 +15,13 @@ from urllib.parse import quote
 
 import numpy as np
 
+from loopjax.config.run import parse_config
 from loopjax.data.files import parse_json
 from loopjax.errors import UserError, require, require_version
-from loopjax.folders import write_whole
 from loopjax.report.results import Row
+from loopjax.runs.folder import DIGESTS, WHEN_ABSENT, RunFolder, as_json, flatten
+from loopjax.storage.paths import write_whole
 from loopjax.studies.definition import Design, Run
-from loopjax.training.config import parse_config
-from loopjax.training.run_folder import DIGESTS, WHEN_ABSENT, RunFolder, as_json, flatten
 
 FORMAT, VERSION = "loopjax.result", 1
 FILE = "result.json"

@@ -11,17 +11,17 @@ import jax
 
 from loopjax.api import train
 from loopjax.errors import require
-from loopjax.folders import as_path, owning
 from loopjax.memory import explaining_memory
 from loopjax.model.weights_mesh import without_mesh
-from loopjax.outputs import require_nothing_lost
 from loopjax.parallel import hosts
 from loopjax.report.page import REPORT_FILES, Page, has_study_report
 from loopjax.report.results import Results, RunStatus
+from loopjax.runs.folder import RunFolder
+from loopjax.storage.outputs import require_nothing_lost
+from loopjax.storage.paths import as_path, owning
 from loopjax.studies import records
 from loopjax.studies.definition import Design, Run, Study, find_study
 from loopjax.studies.same_data import require_data_unchanged, require_same_data
-from loopjax.training.run_folder import RunFolder
 from loopjax.training.trainer import Diverged
 
 DIVERGED_ROWS = ({"metric": "diverged", "value": 1}, {"metric": "learned", "value": 0})

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from loopjax.api import data_digests
 from loopjax.data.sources import split_names
 from loopjax.errors import require
+from loopjax.runs.folder import DIGESTS, as_json
 from loopjax.studies.definition import Run
 from loopjax.studies.records import digests_of
-from loopjax.training.run_folder import DIGESTS, as_json
 
 REMEDY = "Restore the old data, name another folder, or delete the runs made on the other data."
 

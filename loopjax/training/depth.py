@@ -1,55 +1,11 @@
 """How many loops a training step runs, drawn inside the compiled step."""
 
-import dataclasses
-from typing import Literal
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from loopjax.errors import require
-from loopjax.model.plan import Count, Plan
-from loopjax.settings import Settings
-
-POISSON_REACH = 4
-
-
-@dataclasses.dataclass(frozen=True)
-class DepthConfig(Settings):
-    """A distribution around R: the model's depth, or the batch's, plus `extra`.
-
-    docs/training.md gives each kind's formula.
-    """
-
-    section = "depth"
-
-    kind: Literal["fixed", "uniform", "jitter", "poisson", "progressive", "random_exit"] = "fixed"
-    extra: int = 0
-    min_loops: int = 1
-    jitter: int = 0
-    sigma: float = 0.5
-    max_loops: int | None = None
-    gradient_loops: int | None = None
-
-    def check(self) -> None:
-        self.at_least(0, "extra", "jitter", "sigma")
-        self.at_least(1, "min_loops", "max_loops", "gradient_loops")
-        for key, kind in (("jitter", "jitter"), ("max_loops", "poisson")):
-            require(
-                not getattr(self, key) or self.kind == kind,
-                f"depth.{key} has no effect unless depth.kind is '{kind}'.",
-            )
-        require(self.jitter or self.kind != "jitter", "depth.kind='jitter' needs depth.jitter.")
-        require(
-            self.kind != "progressive" or self.gradient_loops is None,
-            "depth.kind='progressive' draws its own truncation: leave depth.gradient_loops unset.",
-        )
-
-    def deepest(self, loops: int) -> int:
-        """The greatest depth that can be drawn for a model of `loops` loops."""
-        if self.kind == "poisson":
-            return self.max_loops or POISSON_REACH * (loops + self.extra)
-        return loops + self.extra + self.jitter
+from loopjax.config.depth import DepthConfig
+from loopjax.recurrence.plan import Count, Plan
 
 
 def draw_plan(

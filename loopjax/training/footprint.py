@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from loopjax.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.memory import allocated_bytes, held_bytes, is_cpu, require_memory
-from loopjax.model.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.training.step import Learner
 
 SMALLER_MODEL = "Lower model.width, model.ffn_width, model.blocks or model.vocab_size."

@@ -8,20 +8,21 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from loopjax.config.run import TASKS, RunConfig
+from loopjax.data.config import DataConfig
 from loopjax.data.formats import LEGACY
 from loopjax.data.legacy import legacy_settings
 from loopjax.data.prepare import bpe_size
 from loopjax.data.sources import split_names
-from loopjax.data.task import Task
-from loopjax.data.text import DataConfig, TextData
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
-from loopjax.folders import owning
 from loopjax.parallel import hosts
-from loopjax.training.config import TASKS, RunConfig
+from loopjax.runs.folder import DIGESTS, RunFolder, as_json, flatten
+from loopjax.runs.saved import saved_tokenizer
+from loopjax.storage.paths import owning
+from loopjax.tasks.task import Task
+from loopjax.tasks.text import TextData
 from loopjax.training.footprint import require_room_to_start
-from loopjax.training.run_folder import DIGESTS, RunFolder, as_json, flatten
-from loopjax.training.runs import saved_tokenizer
 from loopjax.training.step import Learner
 
 log = logging.getLogger("loopjax")

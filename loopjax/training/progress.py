@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from loopjax.config.run import RunConfig
 from loopjax.model.flops import forward_flops
 from loopjax.model.network import Batch
 from loopjax.parallel import hosts
 from loopjax.parallel.chips import peak_flops
-from loopjax.training.config import RunConfig
 
 
 class Progress:

@@ -1,65 +1,21 @@
 """Reuse-aware training: some positions stop early, so later ones learn to read such states."""
 
-import dataclasses
-from typing import Literal
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from loopjax.errors import require
-from loopjax.model.config import ModelConfig
-from loopjax.model.loop import At
+from loopjax.config.reuse import ReuseConfig
 from loopjax.model.network import Batch, Network
-from loopjax.model.observers import Fold
-from loopjax.model.plan import Count
 from loopjax.model.predictions import predict
 from loopjax.model.stops import Stops
-from loopjax.settings import Settings
+from loopjax.recurrence.loop import At
+from loopjax.recurrence.observers import Fold
+from loopjax.recurrence.plan import Count
 
 # Apart from the first state, which is drawn from each example's key as it is.
 STREAM = 9
 
 Depths = Int[Array, "batch length"]
-
-
-@dataclasses.dataclass(frozen=True)
-class ReuseConfig(Settings):
-    """In a share of the `sequences`, a `share` of the positions stop. See docs/reuse.md."""
-
-    section = "reuse"
-
-    share: float = 0.0
-    sequences: float = 1.0
-    kind: Literal["exit", "freeze"] = "exit"
-    at: Literal["random", "arrival", "confidence"] = "random"
-    start_step: int = 0
-    jitter: int = 0
-    min_loops: int = 1
-    max_loops: int | None = None
-
-    def check(self) -> None:
-        self.at_least(0, "start_step", "jitter")
-        self.at_least(1, "min_loops")
-        self.at_least(self.min_loops, "max_loops")
-        for key in ("share", "sequences"):
-            value = getattr(self, key)
-            require(0 <= value <= 1, f"reuse.{key} must lie in [0, 1], not {value}.")
-
-    def check_model(self, model: ModelConfig | None) -> None:
-        if not self.share:
-            return
-        require(model, "reuse.share needs the transformer. In your own network, use Freeze.")
-        require(
-            not (model and model.reads_schedule),
-            "reuse.share has no use in a model that plans its steps for a budget, since none of "
-            "its tokens can exit early. objective.kind='shortcut' trains it for fewer loops.",
-        )
-        require(
-            self.at == "random" or (model and model.shares_prefix),
-            f"reuse.at='{self.at}' reads a prediction after each loop, and this model has one only "
-            "at the end of a run. Use reuse.at='random'.",
-        )
 
 
 def with_stops(config: ReuseConfig, model: Network, batch: Batch, step: Count) -> Batch:

@@ -10,15 +10,16 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from loopjax.config.run import RunConfig
 from loopjax.errors import require
 from loopjax.model.network import Batch, Network
 from loopjax.model.parameters import Parameters, named_parameters, with_parameters
-from loopjax.model.plan import Count
 from loopjax.parallel.sharding import Gradient, gather_once, parameter_shardings
+from loopjax.recurrence.plan import Count
 from loopjax.training import optimizer
-from loopjax.training.config import RunConfig
 from loopjax.training.depth import draw_plan
-from loopjax.training.objectives import Terms
+from loopjax.training.objectives import make_objective
+from loopjax.training.objectives.terms import Terms
 from loopjax.training.reuse import with_stops
 
 INIT_STREAM, STEP_STREAM = 0, 1
@@ -41,7 +42,7 @@ class Learner:
 
     def __init__(self, config: RunConfig, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
-        self.objective = config.make_objective()
+        self.objective = make_objective(config.objective)
         self.skeleton: Network = jax.eval_shape(lambda: config.make_network(nnx.Rngs(0)))
         shapes = named_parameters(self.skeleton)
         self.trained = optimizer.trained_names(config.optimizer, shapes)

@@ -12,8 +12,7 @@ import numpy as np
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from loopjax.compilation import keep_compiled_programs
-from loopjax.data.task import Task, require_rows
-from loopjax.data.text import TextData
+from loopjax.config.run import RunConfig
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError
 from loopjax.model.network import Batch, Network
@@ -21,15 +20,17 @@ from loopjax.model.parameters import Parameters, count_parameters
 from loopjax.parallel import hosts
 from loopjax.parallel.batches import own_rows, place_batch
 from loopjax.parallel.mesh import count_slices, make_mesh
-from loopjax.training.checkpoints import CheckpointWriter, restore_state
-from loopjax.training.config import RunConfig
+from loopjax.runs.checkpoints import CheckpointWriter, restore_state
+from loopjax.runs.folder import RunFolder
+from loopjax.runs.metrics import MetricsWriter, Window
+from loopjax.tasks.task import Task, require_rows
+from loopjax.tasks.text import TextData
 from loopjax.training.footprint import require_room_to_step
-from loopjax.training.metrics import MetricsWriter, Window
-from loopjax.training.objectives import Terms
+from loopjax.training.objectives import make_objective
+from loopjax.training.objectives.terms import Terms
 from loopjax.training.opening import opened
 from loopjax.training.profiling import Profiler
 from loopjax.training.progress import Progress
-from loopjax.training.run_folder import RunFolder
 from loopjax.training.signals import StopRequest
 from loopjax.training.step import Learner, TrainState
 from loopjax.training.validation import Validator
@@ -64,7 +65,7 @@ def train(
     settings, folder = config.train, RunFolder(workdir)
     shape = config.mesh_shape(jax.device_count(), count_slices())
     hosts.require_every_device(shape)
-    config.make_objective()  # mistakes in the config come before the wait for data
+    make_objective(config.objective)  # mistakes in the config come before the wait for data
     tokenizer = start.tokenizer if start else None
     with opened(config, folder, make_mesh(shape), tokenizer) as (learner, task):
         size = count_parameters(learner.skeleton)

@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from loopjax.model.network import Batch, Network
-from loopjax.model.observers import Trace
 from loopjax.model.parameters import Parameters
-from loopjax.model.plan import Plan
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.sharding import gathered
+from loopjax.recurrence.observers import Trace
+from loopjax.recurrence.plan import Plan
 from loopjax.training.step import Learner
 
 

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import loopjax
+from loopjax.config.run import parse_config
+from loopjax.data.config import DataConfig
 from loopjax.data.prepare import prepare_sources
 from loopjax.data.sources import find_sources
-from loopjax.data.text import DataConfig, TextData
 from loopjax.errors import UserError
-from loopjax.training.config import parse_config
+from loopjax.runs.folder import RunFolder
+from loopjax.tasks.text import TextData
 from loopjax.training.opening import _digests, _make_task
-from loopjax.training.run_folder import RunFolder
 
 RELEASED = Path(__file__).parents[1] / "released" / "703d8b1"
 TEXT = (RELEASED / "text.txt").read_text()

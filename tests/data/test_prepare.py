@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from loopjax.cli import prepare as command
-from loopjax.data import encoding
+from loopjax.data import tokenizing
 from loopjax.data.bpe import byte_level_spec
 from loopjax.data.prepare import prepare
 from loopjax.data.store import TokenStore
@@ -165,7 +165,7 @@ def test_a_damaged_store_is_refused_and_then_redone(text, out, name, damage, mes
 
 @pytest.mark.parametrize("merges", [[], [(b"o", b"n")]], ids=["bytes", "bpe"])
 def test_memory_does_not_grow_with_one_long_document(text, out, merges, monkeypatch):
-    monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 1 << 15)
+    monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS", 1 << 15)
     text.write_text("one two. " * 450_000)
     tokenizer = Tokenizer(byte_level_spec(merges))
     # Stands in for the library, whose Python integers take long to trace.

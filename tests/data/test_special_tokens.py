@@ -9,12 +9,13 @@ from huggingface_hub import errors
 
 import loopjax
 from loopjax import UserError, cli
-from loopjax.data import encoding
+from loopjax.data import tokenizing
 from loopjax.data.bpe import byte_level_spec
+from loopjax.data.config import DataConfig
 from loopjax.data.documents import Piece
 from loopjax.data.store import TokenStore
-from loopjax.data.text import DataConfig, TextData
 from loopjax.data.tokenizer import Tokenizer
+from loopjax.tasks.text import TextData
 
 END = "<|endoftext|>"
 
@@ -55,8 +56,8 @@ def test_documents_read_special_tokens_only_when_asked(text, tmp_path):
 
 def test_a_long_document_is_never_cut_inside_a_special_token():
     pieces = [Piece(part, False) for part in ("ab cd<|endof", "text|>")] * 300 + [Piece("", True)]
-    with mock.patch.object(encoding, "SPAN_CHARACTERS", 301):
-        [(ids, _)] = encoding.encode_pieces(pieces, Tokenizer.load("bytes"), special_tokens=True)
+    with mock.patch.object(tokenizing, "SPAN_CHARACTERS", 301):
+        [(ids, _)] = tokenizing.encode_pieces(pieces, Tokenizer.load("bytes"), special_tokens=True)
     assert ids.tolist() == [*b"ab cd", 256] * 300 + [256]
 
 
@@ -67,7 +68,7 @@ def test_a_token_from_another_file_changes_no_document(folder, tmp_path):
     assert (tokenizer, tokenizer.encode("<new>")) == (before, list(b"<new>"))
     assert tokenizer.encode_prompts(["<new>"])[0].tolist() == [258]
     with pytest.raises(UserError, match="holds '<new>'"):
-        list(encoding.encode_pieces([Piece("<new>", True)], tokenizer, special_tokens=True))
+        list(tokenizing.encode_pieces([Piece("<new>", True)], tokenizer, special_tokens=True))
 
 
 @pytest.mark.parametrize("holder", ["run", "store"])

@@ -11,7 +11,8 @@ from flax import nnx
 from scipy import special
 
 import loopjax
-from loopjax.training.config import parse_config
+from loopjax.config.run import parse_config
+from loopjax.training.objectives import make_objective
 from loopjax.training.optimizer import learning_rate
 from loopjax_configs.loopformer import BASELINES
 from loopjax_experiments.elastic import schedules
@@ -63,7 +64,7 @@ def test_the_paper_configs_have_the_published_size_and_recipe(name):
         assert run.objective.kind == loss
     else:
         expected = (0.1, 0.1 if loss is None else loss, "hidden", "sequential")
-        assert tuple(vars(run.make_objective()).values()) == expected
+        assert tuple(vars(make_objective(run.objective)).values()) == expected
 
 
 def test_the_paper_config_starts_from_the_authors_scales():

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import pytest
 
 import loopjax
-from loopjax.data import mealy
 from loopjax.report.results import RunStatus
 from loopjax.studies.definition import Design
+from loopjax.tasks import mealy
 from loopjax_experiments.mealy import CONDITIONS, get_study
 
 LENGTH = 6

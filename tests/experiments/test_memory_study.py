@@ -3,9 +3,9 @@ import math
 import pytest
 
 import loopjax
+from loopjax.config.run import parse_config
+from loopjax.studies.baselines import _parameters
 from loopjax.studies.definition import Design
-from loopjax.training.baselines import _parameters
-from loopjax.training.config import parse_config
 from loopjax_experiments.memory import get_study
 from loopjax_experiments.memory.measure import benchmark_means, onset_loss
 

@@ -1,7 +1,7 @@
 import pytest
 
 import loopjax
-from loopjax.diagnosis import passes
+from loopjax.analysis.diagnosis import passes
 from loopjax_experiments.mealy.measure import Bench
 
 ONE_DEVICE = {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1}

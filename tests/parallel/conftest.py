@@ -14,7 +14,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 from jax.sharding import NamedSharding, PartitionSpec
 
 import loopjax
-from loopjax.model import backend
+from loopjax import backend
 from loopjax.training import trainer
 
 TARGETS = {"tpu": "tpu", "cuda": "gpu"}

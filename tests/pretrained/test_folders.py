@@ -12,13 +12,13 @@ from safetensors.numpy import load_file, save_file
 
 import loopjax
 from loopjax import UserError, cli
+from loopjax.config.run import parse_config
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.inference.prompting import prompt_ids
+from loopjax.generation.prompting import prompt_ids
 from loopjax.pretrained.families import FAMILIES
-from loopjax.training import runs
-from loopjax.training.config import parse_config
+from loopjax.runs import saved as runs
+from loopjax.runs.folder import RunFolder
 from loopjax.training.opening import opened
-from loopjax.training.run_folder import RunFolder
 
 FOLDERS = Path(__file__).parent / "folders"
 EARLY_RUN = Path(__file__).parents[1] / "released" / "703d8b1" / "adamw"

@@ -8,10 +8,10 @@ import pytest
 
 import loopjax
 from loopjax import UserError
+from loopjax.config.run import parse_config
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.parallel.mesh import make_mesh
-from loopjax.pretrained.start import start_from
-from loopjax.training.config import parse_config
+from loopjax.training.start import start_from
 from loopjax.training.step import Learner
 
 

@@ -9,7 +9,7 @@ from jax.nn import log_softmax
 
 import loopjax
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.inference.prompting import prompt_ids
+from loopjax.generation.prompting import prompt_ids
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="4.50")

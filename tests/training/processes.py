@@ -14,9 +14,9 @@ import optax  # noqa: F401
 import orbax.checkpoint  # noqa: F401
 
 from loopjax.cli import main
-from loopjax.data.text import TextData
+from loopjax.runs.metrics import MetricsWriter
 from loopjax.studies import runner  # noqa: F401
-from loopjax.training.metrics import MetricsWriter
+from loopjax.tasks.text import TextData
 
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

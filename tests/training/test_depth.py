@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from loopjax.training.depth import DepthConfig, draw_plan
+from loopjax.config.depth import DepthConfig
+from loopjax.training.depth import draw_plan
 
 DRAWS = 4000
 

@@ -10,7 +10,7 @@ from scipy.stats import geom
 
 import loopjax
 from loopjax.model.parameters import named_parameters
-from loopjax.training.halting import DepthPrior, Gated
+from loopjax.training.objectives.halting import DepthPrior, Gated
 
 TOKENS, TARGETS = np.random.default_rng(0).integers(0, 11, (2, 3, 5))
 WEIGHTS = np.random.default_rng(1).integers(0, 2, (3, 5)).astype(np.float32)

@@ -5,8 +5,8 @@ import numpy as np
 from flax import nnx
 
 import loopjax
-from loopjax.inference.decoding import Decoder, advance, prefill
-from loopjax.inference.sampling import Sampler
+from loopjax.generation.decoding import Decoder, advance, prefill
+from loopjax.generation.sampling import Sampler
 from loopjax_experiments.speed.abstract import lower_step, make_learner
 
 BATCH, LENGTH, WIDTH = 8, 32, 32

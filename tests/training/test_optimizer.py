@@ -3,7 +3,8 @@ import numpy as np
 import optax
 import pytest
 
-from loopjax.training.optimizer import OptimizerConfig, learning_rate, update, zero_moments
+from loopjax.config.optimizer import OptimizerConfig
+from loopjax.training.optimizer import learning_rate, update, zero_moments
 
 RNG = np.random.default_rng(0)
 SHAPES = {"block.kernel": (6, 12), "norm.gain": (6,), "embedding": (5, 6)}

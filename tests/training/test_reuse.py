@@ -7,7 +7,8 @@ import pytest
 from flax import nnx
 
 import loopjax
-from loopjax.training.reuse import ReuseConfig, with_stops
+from loopjax.config.reuse import ReuseConfig
+from loopjax.training.reuse import with_stops
 
 LOOPS = 5
 CONFIG = loopjax.ModelConfig(

@@ -13,7 +13,7 @@ from scipy.stats import chisquare
 import loopjax
 from loopjax.model import network
 from loopjax.model.parameters import named_parameters, with_parameters
-from loopjax.training.shortcut import Shortcut, draw_shortcut
+from loopjax.training.objectives.shortcut import Shortcut, draw_shortcut
 from loopjax_experiments.elastic.schedules import every_schedule, sequential_chance
 
 TOKENS, TARGETS = np.random.default_rng(0).integers(0, 11, (2, 3, 5))

@@ -1,0 +1,168 @@
+"""The page of a diagnosis: an answer to each question, or why it has none."""
+
+import math
+
+from loopjax.analysis.diagnosis.advice import FASTER, Advice, Measured
+from loopjax.analysis.diagnosis.lens import Lens
+from loopjax.analysis.diagnosis.motion import MEASURES
+from loopjax.analysis.diagnosis.survey import CACHED, EXITED, FROZEN, PLAIN, Survey
+from loopjax.halting.readouts import READOUTS
+from loopjax.report.page import Page
+from loopjax.report.results import Results
+
+
+class Report:
+    def __init__(
+        self, page: Page, results: Results, survey: Survey, is_text: bool, tolerance: float
+    ) -> None:
+        self.page, self.results, self.survey, self.is_text = page, results, survey, is_text
+        self.plain, self.loops = results.where(condition=PLAIN), survey.loops
+        self.allowed = self._cost(tolerance).lstrip("+-")
+        self.marks = {"trained": self.loops} if survey.deepest > self.loops else None
+
+    def compute(self, lens: Lens | None) -> None:
+        first, full = self.survey.by_loop[0], self.survey.by_loop[self.loops - 1]
+        self._answer(
+            "Compute",
+            f"from 1 loop to {self.loops}, loss goes from {first.loss:.3f} to {full.loss:.3f} nats "
+            f"and accuracy from {first.accuracy:.1%} to {full.accuracy:.1%}. On average, a "
+            f"prediction arrives at loop {self._value('mean_arrival'):.2f}.",
+        )
+        caption = "A prediction arrives at the last depth that changes it."
+        if not self.survey.passes.model.shares_prefix:
+            caption += (
+                " In this model each depth is a run of its own, and not part of a longer one."
+            )
+        self._by_loop("compute", ("loss", "accuracy", "arrival_share"), 1, self.loops, caption)
+        if lens:
+            lens.show(self.page, self.survey.passes.model.tokenizer)
+
+    def retain(self) -> None:
+        if reason := self.survey.no_retention:
+            return self._answer("Retain", f"this has no meaning here: {reason}.")
+        full, last = self.survey.by_loop[self.loops - 1], self.survey.by_loop[-1]
+        text = (
+            f"At {self.survey.deepest} loops, loss is {last.loss:.3f} against {full.loss:.3f}, and "
+            f"accuracy {last.accuracy:.1%} against {full.accuracy:.1%}."
+        )
+        if lost := self.plain.where(metric="lost_share").values():
+            verdict = "retains" if self._value("retains") else "does not retain"
+            text = (
+                f"the model {verdict} its answers. {text} Of the answers that are right at loop "
+                f"{self.loops}, {lost[-1]:.1%} are lost by then, and {max(lost):.1%} at the worst."
+            )
+        else:
+            text = f"no answer is right at loop {self.loops}, so none can be lost. {text}"
+        self._answer("Retain", text)
+        self._by_loop("retain", ("loss", "accuracy", "lost_share"), self.loops, self.survey.deepest)
+
+    def reuse(self) -> None:
+        if reason := self.survey.no_reuse:
+            return self._answer("Reuse", f"this has no meaning here: {reason}.")
+
+        def verdict(form: str) -> str:
+            [safe] = self.results.where(condition=form, metric="safe_delay").values()
+            delay = (
+                "every delay is unsafe" if math.isnan(safe) else f"the least safe delay is {safe:g}"
+            )
+            return f"{self._cost(self.survey.stopped[form, 0].cost)}, and {delay}"
+
+        text = f"frozen at arrival, {verdict(FROZEN)}. "
+        text += f"Exited, {verdict(EXITED)}. " if EXITED in self.survey.forms else ""
+        control = self._cost(self.survey.stopped[CACHED, 0].cost)
+        self._answer("Reuse", f"{text}The cache control: {control}. Safe is within {self.allowed}.")
+        stopped = self._part(
+            [row for row in self.results.rows if row["condition"] in self.survey.forms]
+        )
+        control = "while its state runs on, so the gap from that line is the harm done to others."
+        if not self.survey.passes.model.shares_prefix:
+            control = "from a run in which every layer of every position has that many loops."
+        self.page.curves(
+            "reuse",
+            {name: stopped.where(metric=name) for name in ("loss", "accuracy", "mean_depth")},
+            "delay",
+            caption="Each position stops so many loops after its arrival, which only a whole run "
+            "can tell. Frozen, it holds its state and still runs its layers. Exited, it runs none, "
+            "and serves its last keys and values. Cached, it keeps its prediction " + control,
+        )
+
+    def geometry(self) -> None:
+        step = self.plain.where(metric="relative_step").values()
+        turn = self.plain.where(metric="turn_cosine").values()[-1]
+        sizes = f"A step is {step[self.loops - 1]:.2%} of the state's length at loop {self.loops}"
+        sizes += f", and {step[-1]:.2%} at loop {len(step)}." if self.marks else "."
+        way = "on in one direction" if turn > 0.5 else "back and forth" if turn < -0.5 else "about"
+        fates = {
+            "stalls": "the state stalls: the second half of its loops hardly moves it.",
+            "converges": "the state converges.",
+            "drifts": f"the state drifts: it keeps moving {way}.",
+        }
+        if not math.isfinite(step[-1]):
+            fates["drifts"], sizes = "the state drifts, until it overflows.", ""
+        untold = (
+            "the state does not stall. Whether it converges or drifts has no meaning here: "
+            f"{self.survey.no_retention}."
+        )
+        text = next((text for name, text in fates.items() if self._value(name)), untold)
+        self._answer("Geometry", f"{text} {sizes}".strip())
+        self.page.curves(
+            "geometry",
+            {name: self.plain.where(metric=name) for name in MEASURES},
+            "loop",
+            caption="Means over positions, and over a model's loops if it has several. The turn "
+            "is the cosine between one step and the one before.",
+            marks=self.marks,
+        )
+
+    def what_to_run(self, advice: Advice) -> None:
+        none = "no policy is both safe and faster, so policy.json runs every loop."
+        if advice.verified:
+            policy, tally, _, speed_ups = advice.verified
+            speeds = " and ".join(f"{ratio:.2f}x in {job}" for job, ratio in speed_ups.items())
+            text = f"use {policy}, as policy.json says."
+            text = text if advice.recommends else f"{none} The choice, {policy}, did not hold."
+            text += (
+                f" On the half that did not choose it: {self._cost(tally.cost)}, where "
+                f"{self.allowed} is allowed, at a mean depth of {tally.depth:.2f} of {self.loops}. "
+                f"The speed-up is {speeds}."
+            )
+        elif advice.finalists:
+            text = f"{none} Those that are within {self.allowed} are not {FASTER}x as fast."
+        else:
+            text = f"{none} None that saves a loop is surely within {self.allowed}."
+        self._answer("What to run", text)
+        config = self.survey.passes.config
+        if not self.survey.passes.readouts:
+            reason = config and READOUTS["fixed"].refusal(config)
+            self.page.text(f"Only plain depths were tried. {reason or 'Exits need a transformer.'}")
+        if advice.finalists:
+            jobs = [f"{job} speed-up" for job in advice.finalists[0].speed_ups]
+            header = ["on the choosing half", "mean depth", "cost", "FLOPs", *jobs]
+            self.page.table(header, map(self._cells, advice.finalists))
+
+    def _cells(self, finalist: Measured) -> list[str]:
+        policy, tally, flops, speed_ups = finalist
+        share = "not known" if flops is None else f"{flops:.0%}"
+        cells = [str(policy), f"{tally.depth:.2f}", self._cost(tally.cost), share]
+        return cells + [f"{ratio:.2f}x" for ratio in speed_ups.values()]
+
+    def _answer(self, question: str, text: str) -> None:
+        self.page.finding(f"{question}: {text}")
+        self.page.heading(question)
+        self.page.text(text[0].upper() + text[1:])
+
+    def _by_loop(
+        self, name: str, metrics: tuple[str, ...], first: int, last: int, caption: str = ""
+    ) -> None:
+        part = self._part([row for row in self.plain.rows if first <= row.get("loop", 0) <= last])
+        panels = {metric: own for metric in metrics if (own := part.where(metric=metric)).rows}
+        self.page.curves(name, panels, "loop", caption=caption)
+
+    def _part(self, rows: list) -> Results:
+        return Results(rows, self.results.runs, None)
+
+    def _value(self, metric: str) -> float:
+        return next(iter(self.plain.where(metric=metric).values()), 0)
+
+    def _cost(self, cost: float) -> str:
+        return f"{cost:+.2%} loss" if self.is_text else f"{0 - 100 * cost:+.1f} points of accuracy"

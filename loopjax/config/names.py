@@ -1,0 +1,105 @@
+"""Finding a config by name or path, and overriding its keys."""
+
+import importlib
+import importlib.util
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from ml_collections import ConfigDict
+
+from loopjax.config.overrides import as_config, override
+from loopjax.config.run import parse_config
+from loopjax.errors import require, unknown
+
+T = TypeVar("T")
+# Dotted keys to set, or a function from a config to them.
+Condition = Mapping[str, Any] | Callable[[ConfigDict], Mapping[str, Any]]
+
+CONFIG_PACKAGE = "loopjax_configs"
+
+
+def default_config() -> ConfigDict:
+    """Every key of a training run, at its default."""
+
+    return as_config(parse_config({}).to_dict())
+
+
+def find_module(name: str, package: str, needs: str) -> tuple[ModuleType, str | None]:
+    """The module and variant that `NAME[:VARIANT]` or `path/to/file.py[:VARIANT]` names."""
+    stem, colon, variant = name.rpartition(":")
+    if not colon or name.endswith(".py"):
+        stem, variant = name, ""
+    if stem.endswith(".py"):
+        module = _run_file(Path(stem).expanduser())
+        require(hasattr(module, needs), f"{stem} must define {needs}().")
+        return module, variant or None
+    shipped = [
+        found.name for found in pkgutil.iter_modules(importlib.import_module(package).__path__)
+    ]
+    if stem not in shipped:
+        raise unknown("name", stem, shipped)
+    module = importlib.import_module(f"{package}.{stem}")
+    require(hasattr(module, needs), f"'{stem}' cannot be used here: it has no {needs}().")
+    return module, variant or None
+
+
+def _run_file(path: Path) -> ModuleType:
+    require(path.is_file(), f"{path} does not exist.")
+    spec = importlib.util.spec_from_file_location(f"loopjax_user_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # As for a script, so that the file can import the user's code beside it.
+    sys.path.append(str(path.resolve().parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+def module_config(module: ModuleType, variant: str | None) -> ConfigDict:
+    return as_config(module.get_config() if variant is None else module.get_config(variant))
+
+
+def load_config(
+    source: str | os.PathLike | Mapping[str, Any] | ConfigDict,
+    overrides: Mapping[str, Any] | None = None,
+) -> ConfigDict:
+    """A copy of a config, or one named as `lm:tiny` or `path/to/file.py[:variant]`.
+
+    `overrides` maps dotted keys to values. Keys that the config leaves out take their defaults.
+    """
+    if isinstance(source, str | os.PathLike):
+        source = module_config(*find_module(os.fspath(source), CONFIG_PACKAGE, "get_config"))
+    config = as_config(source)
+    for name, default in default_config().items():
+        if name not in config:
+            config[name] = default
+        elif isinstance(default, ConfigDict) and isinstance(config[name], ConfigDict):
+            own_network = name == "model" and "kind" in config.model
+            for key in () if own_network else set(default) - set(config[name]):
+                config[name][key] = default[key]
+    return override(config, overrides or {})
+
+
+def pick_variant(variants: Mapping[str, T], name: str) -> T:
+    if name not in variants:
+        raise unknown("size", name, variants)
+    return variants[name]
+
+
+def family_config(
+    variant: str,
+    shared: Mapping[str, Any],
+    sizes: Mapping[str, Mapping[str, Any]],
+    relatives: Mapping[str, Condition],
+) -> ConfigDict:
+    """The variant `SIZE`, or `SIZE_NAME` for one of its relatives."""
+    size, _, name = variant.partition("_")
+    config = override(default_config(), {**shared, **pick_variant(sizes, size)})
+    if name and name not in relatives:
+        raise unknown("variant", variant, [f"{size}_{known}" for known in relatives])
+    changes = relatives.get(name, {})
+    return override(config, changes(config) if callable(changes) else changes)

@@ -1,0 +1,79 @@
+"""Setting a config's dotted keys, from Python or from a command line's text."""
+
+import ast
+import contextlib
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from loopjax.errors import unknown
+
+_SOURCE_KEYS = ("data.train", "data.valid")
+# Text that may be empty, which `None` also says.
+_OPTIONAL_KEYS = (*_SOURCE_KEYS, "data.tokenizer", "data.separator", "data.format", "init.source")
+TEXT_KEYS = (*_OPTIONAL_KEYS, "data.field")
+
+
+def as_config(values: Mapping[str, Any] | ConfigDict) -> ConfigDict:
+    """A deep copy. Types are checked when a config is used, by key, rather than on assignment."""
+    plain = values.to_dict() if isinstance(values, ConfigDict) else dict(values)
+    return ConfigDict(copy.deepcopy(plain), type_safe=False)
+
+
+def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
+    """A copy with dotted keys set. Text is read as a Python literal unless the key holds text."""
+    config = as_config(config)
+    for key, value in overrides.items():
+        *parents, last = key.split(".")
+        section = config
+        for parent in parents:
+            section = section.get(parent) if isinstance(section, ConfigDict) else None
+        # A task's or objective's options depend on its kind, and are checked when it is made.
+        open_ended = parents[-1:] in (["task"], ["objective"])
+        if not isinstance(section, ConfigDict) or not (last in section or open_ended):
+            raise unknown("config key", key, _dotted_keys(config))
+        holds_text = isinstance(section.get(last), str) or key.endswith(TEXT_KEYS)
+        if isinstance(value, str):
+            value = _text(key, value) if holds_text else _literal(value)
+        section[last] = "" if value is None and key.endswith(_OPTIONAL_KEYS) else value
+    return config
+
+
+def _text(key: str, text: str) -> Any:
+    """Text as it stands, but for Python's spelling of no value and of several sources."""
+    if not key.endswith(_OPTIONAL_KEYS) or os.path.exists(text):
+        return text
+    if text == "None":
+        return None
+    if key.endswith(_SOURCE_KEYS) and text.startswith(("(", "[", "'", '"')):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            value = ast.literal_eval(text)
+            names = value if isinstance(value, list | tuple) else [value]
+            if all(isinstance(name, str) for name in names):  # [12] is a glob.
+                return value if isinstance(value, str) else tuple(names)
+        if text[0] + text[-1] == "()" and not {"'", '"'} & set(text):  # A shell took the quotes.
+            return tuple(name.strip() for name in text[1:-1].split(",") if name.strip())
+    return text
+
+
+def _literal(text: str) -> Any:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    if "," in text:
+        return tuple(_literal(part.strip()) for part in text.split(","))
+    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+
+
+def _dotted_keys(config: ConfigDict) -> list[str]:
+    return [
+        key
+        for name, value in config.items()
+        for key in (
+            [f"{name}.{inner}" for inner in _dotted_keys(value)]
+            if isinstance(value, ConfigDict)
+            else [name]
+        )
+    ]

@@ -1,0 +1,229 @@
+"""A whole run's settings: a `ConfigDict` at the edge, frozen dataclasses inside."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from flax import nnx
+
+from loopjax.config.depth import DepthConfig
+from loopjax.config.optimizer import OptimizerConfig
+from loopjax.config.reuse import ReuseConfig
+from loopjax.data.config import DataConfig
+from loopjax.errors import UserError, require, unknown
+from loopjax.limits import MOST_LOOPS
+from loopjax.model.config import ModelConfig
+from loopjax.model.network import Network
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.parallel.mesh import MeshConfig, Shape, choose_shape
+from loopjax.settings import Settings, build
+from loopjax.tasks.facts import FactsTask
+from loopjax.tasks.graded import ManoTask, ParityTask
+from loopjax.tasks.mealy_task import MealyTask
+from loopjax.tasks.permutations import PermutationsTask
+
+TASKS = {
+    "mealy": MealyTask,
+    "mano": ManoTask,
+    "parity": ParityTask,
+    "permutations": PermutationsTask,
+    "facts": FactsTask,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig(Settings):
+    section = "train"
+
+    steps: int = 1000
+    batch_size: int = 16
+    length: int | None = None  # Of a sequence of text. None: model.context.
+    micro_batches: int = 1
+    log_every: int = 50
+    validate_every: int | None = None
+    checkpoint_every: int = 500
+    keep_checkpoints: int = 3
+    profile_steps: tuple[int, ...] = ()  # The first and the last to trace.
+
+    def check(self) -> None:
+        self.at_least(1, *(name for name in vars(self) if name != "profile_steps"))
+        traced = list(self.profile_steps)
+        require(
+            len(traced) <= 2 and sorted([1, *traced, self.steps]) == [1, *traced, self.steps],
+            f"train.profile_steps must be a step, or (first, last), from 1 to train.steps="
+            f"{self.steps}, not {self.profile_steps}.",
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class InitConfig(Settings):
+    """A model to start from. `loop_layers=(first, last)` makes those of a plain model a loop."""
+
+    section = "init"
+
+    source: str = ""
+    loop_layers: tuple[int, ...] = ()
+    loops: int | None = None
+    # A new exit gate, in place of any that the source has.
+    gate: Literal["linear", "mlp"] | None = None
+
+    def check(self) -> None:
+        self.at_least(1, "loops")
+        require(len(self.loop_layers) in (0, 2), "init.loop_layers must be (first, last).")
+        require(
+            self.source or not (self.loop_layers or self.loops or self.gate),
+            "init.loop_layers, init.loops and init.gate have no effect without init.source.",
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalConfig(Settings):
+    """Benchmarks, each as `NAME=PATH`, that are scored at every validation."""
+
+    section = "eval"
+
+    tasks: tuple[str, ...] = ()
+    loops: tuple[int, ...] = ()
+    format: Literal["harness", "olmes"] = "harness"
+    shots: int = 0
+    limit: int | None = None
+
+    def check(self) -> None:
+        self.at_least(0, "shots")
+        self.at_least(1, "limit")
+        require(all(depth >= 1 for depth in self.loops), "eval.loops must be depths from 1.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Component:
+    """A section whose `kind` is a shipped name or the user's own code; other keys are options."""
+
+    section: str
+    kind: str | Callable
+    options: Mapping[str, Any]
+
+    def make(self, shipped: Mapping[str, Callable], **supplied: Any) -> Any:
+        if isinstance(self.kind, str) and self.kind not in shipped:
+            raise unknown(f"{self.section}.kind", self.kind, shipped)
+        factory = shipped[self.kind] if isinstance(self.kind, str) else self.kind
+        if dataclasses.is_dataclass(factory) and isinstance(factory, type):
+            return build(factory, self.section, {**self.options, **supplied})
+        try:
+            inspect.signature(factory).bind(**self.options, **supplied)
+        except TypeError as error:
+            raise UserError(f"config.{self.section} does not suit {factory!r}: {error}.") from None
+        return factory(**self.options, **supplied)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    seed: int
+    model: ModelConfig | Component
+    task: Component
+    objective: Component
+    data: DataConfig
+    depth: DepthConfig
+    optimizer: OptimizerConfig
+    train: TrainConfig
+    mesh: MeshConfig
+    init: InitConfig
+    eval: EvalConfig
+    reuse: ReuseConfig
+
+    @property
+    def transformer(self) -> ModelConfig | None:
+        return self.model if isinstance(self.model, ModelConfig) else None
+
+    def mesh_shape(self, devices: int, slices: int = 1) -> Shape:
+        size, parts = self.train.batch_size, self.train.micro_batches
+        return choose_shape(self.mesh, devices, size, parts, self.transformer, slices)
+
+    def text_model(self) -> tuple[ModelConfig, int]:
+        """The model and the length of a sequence, for a run whose task is text."""
+        for name in self.task.options:
+            raise unknown("config key", f"task.{name}", [f"data.{key}" for key in vars(self.data)])
+        model = self.transformer
+        if model is None:
+            raise UserError("Text needs the transformer. Use model.block for a block of your own.")
+        length = self.train.length or model.context
+        require(
+            length <= model.context,
+            f"train.length={length} exceeds the model's context of {model.context}. "
+            "Lower it, or raise model.context.",
+        )
+        return model, length
+
+    def make_network(self, rngs: nnx.Rngs) -> Network:
+        if isinstance(self.model, ModelConfig):
+            return LoopedTransformer(self.model, rngs)
+        return self.model.make({}, rngs=rngs)
+
+    def to_dict(self) -> dict[str, Any]:
+        def section(value: Any) -> Any:
+            if isinstance(value, Component):
+                return {"kind": value.kind, **value.options}
+            return dict(vars(value)) if dataclasses.is_dataclass(value) else value
+
+        return {name: section(value) for name, value in vars(self).items()}
+
+
+SECTIONS: dict[str, type] = {
+    "model": ModelConfig,
+    "data": DataConfig,
+    "depth": DepthConfig,
+    "optimizer": OptimizerConfig,
+    "train": TrainConfig,
+    "mesh": MeshConfig,
+    "init": InitConfig,
+    "eval": EvalConfig,
+    "reuse": ReuseConfig,
+}
+DEFAULT_KINDS = {"task": "text", "objective": "last_loop"}
+
+
+def parse_config(config: Any) -> RunConfig:
+    """Validates a `ConfigDict` or a nested dict. Whatever it leaves out takes its default."""
+    values = dict(config.to_dict() if hasattr(config, "to_dict") else config)
+    seed = values.pop("seed", 0)
+    require(
+        type(seed) is int and 0 <= seed < 2**31,
+        f"seed must be a whole number from 0 to {2**31 - 1}, not {seed!r}.",
+    )
+    for name, section in values.items():
+        if name not in SECTIONS | DEFAULT_KINDS:
+            raise unknown("config key", name, ["seed", *SECTIONS, *DEFAULT_KINDS])
+        require(isinstance(section, Mapping), f"config.{name} must be a section, not {section!r}.")
+
+    parsed: dict[str, Any] = {}
+    for name in SECTIONS | DEFAULT_KINDS:
+        section = dict(values.get(name, {}))
+        if name in DEFAULT_KINDS or (name == "model" and "kind" in section):
+            parsed[name] = Component(name, section.pop("kind", DEFAULT_KINDS.get(name)), section)
+        else:
+            parsed[name] = build(SECTIONS[name], name, section)
+    run = RunConfig(seed=seed, **parsed)
+    require(
+        run.train.length is None or run.task.kind == "text",
+        "train.length has no effect unless task.kind is 'text'.",
+    )
+    if not run.init.source:  # otherwise the model is not yet known
+        check_depth(run)
+    return run
+
+
+def check_depth(run: RunConfig) -> None:
+    run.reuse.check_model(run.transformer)
+    if model := run.transformer:
+        require(
+            (deepest := run.depth.deepest(model.loops)) <= MOST_LOOPS,
+            f"config.depth can draw {deepest:,} loops, past the limit of {MOST_LOOPS:,}. Lower it.",
+        )
+        require(
+            model.step_scale is None or run.depth.deepest(model.loops) <= model.loops,
+            f"config.depth can exceed the {model.loops} loops that model.step_scale covers.",
+        )
+        require(
+            run.depth.min_loops <= model.loops + run.depth.extra,
+            f"depth.min_loops={run.depth.min_loops} exceeds model.loops={model.loops}.",
+        )

@@ -1,0 +1,1 @@
+"""Scores of a language model on benchmarks and text."""

@@ -1,0 +1,66 @@
+"""From a task's name and files to benchmarks that are ready to score."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from loopjax.errors import require, unknown
+from loopjax.evaluation.benchmarks.few_shot import with_examples
+from loopjax.evaluation.benchmarks.items import Benchmark, Item
+from loopjax.evaluation.benchmarks.olmes_requests import read_olmes_requests
+from loopjax.evaluation.benchmarks.prompts import PROMPTS, math_subject
+from loopjax.evaluation.benchmarks.sources import read_task_rows
+from loopjax.storage.paths import as_path
+
+TASKS = (*PROMPTS, "olmes")
+FORMATS = ("harness", "olmes")
+
+
+def read_benchmark(
+    task: str,
+    path: str | Path,
+    *,
+    format: str = "harness",
+    shots: int = 0,
+    examples: str | Path | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+) -> list[Benchmark]:
+    """Reads a task's files. `math` gives the whole and then each subject; `olmes`, each file.
+
+    Few-shot examples are the first `shots` rows of the file `examples`, or else are drawn for
+    each item from the evaluated rows. `limit` keeps the first items of each subject or request
+    file. Request files hold finished prompts, so `format`, `shots` and `examples` leave them be.
+    """
+    if task not in TASKS:
+        raise unknown("task", task, TASKS)
+    if format not in FORMATS:
+        raise unknown("prompt format", format, FORMATS)
+    require(shots >= 0, f"The number of shots must be 0 or more, not {shots}.")
+    require(limit is None or limit > 0, f"The limit must be 1 or more, not {limit}.")
+    path = as_path(path)
+    if task == "olmes":
+        return read_olmes_requests(path, limit)
+    require(
+        shots or examples is None,
+        f"Examples were given in {examples}, but no shots. Say how many of them to show.",
+    )
+
+    rows = read_task_rows(task, path)
+    pool = [PROMPTS[task](row, format) for row in rows]
+    groups: defaultdict[str, list[Item]] = defaultdict(list)
+    for row, item in zip(rows, pool, strict=True):
+        groups[f"math/{math_subject(row)}" if task == "math" else task].append(item)
+    if examples is not None:
+        example_rows = read_task_rows(task, as_path(examples))
+        pool = [PROMPTS[task](row, format) for row in example_rows]
+
+    benchmarks = []
+    for name in sorted(groups):
+        items = groups[name][:limit]
+        if shots:
+            items = with_examples(items, pool, shots, format, seed if examples is None else None)
+        benchmarks.append(Benchmark(name, format, shots, tuple(items)))
+    if task == "math":
+        every_item = tuple(item for subject in benchmarks for item in subject.items)
+        benchmarks.insert(0, Benchmark(task, format, shots, every_item))
+    return benchmarks

@@ -1,0 +1,196 @@
+"""Runs a model on tasks, and reports each metric at each depth."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from loopjax.config.run import EvalConfig
+from loopjax.errors import require, unknown
+from loopjax.evaluation.benchmarks import FORMATS, TASKS, Benchmark, measure, read_benchmark
+from loopjax.evaluation.benchmarks.metrics import Estimate, depth_metrics
+from loopjax.evaluation.perplexity import measure_text
+from loopjax.evaluation.scoring import Scorer
+from loopjax.evaluation.text_task import TextTask
+from loopjax.generation.arguments import require_counts
+from loopjax.generation.policy import with_policy
+from loopjax.halting.readouts import ReadoutLike, make_exit
+from loopjax.model.dtypes import with_dtypes
+from loopjax.model.network import Network
+from loopjax.model.weights_mesh import without_mesh
+
+TEXT = "text"
+
+NamedPaths = Mapping[str, str | os.PathLike] | Sequence[str] | str
+Result = dict[str, Any]
+
+
+class EvalTask(NamedTuple):
+    """What one path holds. `suffix` tells apart the paths that were given under one name."""
+
+    name: str
+    suffix: str
+    benchmarks: list[Benchmark]
+    text: TextTask | None = None
+
+
+@without_mesh()
+def evaluate(
+    model: Network | str | os.PathLike,
+    tasks: NamedPaths,
+    *,
+    loops: int | Sequence[int] | None = None,
+    schedule: Sequence[float] | None = None,
+    format: str = "harness",
+    shots: int = 0,
+    examples: NamedPaths = (),
+    limit: int | None = None,
+    seed: int = 0,
+    max_length: int | None = None,
+    config: Any = None,
+    mesh: Mesh | None = None,
+    readout: ReadoutLike | None = None,
+    threshold: float | None = None,
+    delay: int = 0,
+    policy: str | os.PathLike | None = None,
+    dtype: Any = None,
+    param_dtype: Any = None,
+    batch_size: int | None = None,
+) -> list[Result]:
+    """Rows of `task`, `format`, `shots`, `loops`, `metric`, `value`, `stderr` and `items`.
+
+    `tasks` and `examples` are `{name: path}` or a list of `NAME=PATH`. A number too large for a
+    float is None. `model` may be anything that `loopjax.load` reads, with its `config` and `mesh`.
+    With a `readout`, each token exits `delay` loops after it reaches `threshold`, and after `loops`
+    at the most. A `policy` file from `diagnose` gives all four.
+    A `schedule` of step sizes that sum to 1 takes the place of `loops`.
+    `dtype` and `param_dtype` are as for `load`. Each row records both, and `max_length`.
+    """
+    given = (loops, readout, threshold, delay)
+    loops, readout, threshold, delay = with_policy(policy, given, schedule)
+    exit = make_exit(readout, threshold, delay)
+    read = read_tasks(tasks, format, shots, examples, limit, seed)
+    model = loaded(model, mesh, config, dtype, param_dtype)
+    scorer = Scorer(model, loops, max_length, exit, schedule, batch_size)
+    rule: Result = {"readout": exit.readout.name, "threshold": _finite(threshold)} if exit else {}
+    rule |= {"delay": int(delay)} if delay else {}
+    rule |= {} if schedule is None else {"schedule": [float(size) for size in schedule]}
+    rule |= scorer.settings
+    return [row | rule for task in read for row in _results(scorer, task, format, limit)]
+
+
+def loaded(
+    model: Network | str | os.PathLike, mesh: Mesh | None, config: Any, dtype: Any, param_dtype: Any
+) -> Network:
+    if isinstance(model, str | os.PathLike):
+        from loopjax.pretrained.loading import load
+
+        return load(model, config=config, mesh=mesh, dtype=dtype, param_dtype=param_dtype)
+    require(mesh is None, "A loaded model runs where it is. Give the mesh to loopjax.load.")
+    return with_dtypes(model, dtype, param_dtype)
+
+
+def training_evaluator(config: EvalConfig) -> Callable[[Network], dict[str, float]]:
+    """Reads the files now. Keys are `eval/TASK/METRIC` at the trained depth, and `..._at_N`."""
+    tasks = read_tasks(config.tasks, config.format, config.shots, (), config.limit, 0)
+
+    def metrics(model: Network) -> dict[str, float]:
+        values = {}
+        for row in lenient_results(model, (*config.loops, model.loops), tasks, config):
+            key = f"eval/{row['task']}/{row['metric']}"
+            if row["loops"] == model.loops:
+                values[key] = row["value"]
+            if row["loops"] in config.loops:
+                values[f"{key}_at_{row['loops']}"] = row["value"]
+        return {key: value for key, value in values.items() if value is not None}
+
+    return metrics
+
+
+def lenient_results(
+    model: Network, loops: Sequence[int] | None, tasks: Sequence[EvalTask], config: EvalConfig
+) -> list[Result]:
+    """For a run that must go on: a depth whose scores are not finite has None for its values."""
+    scorer = Scorer(model, loops, lenient=True)
+    rows = [row for task in tasks for row in _results(scorer, task, config.format, config.limit)]
+    return [row | {"value": None} if row["loops"] in scorer.not_finite else row for row in rows]
+
+
+def read_tasks(
+    tasks: NamedPaths, format: str, shots: int, examples: NamedPaths, limit: int | None, seed: int
+) -> list[EvalTask]:
+    require_counts(0, shots=shots, seed=seed)
+    require_counts(1, limit=1 if limit is None else limit)
+    if format not in FORMATS:
+        raise unknown("prompt format", format, FORMATS)
+    paths, pools = _named_paths(tasks), dict(_named_paths(examples))
+    require(paths, "No task was given. Name one as NAME=PATH, such as piqa=valid.jsonl.")
+    names = [name for name, _ in paths]
+    for name in pools:
+        require(
+            name in names and name not in (TEXT, "olmes"),
+            f"The examples for '{name}' would not be used. Name a task that is being scored, "
+            "other than text or olmes.",
+        )
+    read = []
+    for name, path in paths:
+        suffix = f"/{path}" if names.count(name) > 1 else ""
+        if name == TEXT:
+            read.append(EvalTask(name, suffix, [], TextTask(path, limit)))
+        else:
+            prompts: dict[str, Any] = {"format": format, "shots": shots, "seed": seed}
+            found = read_benchmark(name, path, examples=pools.get(name), limit=limit, **prompts)
+            read.append(EvalTask(name, suffix, list(found)))
+    return read
+
+
+def _named_paths(given: NamedPaths) -> list[tuple[str, str]]:
+    if isinstance(given, Mapping):
+        given = [f"{name}={path}" for name, path in given.items()]
+    pairs = []
+    for entry in [given] if isinstance(given, str) else given:
+        name, _, path = str(entry).partition("=")
+        require(path, f"'{entry}' is not NAME=PATH. Write, for instance, piqa=valid.jsonl.")
+        if name not in (*TASKS, TEXT):
+            raise unknown("task", name, (*TASKS, TEXT))
+        pairs.append((name, path))
+    return list(dict.fromkeys(pairs))
+
+
+def _results(scorer: Scorer, task: EvalTask, format: str, limit: int | None) -> Iterator[Result]:
+    def rows(
+        name: str, format: str, shots: int, by_depth: list[dict[str, Estimate]], items: int
+    ) -> Iterator[Result]:
+        about = {"task": name + task.suffix, "format": format, "shots": shots}
+        for loops, metrics in zip(scorer.depths, by_depth, strict=True):
+            for metric, (value, error) in metrics.items():
+                estimate = {"value": _finite(value), "stderr": _finite(error), "items": items}
+                yield about | {"loops": loops, "metric": metric} | estimate
+
+    if task.text:
+        documents = task.text.documents(scorer.tokenizer, scorer.length)
+        yield from rows(TEXT, format, 0, *measure_text(scorer, documents, limit, TEXT))
+        return
+    requests = list(dict.fromkeys(r for benchmark in task.benchmarks for r in benchmark.requests()))
+    found = scorer.requests(requests, task.name)
+    scores = [
+        dict(zip(requests, zip(values.tolist(), greedy.tolist(), strict=True), strict=True))
+        for values, greedy in zip(found.log_probability, found.is_greedy, strict=True)
+    ]
+    spent = dict(zip(requests, found.spent.swapaxes(0, 1), strict=True))
+    for benchmark in task.benchmarks:
+        by_depth = [measure(benchmark, at_depth) for at_depth in scores]
+        if scorer.exit:
+            totals = [np.sum([spent[r] for r in item.requests], 0) for item in benchmark.items]
+            by_item = np.stack(totals, 1)
+            by_depth = [m | depth_metrics(own) for m, own in zip(by_depth, by_item, strict=True)]
+        size = len(benchmark.items)
+        yield from rows(benchmark.task, benchmark.format, benchmark.shots, by_depth, size)
+
+
+def _finite(value: float | None) -> float | None:
+    """JSON has no NaN and no infinity."""
+    return value if value is not None and math.isfinite(value) else None

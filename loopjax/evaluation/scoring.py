@@ -1,0 +1,304 @@
+"""Log-probabilities of continuations at several depths, computed over the model's mesh."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress, islice
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, Float, Int
+from tqdm import tqdm
+
+from loopjax.errors import require
+from loopjax.evaluation.benchmarks import Request
+from loopjax.evaluation.packing import Row, pack
+from loopjax.evaluation.windows import Window, encode_requests, fitted
+from loopjax.generation.arguments import (
+    language_model,
+    require_counts,
+    scheduled_plan,
+    tokenizer_of,
+    window_length,
+)
+from loopjax.halting.readouts import Exit, Readout
+from loopjax.memory import explaining_memory, held_bytes, require_memory
+from loopjax.model.block import Hidden
+from loopjax.model.dtypes import dtypes_of
+from loopjax.model.network import LOGITS_PER_CHUNK, Batch, Network, cross_entropy
+from loopjax.model.reading import trace_readouts
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.model.weights_mesh import without_mesh
+from loopjax.parallel.batch_size import free_bytes, scoring_row_bytes, scoring_rows
+from loopjax.parallel.batches import place_batch
+from loopjax.parallel.placement import bucket, mesh_of, row_shards
+from loopjax.recurrence.loop import At
+from loopjax.recurrence.observers import Fold
+from loopjax.recurrence.plan import Plan
+
+log = logging.getLogger("loopjax")
+
+TOKENS_PER_SHARD = 2048
+NARROWEST_ROW = 128
+LESS_MEMORY = "Lower --batch-size, --max-length or --loops, or add --param-dtype bfloat16."
+
+# A log-probability in nats, then 1 if greedy decoding would choose another token and 0 if not.
+Slots = Float[Array, "batch width 2"]
+# Those two for each slot, then the exit depth of each column or the readouts' scores of each slot.
+Passes = Float[Array, "_depths batch width channels"]
+
+
+class Scores(NamedTuple):
+    log_probability: Float[np.ndarray, "depths count"]
+    is_greedy: Bool[np.ndarray, "depths count"]
+    # With an exit: the summed depths and the count of all inputs, then of those that are scored.
+    spent: Float[np.ndarray, "depths count 4"]
+
+
+class Scorer:
+    """Scores at each of `loops`, by default the trained depth, with `max_length` inputs at most.
+
+    A `schedule` sets the one depth and the sizes of its steps. `batch_size` counts packed rows.
+    Scores that are not finite are an error, or if it is `lenient`, are noted in `not_finite`.
+    """
+
+    @without_mesh()
+    def __init__(
+        self,
+        model: Network,
+        loops: int | Sequence[int] | None,
+        max_length: int | None = None,
+        exit: Exit | None = None,
+        schedule: Sequence[float] | None = None,
+        batch_size: int | None = None,
+        lenient: bool = False,
+    ) -> None:
+        self.lenient, self.not_finite = lenient, set[int]()
+        require_counts(1, batch_size=1 if batch_size is None else batch_size)
+        self.model, self.exit, self.batch_size = language_model(model), exit, batch_size
+        if exit:
+            self.model.check_readout(exit.readout)
+        self.tokenizer, self.mesh = tokenizer_of(self.model), mesh_of(self.model)
+        self.length = window_length(self.model, max_length)
+        self.plan = None
+        if schedule is not None:
+            self.plan = scheduled_plan(self.model, loops, schedule)
+            loops = self.plan.max_loops
+        depths = np.ravel(self.model.loops if loops is None else loops).tolist()
+        require(depths, "loops is empty. Name a depth, or leave it out for the trained one.")
+        for depth in depths:
+            require_counts(1, loops=depth)
+        self.depths: list[int] = sorted(set(depths))
+        self.model.check({"inputs": np.zeros((1, 1), np.int32)}, self.depths[-1])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a result records, since its figures depend on these too."""
+        return dtypes_of(self.model) | {"max_length": self.length}
+
+    def default_rows(self, width: int) -> int:
+        free, exits = free_bytes(self.model, self.mesh), self.exit is not None
+        return scoring_rows(self.model.config, self.mesh, free, width, TOKENS_PER_SHARD, exits)
+
+    def requests(self, requests: Sequence[Request], name: str) -> Scores:
+        return self.sums(self.windows_of(requests, name), name)
+
+    def windows_of(self, requests: Sequence[Request], name: str) -> list[list[Window]]:
+        wholes = encode_requests(self.tokenizer, requests)
+        if cut := sum(len(whole.tokens) > self.length + 1 for whole in wholes):
+            log.warning(
+                f"{name}: {cut:,} of {len(wholes):,} requests are longer than {self.length:,} "
+                "tokens, and are cut from the left."
+            )
+        return [fitted(whole, self.length) for whole in wholes]
+
+    @explaining_memory(LESS_MEMORY)
+    def sums(self, groups: Sequence[Sequence[Window]], name: str) -> Scores:
+        """A score for each group of windows. Equal windows are scored once, so they tie exactly."""
+        windows, numbers = _distinct(groups)
+        totals = np.zeros((len(windows), len(self.depths), 6))
+        for index, row, values in self._each_window(windows, name, self._score):
+            if not self.exit and self.model.shares_prefix:
+                values = values[np.subtract(self.depths, 1)]
+            totals[index, :, :2] = values[:, row.windows[index], :2].sum(1, dtype=np.float64)
+            if self.exit:
+                depths, scored = values[:, row.columns[index], 2], windows[index].scored
+                totals[index, :, 2], totals[index, :, 3] = depths.sum(1), depths.shape[1]
+                totals[index, :, 4], totals[index, :, 5] = depths[:, -scored:].sum(1), scored
+        sums = np.zeros((len(self.depths), len(groups), 6))
+        for owner, own in enumerate(numbers):
+            sums[:, owner] = totals[own].sum(0)
+        self._require_finite(sums[..., 0], self.depths, name)
+        return Scores(sums[..., 0], sums[..., 1] == 0, sums[..., 2:])
+
+    def record(
+        self, groups: Sequence[Sequence[Window]], name: str, readouts: Sequence[Readout]
+    ) -> list[Float[np.ndarray, "loops _scored 2+readouts"]]:
+        """Each scored token's `Slots` and readouts after every loop, with no token exiting."""
+        windows, numbers = _distinct(groups)
+        plan = Plan.fixed(self.depths[-1])
+
+        def run(batch: Batch, count: int) -> list[Passes]:
+            return [_record(self.model, batch, count, plan, tuple(readouts))]
+
+        found = {
+            index: values[:, row.windows[index]]
+            for index, row, values in self._each_window(windows, name, run)
+        }
+        for values in found.values():
+            self._require_finite(values[..., 0], range(1, plan.max_loops + 1), name)
+        empty = np.zeros((plan.max_loops, 0, 2 + len(readouts)), np.float32)
+        return [np.concatenate([empty, *(found[index] for index in own)], 1) for own in numbers]
+
+    def _require_finite(
+        self, scores: Float[np.ndarray, "depths count"], depths: Sequence[int], name: str
+    ) -> None:
+        self.not_finite |= set(compress(depths, ~np.isfinite(scores).all(1)))
+        require(
+            self.lenient or not self.not_finite,
+            f"The model's scores on {name} are not finite at {min(self.not_finite, default=0)} "
+            "loop(s). Its weights are damaged, or its state overflows: try fewer loops, or an "
+            "earlier checkpoint.",
+        )
+
+    def _each_window(
+        self, windows: list[Window], name: str, run: Callable[[Batch, int], list[Passes]]
+    ) -> Iterator[tuple[int, Row, Float[np.ndarray, "depths width channels"]]]:
+        """Each window's number, its row, and what `run` gave for that row."""
+        with tqdm(desc=name, total=len(windows), leave=False, disable=None) as progress:
+
+            def collect(rows: list[Row], passes: list[Passes]) -> Iterator:
+                values = np.concatenate(jax.device_get(passes))
+                for number, row in enumerate(rows):
+                    yield from ((index, row, values[:, number]) for index in row.windows)
+                    progress.update(len(row.windows))
+
+            # Reading a batch late lets the host pack the next one while the devices work.
+            running = []
+            for rows in self._batches(windows) if windows else ():
+                running.append((rows, self._start(rows, run)))
+                if len(running) > 1:
+                    yield from collect(*running.pop(0))
+            for last in running:
+                yield from collect(*last)
+
+    def _batches(self, windows: list[Window]) -> Iterator[list[Row]]:
+        # A user's block may mix tokens without attention, where no mask keeps windows apart.
+        share = self.model.config.block is None
+        longest = max(len(window.tokens) - 1 for window in windows)
+        width = min(bucket(max(longest * (2 if share else 1), NARROWEST_ROW)), self.length)
+        shards = row_shards(self.mesh)
+        size = shards * -(-(self.batch_size or self.default_rows(width)) // shards)
+        # One pass keeps two numbers for each slot after every loop, until the host has read them.
+        row = scoring_row_bytes(self.model.config, self.mesh, width, self.exit is not None)
+        needed = size // shards * (row + 8 * width * self.depths[-1]) + held_bytes(self.model)
+        require_memory(needed, self.mesh, f"scoring {size} x {width:,} tokens", LESS_MEMORY)
+        rows = pack(windows, width, share)
+        while batch := list(islice(rows, size)):
+            yield batch + [Row(width)] * (size - len(batch))
+
+    def _start(self, rows: list[Row], run: Callable[[Batch, int], list[Passes]]) -> list[Passes]:
+        arrays = [row.arrays() for row in rows]
+        batch = {name: np.stack([row[name] for row in arrays]) for name in arrays[0]}
+        if all(row.is_chain for row in rows):
+            del batch["ends"]  # With no mask, attention can use a fused kernel.
+        self.model.check({"inputs": np.maximum(batch["inputs"], batch["targets"])}, None)
+        with jax.set_mesh(self.mesh):
+            return run(place_batch(batch, self.mesh), max(len(row.slots) for row in rows))
+
+    def _score(self, batch: Batch, count: int) -> list[Passes]:
+        deepest = self.depths[-1]
+        if self.exit:
+            batch = {**batch, "exit": self.exit}
+        elif self.model.shares_prefix:
+            wanted = np.isin(np.arange(1, deepest + 1), self.depths)
+            return [_score(self.model, batch, count, Plan.fixed(deepest), wanted)]
+        plans = (self.plan or Plan.fixed(depth, deepest) for depth in self.depths)
+        return [_score(self.model, batch, count, plan, None) for plan in plans]
+
+
+def lower_scoring(model: LoopedTransformer, batch: Batch, *rest: Any) -> jax.stages.Lowered:
+    """The program that scores a batch, from shapes alone."""
+    return _score.lower(model, batch, *rest)
+
+
+def _distinct(groups: Sequence[Sequence[Window]]) -> tuple[list[Window], list[list[int]]]:
+    """The windows without repeats, and each group's numbers among them."""
+    known: dict[tuple[bytes, int], tuple[int, Window]] = {}
+    numbers = [
+        [known.setdefault((w.tokens.tobytes(), w.scored), (len(known), w))[0] for w in group]
+        for group in groups
+    ]
+    return [window for _, window in known.values()], numbers
+
+
+def _masked(batch: Batch) -> Batch:
+    if "ends" not in batch:
+        return batch
+    columns = jnp.arange(batch["ends"].shape[1])
+    return {**batch, "mask": columns[:, None] < batch["ends"][:, None]}
+
+
+@jax.jit
+def _score(
+    model: LoopedTransformer,
+    batch: Batch,
+    count: Int[Array, ""],
+    plan: Plan,
+    wanted: Bool[Array, " iterations"] | None,
+) -> Passes:
+    """The first `count` slots after each `wanted` iteration, or else after the last alone."""
+    batch = _masked(batch)
+
+    def read(state: Hidden) -> Slots:
+        return _read(model, model.features(state, batch), batch, count)
+
+    def record(slots: Array, at: At, state: Hidden) -> Array:
+        assert wanted is not None
+        row = at.iteration - 1
+        return jax.lax.cond(wanted[row], lambda: slots.at[row].set(read(state)), lambda: slots)
+
+    if wanted is None:
+        output = model.output(batch, plan, None, None)  # its logits are unused, so never made
+        depths = [] if output.exit_loops is None else [output.exit_loops.mean(0)[..., None]]
+        slots = jnp.concatenate([read(output.state), *depths], axis=-1)[None]
+    else:
+        empty = jnp.zeros((plan.max_loops, *batch["targets"].shape, 2))
+        slots = model.run(batch, plan, observe=Fold(record, empty)).observed
+    return jax.lax.with_sharding_constraint(slots, PartitionSpec())  # for any host to read
+
+
+@functools.partial(jax.jit, static_argnames="readouts")
+def _record(
+    model: LoopedTransformer,
+    batch: Batch,
+    count: Int[Array, ""],
+    plan: Plan,
+    readouts: tuple[Readout, ...],
+) -> Passes:
+    batch = _masked(batch)
+    read = functools.partial(_read, model, batch=batch, count=count)
+    values = trace_readouts(model, readouts, batch, plan, batch["columns"], read)
+    return jax.lax.with_sharding_constraint(values, PartitionSpec())
+
+
+def _read(model: LoopedTransformer, features: Hidden, batch: Batch, count: Int[Array, ""]) -> Slots:
+    """Logits are made a chunk of slots at a time, and only for as many chunks as are in use."""
+    width = batch["targets"].shape[1]
+    size = min(width, bucket(-(-LOGITS_PER_CHUNK // model.config.vocab_size)))
+
+    def read_chunk(index: Int[Array, ""], slots: Slots) -> Slots:
+        start = jnp.minimum(index * size, width - size)
+        columns, targets = (
+            jax.lax.dynamic_slice_in_dim(batch[name], start, size, axis=1)
+            for name in ("columns", "targets")
+        )
+        logits = model.logits(jnp.take_along_axis(features, columns[..., None], axis=1))
+        chunk = jnp.stack([-cross_entropy(logits, targets), logits.argmax(-1) != targets], -1)
+        return jax.lax.dynamic_update_slice_in_dim(slots, chunk, start, axis=1)
+
+    empty = jnp.zeros((*batch["targets"].shape, 2))
+    return jax.lax.fori_loop(0, -(-count // size), read_chunk, empty)

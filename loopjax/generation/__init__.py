@@ -1,0 +1,1 @@
+"""The one decoder, and what goes into it and comes out."""

@@ -1,0 +1,82 @@
+"""Checks of the arguments that generation and scoring have in common."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from loopjax.data.tokenizer import Tokenizer
+from loopjax.errors import UserError, require
+from loopjax.limits import require_within_limits
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.recurrence.plan import Plan
+
+# Some models declare a context of 65,536 tokens or more, which no single device could score.
+LONGEST_DEFAULT_WINDOW = 4096
+
+log = logging.getLogger("loopjax")
+
+
+def language_model(model: object) -> LoopedTransformer:
+    if isinstance(model, LoopedTransformer) and not model.config.outputs:
+        return model
+    raise UserError(
+        f"This {type(model).__name__} does not predict the next token. "
+        "Give a language model, such as loopjax.load returns for a run on text."
+    )
+
+
+def tokenizer_of(model: LoopedTransformer) -> Tokenizer:
+    require(
+        model.tokenizer is not None,
+        "The model has no tokenizer, so it cannot read text. Put a tokenizer.json in its folder, "
+        "or set model.tokenizer.",
+    )
+    return model.tokenizer
+
+
+def require_counts(least: int, **values: object) -> None:
+    for name, value in values.items():
+        require(
+            isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least,
+            f"{name} must be a whole number from {least}, not {value!r}.",
+        )
+    require_within_limits(values)
+
+
+def window_length(model: LoopedTransformer, max_length: int | None) -> int:
+    context = model.config.context
+    length = min(context, LONGEST_DEFAULT_WINDOW) if max_length is None else max_length
+    require_counts(1, max_length=length)
+    require(
+        length <= context,
+        f"max_length={max_length} is past the model's context limit of {context}. Lower it.",
+    )
+    return length
+
+
+def describe_settings(settings: Mapping[str, Any]) -> str:
+    windows = f", in windows of up to {n:,} tokens" if (n := settings.get("max_length")) else ""
+    return f"Computed in {settings['dtype']}, from weights in {settings['param_dtype']}{windows}."
+
+
+def require_unicode(kind: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"The {kind} {text!a:.60} is not valid Unicode.") from None
+
+
+def scheduled_plan(
+    model: LoopedTransformer, loops: int | Sequence[int] | None, schedule: Sequence[float]
+) -> Plan:
+    plan = Plan.from_schedule(schedule)
+    require(
+        loops is None or np.ravel(loops).tolist() == [plan.max_loops],
+        f"loops={loops} disagrees with the length of the schedule. Give one of them.",
+    )
+    if not model.config.reads_schedule:
+        log.warning("This model does not read step sizes: only the schedule's length counts.")
+    return plan

@@ -1,0 +1,259 @@
+"""Continues prompts: checks the call, batches the prompts, and drives the decoder."""
+
+import functools
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import UInt32
+
+from loopjax.data.chat import is_chat
+from loopjax.errors import require
+from loopjax.generation.arguments import (
+    language_model,
+    require_counts,
+    scheduled_plan,
+    tokenizer_of,
+)
+from loopjax.generation.decoding import Decoder, advance, prefill
+from loopjax.generation.generated import Generated
+from loopjax.generation.policy import with_policy
+from loopjax.generation.prompting import Prompt, note_defaults, prompt_ids, stop_strings, stop_table
+from loopjax.generation.sampling import Sampler
+from loopjax.generation.transcript import Transcript
+from loopjax.halting.readouts import ReadoutLike, make_exit
+from loopjax.memory import explaining_memory, held_bytes, require_memory
+from loopjax.model.dtypes import with_dtypes
+from loopjax.model.network import Network
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.model.weights_mesh import without_mesh
+from loopjax.parallel.batch_size import decoding_row_bytes, decoding_rows, free_bytes
+from loopjax.parallel.placement import bucket, length_bucket, mesh_of, row_shards
+from loopjax.recurrence.plan import Plan
+
+SHORTEST_PREFILL = 16
+SMALLEST_CACHE = 64
+LESS_MEMORY = "Lower --loops, --max-new-tokens or the batch, or add --param-dtype bfloat16."
+
+# New tokens, and the depth of each.
+Written = tuple[list[int], list[float]]
+
+
+@without_mesh()
+@explaining_memory(LESS_MEMORY)
+def generate(
+    model: Network,
+    prompts: Sequence[Prompt],
+    max_new_tokens: int = 32,
+    *,
+    loops: int | None = None,
+    schedule: Sequence[float] | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    stop_tokens: Sequence[int] | None = None,
+    speculate: int | None = None,
+    lookahead: int = 4,
+    batch_size: int | None = None,
+    on_output: Callable[[int, Any], bool | None] | None = None,
+    readout: ReadoutLike | None = None,
+    threshold: float | None = None,
+    delay: int = 0,
+    policy: str | os.PathLike | None = None,
+    return_depths: bool = False,
+    dtype: Any = None,
+    param_dtype: Any = None,
+    stop: str | Sequence[str] | None = None,
+) -> list[Any]:
+    """What follows each prompt: new ids for a list of ids, new text for a string or a chat.
+
+    A chat is a list of messages, such as `[{"role": "user", "content": "Hello"}]`. An output ends
+    with the first of `stop_tokens`, by default the model's end tokens, or before the first of the
+    strings in `stop`.
+
+    Greedy unless `temperature`, `top_k` or `top_p` is given. `speculate` is the depth at which
+    `lookahead` tokens are drafted for each full pass. `on_output(index, so_far)` is called as an
+    output grows, and ends it by returning True. With a `readout`, each token leaves the loop
+    `delay` loops after it reaches `threshold`; a `policy` file from `diagnose` gives those and
+    `loops`. With `return_depths`, each output comes inside a `Generated`. `batch_size` follows the
+    devices' memory unless it is given. `dtype` and `param_dtype` are as for `load`.
+    """
+    model = with_dtypes(language_model(model), dtype, param_dtype)
+    require(not isinstance(prompts, str), "prompts is a list: write [text] for a single prompt.")
+    require_counts(0, max_new_tokens=max_new_tokens, seed=seed)
+    require_counts(1, lookahead=lookahead, batch_size=1 if batch_size is None else batch_size)
+    given = (loops, readout, threshold, delay)
+    loops, readout, threshold, delay = with_policy(policy, given, schedule)
+    plan = _plan(model, loops, schedule)
+    if exit := make_exit(readout, threshold, delay):
+        model.check_readout(exit.readout)
+    decoder = Decoder(
+        model,
+        plan,
+        Sampler.checked(temperature, top_k, top_p),
+        stop_table(model, stop_tokens),
+        _draft_plan(speculate, plan),
+        0 if speculate is None else lookahead,
+        exit,
+    )
+    prompts = list(prompts)
+    note_defaults(model)
+    ids = [prompt_ids(model, prompt) for prompt in prompts]
+    for index, tokens in enumerate(ids):
+        name = f"Prompt {index}" if len(ids) > 1 else "The prompt"
+        _require_room(name, len(tokens), max_new_tokens, model.config.context)
+        model.check({"inputs": np.array([tokens])}, plan.max_loops)
+
+    stops = stop_strings(model, stop)
+    as_text = [isinstance(prompt, str) or is_chat(prompt) for prompt in prompts]
+
+    @functools.cache
+    def transcript(index: int) -> Transcript:
+        # A reply is a text of its own, which does not go on from the template's.
+        return Transcript(tokenizer_of(model), [] if is_chat(prompts[index]) else ids[index], stops)
+
+    def report(index: int, new: list[int], finished: bool) -> bool:
+        so_far: str | list[int] = new
+        if stops or as_text[index]:
+            (text := transcript(index)).follow(new)
+            finished = finished or text.stopped
+            if as_text[index]:
+                so_far = text.text if finished else text.settled
+            else:
+                so_far = list(text.tokens)
+        return (on_output is not None and on_output(index, so_far) is True) or finished
+
+    seeds = _seeds(ids, seed)
+    results: dict[int, Written] = {}
+    by_length = sorted(range(len(ids)), key=lambda index: -len(ids[index]))
+    while (done := len(results)) < len(ids):
+        size = batch_size or _default_rows(decoder, len(ids[by_length[done]]) + max_new_tokens)
+        batch = {index: ids[index] for index in by_length[done : done + size]}
+        streaming = report if on_output or stops else None
+        results |= _decode(decoder, batch, seeds, max_new_tokens, size, streaming)
+
+    def result(index: int) -> Any:
+        new, depths = results[index]
+        if stops or (return_depths and model.tokenizer):
+            (text := transcript(index)).follow(new)
+            output, pieces = text.text if as_text[index] else text.tokens, text.pieces
+        else:
+            output = transcript(index).decode(new) if as_text[index] else new
+            pieces = [f"{token} " for token in new]
+        if not return_depths:
+            return output
+        return Generated(output, pieces, depths[: len(pieces)], plan.max_loops)
+
+    return [result(index) for index in range(len(ids))]
+
+
+def cache_capacity(model: LoopedTransformer, length: int) -> int:
+    return min(length_bucket(max(length, SMALLEST_CACHE)), model.config.context)
+
+
+def _default_rows(decoder: Decoder, length: int) -> int:
+    model, mesh = decoder.model, mesh_of(decoder.model)
+    free, capacity = free_bytes(model, mesh), cache_capacity(model, length)
+    return decoding_rows(model.config, mesh, free, capacity, *_caches(decoder))
+
+
+def _caches(decoder: Decoder) -> tuple[list[int], bool]:
+    """The loops of each cache that a row has, and whether the coda has a slot for each."""
+    plans = [decoder.plan, None if decoder.model.shares_prefix else decoder.draft_plan]
+    probes = decoder.exit is not None and decoder.exit.readout.reads_logits
+    return [plan.max_loops for plan in plans if plan], probes
+
+
+def _decode(
+    decoder: Decoder,
+    prompts: dict[int, list[int]],
+    seeds: UInt32[np.ndarray, "prompts 2"],
+    max_new_tokens: int,
+    most_rows: int,
+    report: Callable[[int, list[int], bool], bool] | None,
+) -> dict[int, Written]:
+    """One batch, in one call of the compiled loop, or in a call a round if it has to report."""
+    mesh, context = mesh_of(decoder.model), decoder.model.config.context
+    shards, longest = row_shards(mesh), max(map(len, prompts.values()))
+    rows = shards * min(bucket(-(-len(prompts) // shards)), -(-most_rows // shards))
+    width = min(length_bucket(max(longest, SHORTEST_PREFILL)), context)
+    capacity = cache_capacity(decoder.model, longest + max_new_tokens)
+    row_bytes = decoding_row_bytes(decoder.model.config, mesh, capacity, *_caches(decoder), width)
+    needed = rows // shards * row_bytes + held_bytes(decoder.model)
+    require_memory(needed, mesh, f"decoding {rows} x {capacity:,} tokens", LESS_MEMORY)
+
+    # Spare rows hold one token and have a limit of 0, so they are finished from the start.
+    padded, row_seeds = np.zeros((rows, width), np.int32), np.zeros((rows, 2), np.uint32)
+    starts, limits = np.ones(rows, np.int32), np.zeros(rows, np.int32)
+    for row, (index, prompt) in enumerate(prompts.items()):
+        padded[row, : len(prompt)], row_seeds[row] = prompt, seeds[index]
+        starts[row], limits[row] = len(prompt), len(prompt) + max_new_tokens
+
+    with jax.set_mesh(mesh):
+        state = prefill(decoder, padded, starts, row_seeds, capacity)
+    outputs: dict[int, list[int]] = {index: [] for index in prompts}
+    running = starts < limits
+    while running.any():
+        with jax.set_mesh(mesh):
+            state = advance(decoder, state, limits.copy(), 1 if report else max_new_tokens)
+        require(
+            not np.array(state.failed).any(),
+            "The model's logits are not finite, so no token can be chosen. Its weights are "
+            "damaged, or its state overflows: try fewer loops, or an earlier checkpoint.",
+        )
+        # Copies, since a view would keep the next call from reusing these buffers.
+        tokens, lengths, stopped = map(np.array, (state.tokens, state.lengths, state.stopped))
+        for row, index in enumerate(prompts):
+            if running[row]:
+                outputs[index] = tokens[row, starts[row] : lengths[row]].tolist()
+                finished = stopped[row] or lengths[row] >= limits[row]
+                if (report and report(index, list(outputs[index]), finished)) or finished:
+                    running[row], limits[row] = False, 0
+    depths = np.asarray(state.depths)
+    return {
+        index: (new, depths[row, starts[row] :][: len(new)].tolist())
+        for row, (index, new) in enumerate(outputs.items())
+    }
+
+
+def _seeds(prompts: list[list[int]], seed: int) -> UInt32[np.ndarray, "prompts 2"]:
+    """From a prompt's tokens and not its place in the batch. Copies of a prompt count apart."""
+    copies: Counter[tuple[int, ...]] = Counter()
+    digests = []
+    for prompt in map(tuple, prompts):
+        identity = repr((int(seed), copies[prompt], prompt)).encode()
+        digests.append(hashlib.blake2b(identity, digest_size=8).digest())
+        copies[prompt] += 1
+    return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
+
+
+def _plan(model: LoopedTransformer, loops: int | None, schedule: Sequence[float] | None) -> Plan:
+    if schedule is None:
+        return Plan.fixed(model.loops if loops is None else loops)
+    return scheduled_plan(model, loops, schedule)
+
+
+def _draft_plan(speculate: int | None, plan: Plan) -> Plan | None:
+    if speculate is None:
+        return None
+    require_counts(1, speculate=speculate)
+    require(
+        speculate < plan.max_loops,
+        f"speculate={speculate} is the draft's depth, and must be less than the "
+        f"{plan.max_loops} loop(s) that verify it. Lower it, raise loops, or leave it out.",
+    )
+    return Plan.fixed(speculate)
+
+
+def _require_room(name: str, length: int, new: int, context: int) -> None:
+    remedy = f", or ask for at most {context - length} new tokens" if length < context else ""
+    require(
+        length + new <= context,
+        f"{name} has {length} tokens, and with {new} new ones would pass the model's context "
+        f"limit of {context}. Shorten it{remedy}.",
+    )

@@ -1,0 +1,67 @@
+"""How deep to run a model, and the file in which `diagnose` hands that on."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from loopjax.data.files import read_json
+from loopjax.errors import UserError, require, require_version
+from loopjax.generation.arguments import require_counts
+from loopjax.halting.readouts import Exit, make_exit
+from loopjax.storage.paths import as_path, write_whole
+
+FORMAT, VERSION = "loopjax.policy", 1
+
+
+class Policy(NamedTuple):
+    """With no readout, every token runs all the `loops`."""
+
+    loops: int
+    readout: str | None = None
+    threshold: float | None = None
+    delay: int = 0
+
+    @property
+    def exit(self) -> Exit | None:
+        return make_exit(self.readout, self.threshold, self.delay)
+
+    def __str__(self) -> str:
+        if self.readout is None:
+            return f"{self.loops} loop{'s' * (self.loops > 1)} for every token"
+        return f"{self.readout} at {self.threshold:.4g} with a delay of {self.delay}"
+
+
+def write_policy(path: Path, policy: Policy) -> None:
+    record = {"format": FORMAT, "version": VERSION, **policy._asdict()}
+    write_whole(path, json.dumps(record, indent=2) + "\n")
+
+
+def read_policy(path: str | os.PathLike) -> Policy:
+    record = read_json(as_path(path))
+    require(
+        record.pop("format", None) == FORMAT,
+        f"{path} is not a policy. Give the policy.json that loopjax diagnose wrote.",
+    )
+    require_version(path, "policy", record.pop("version", None), VERSION)
+    try:
+        for key in record.keys() - set(Policy._fields):
+            raise UserError(f"'{key}' is none of {', '.join(Policy._fields)}.")
+        require_counts(1, loops=record.get("loops"))
+        policy = Policy(**record)
+        require(isinstance(policy.readout, str | None), "readout must be a name, or null.")
+        make_exit(*policy[1:])
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return policy
+
+
+def with_policy(path: str | os.PathLike | None, given: tuple, schedule: object) -> tuple:
+    """A call's own values for a policy's fields, or else the file's, but never a mixture."""
+    if path is None:
+        return given
+    values = dict(zip(Policy._fields, given, strict=True)) | {"schedule": schedule}
+    values["delay"] = values["delay"] or None
+    clashes = " and ".join(name for name, value in values.items() if value is not None)
+    require(not clashes, f"A policy sets the depth and the exit. Leave out {clashes}.")
+    return read_policy(path)

@@ -1,7 +1,0 @@
-"""Benchmark files as requests for a model to score, and scores as metrics. Runs no model."""
-
-from loopjax.inference.benchmarks.items import Benchmark, Item, Request
-from loopjax.inference.benchmarks.metrics import measure
-from loopjax.inference.benchmarks.reading import FORMATS, TASKS, read_benchmark
-
-__all__ = ["FORMATS", "TASKS", "Benchmark", "Item", "Request", "measure", "read_benchmark"]

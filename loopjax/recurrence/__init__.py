@@ -1,0 +1,1 @@
+"""The one loop over any step function, its plans, edits and observers."""

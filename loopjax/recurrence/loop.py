@@ -1,0 +1,128 @@
+"""The one loop: a scan over any step function, with an edit and an observer."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from loopjax.recurrence.plan import Plan
+
+# Marks the loop's operations in profiles and in compiled programs.
+SCOPE = "looped"
+
+
+class At(NamedTuple):
+    """Which of a model's loops is running (from 0), and which iteration has ended (from 1)."""
+
+    loop: int
+    iteration: Int[Array, ""]
+
+
+class Tick(NamedTuple):
+    """What a step is told about the iteration that it computes, which counts from 1."""
+
+    iteration: Int[Array, ""]
+    time: Float[Array, ""]
+    step_size: Float[Array, ""]
+    key: PRNGKeyArray | None
+
+
+class Outcome(NamedTuple):
+    """The last state, and the final carries of the observer and of the edit."""
+
+    state: PyTree
+    observed: PyTree = None
+    edited: PyTree = None
+
+
+Step = Callable[[Any, Tick], Any]
+Edit = Callable[[Any, At, Any, Any], tuple[Any, Any]]
+Observer = Callable[[Any, At, Any], Any]
+
+
+def first_carry(hook: Edit | Observer | None, state: PyTree, plan: Plan) -> PyTree:
+    """An edit or observer starts from what its `init(state, plan)` gives, or else from None."""
+    init = getattr(hook, "init", None)
+    return init(state, plan) if init else None
+
+
+def ticks_of(plan: Plan, key: PRNGKeyArray | None = None) -> Tick:
+    """Every iteration's tick, stacked."""
+    keys = None if key is None else jax.random.split(key, plan.max_loops)
+    return Tick(jnp.arange(1, plan.max_loops + 1), plan.time, plan.step_size, keys)
+
+
+def branch_choices(plan: Plan) -> tuple[list[str], Int[Array, " iterations"]]:
+    """The branches that a loop compiles for `plan`, and which of them each iteration takes."""
+    names, choice = ["run"], jnp.zeros(plan.max_loops, jnp.int32)
+    for flags, name in ((plan.keeps_gradient, "run_without_gradient"), (plan.active, "skip")):
+        if flags is not None:
+            choice = jnp.where(flags, choice, len(names))
+            names.append(name)
+    return names, choice
+
+
+def loop(
+    step: Step,
+    state: PyTree,
+    plan: Plan,
+    edit: Edit | None = None,
+    observe: Observer | None = None,
+    *,
+    key: PRNGKeyArray | None = None,
+    index: int = 0,
+    remat: Callable[[Callable], Callable] | None = jax.checkpoint,
+    until: Callable[[PyTree], Bool[Array, ""]] | None = None,
+) -> Outcome:
+    """Runs `state = step(state, tick)` once for each active iteration of `plan`.
+
+    After each step, `edit(carry, at, old, new)` returns its carry and the state to go on with,
+    and `observe(carry, at, state)` returns its carry. `key` is split into one for each tick,
+    `index` is reported as `at.loop`, and `remat` wraps the body (None keeps all activations).
+    With `until`, it is a while-loop that ends once `until(state)` holds, and has no gradient.
+    """
+
+    def run(carry: Outcome, tick: Tick) -> Outcome:
+        at = At(index, tick.iteration)
+        new, observed, edited = step(carry.state, tick), carry.observed, carry.edited
+        if edit is not None:
+            edited, new = edit(edited, at, carry.state, new)
+        if observe is not None:
+            observed = observe(observed, at, new)
+        return Outcome(new, observed, edited)
+
+    def skip(carry: Outcome, tick: Tick) -> Outcome:
+        return carry
+
+    def run_without_gradient(carry: Outcome, tick: Tick) -> Outcome:
+        return jax.lax.stop_gradient(run(carry, tick))
+
+    # Branching on a scalar makes skipped work free; `where` would pay for it and leak NaNs.
+    names, choice = branch_choices(plan)
+    by_name = {"run": run, "run_without_gradient": run_without_gradient, "skip": skip}
+    if remat and len(names) > 1:
+        # Or all that the backward pass reads would be results of a branch, and every other branch
+        # would have to write as many zeros.
+        by_name["run"] = remat(run)
+    branches = [by_name[name] for name in names]
+
+    def body(carry: Outcome, inputs: tuple[Int[Array, ""], Tick]) -> tuple[Outcome, None]:
+        return jax.lax.switch(inputs[0], branches, carry, inputs[1]), None
+
+    ticks = ticks_of(plan, key)
+    first = Outcome(state, first_carry(observe, state, plan), first_carry(edit, state, plan))
+    if until is not None:
+
+        def unfinished(carry: tuple[Int[Array, ""], Outcome]) -> Bool[Array, ""]:
+            return (carry[0] < plan.loops) & ~until(carry[1].state)
+
+        def advance(carry: tuple[Int[Array, ""], Outcome]) -> tuple[Int[Array, ""], Outcome]:
+            done, outcome = carry
+            return done + 1, run(outcome, jax.tree.map(lambda x: x[done], ticks))
+
+        return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), first))[1]
+    # With no checkpoint outside the branch, each iteration would keep a copy of the weights.
+    with jax.named_scope(SCOPE):
+        return jax.lax.scan(remat(body) if remat else body, first, (choice, ticks))[0]

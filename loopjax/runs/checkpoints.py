@@ -1,0 +1,183 @@
+"""Asynchronous Orbax checkpoints of parameters, moments and the run's progress."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from loopjax.errors import UserError, require
+from loopjax.model.parameters import Parameters
+from loopjax.parallel import hosts
+from loopjax.runs.checksums import checksums
+from loopjax.storage.paths import in_bucket, remove_folder
+from loopjax.training.step import TrainState
+
+# Orbax renames a checkpoint once it is whole. In a bucket it adds a file instead.
+UNFINISHED_SUFFIX, COMMIT_FILE = ".orbax-checkpoint-tmp", "commit_success.txt"
+LEAST_READ_BYTES = 2**24
+
+
+def saved_steps(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if _is_whole(path))
+
+
+def _is_whole(path: Path) -> bool:
+    return path.name.isdecimal() and (not in_bucket(path) or (path / COMMIT_FILE).exists())
+
+
+def _cause(error: Exception) -> str:
+    """TensorStore's messages run to pages, with the system's own reason far from their start."""
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(code[1]))
+    return " ".join((str(error) or repr(error)).partition("See full")[0].split())[:300]
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax and TensorStore raise many types, bare Exception among them
+        raise UserError(
+            f"The checkpoint {path} cannot be read ({_cause(error)}). "
+            "If it is damaged, move it away to use the one before it."
+        ) from error
+
+
+def _crc(progress: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(progress, sort_keys=True).encode())
+
+
+def _restore(
+    path: Path, partial: bool = False, **targets: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arrays, read straight into their shards and then verified, and the progress."""
+    import orbax.checkpoint as ocp
+
+    def wanted(tree: Any) -> Any:
+        shardings = jax.tree.map(lambda x: x.sharding, tree)
+        layout = ocp.checkpoint_utils.construct_restore_args(tree, shardings)
+        return ocp.args.PyTreeRestore(tree, layout, partial_restore=partial)
+
+    items = {name: wanted(tree) for name, tree in targets.items()}
+    # Reading needs no barrier, and without one a single host of many can load a model.
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    # Left alone, Orbax holds the whole checkpoint on the host as well as on the devices.
+    room = max(LEAST_READ_BYTES, *(2 * x.size * x.dtype.itemsize for x in jax.tree.leaves(targets)))
+    arrays_handler = ocp.PyTreeCheckpointHandler(restore_concurrent_gb=room / 1e9)
+    handlers = dict.fromkeys(targets, arrays_handler) | {"progress": ocp.JsonCheckpointHandler()}
+    handler = ocp.CompositeCheckpointHandler(**handlers)
+    reader = ocp.Checkpointer(handler, multiprocessing_options=alone)
+    with hosts.together() if _spans_hosts(targets) else contextlib.nullcontext(), _reading(path):
+        saved = reader.restore(path, ocp.args.Composite(**items, progress=ocp.args.JsonRestore()))
+        reader.close()
+    arrays, progress = {name: saved[name] for name in targets}, dict(saved["progress"])
+    if expected := progress.pop("checksums", None):  # older checkpoints have none
+        with _reading(path):
+            for name, value in (checksums(arrays) | {"progress": _crc(progress)}).items():
+                require(expected.get(name) == value, f"{name} is not what was saved")
+    return arrays, progress
+
+
+def _spans_hosts(abstract: Any) -> bool:
+    return not all(leaf.sharding.is_fully_addressable for leaf in jax.tree.leaves(abstract))
+
+
+def restore_parameters(path: Path, abstract: Parameters, partial: bool = False) -> Parameters:
+    return _restore(path, partial, parameters=abstract)[0]["parameters"]
+
+
+def restore_state(path: Path, abstract: TrainState) -> tuple[TrainState, dict[str, Any]]:
+    arrays, progress = _restore(path, parameters=abstract.parameters, moments=abstract.moments)
+    step = jax.device_put(np.int32(progress["step"]), abstract.step.sharding)
+    return TrainState(step, arrays["parameters"], arrays["moments"]), progress
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a failed save, which is then raised once."""
+    return not record.exc_info
+
+
+class CheckpointWriter:
+    """A context manager. Leaving it waits for the last save and raises if one failed.
+
+    Orbax's manager is not used: asking it whether a save has failed can hide the failure from its
+    thread, which then deletes the older checkpoints.
+    """
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        import orbax.checkpoint as ocp
+
+        self.folder, self.keep, self.step = folder, keep, 0
+        with hosts.together():
+            if hosts.is_first():
+                folder.mkdir(exist_ok=True)
+                for path in list(folder.glob("*")):
+                    ours = path.name.partition(UNFINISHED_SUFFIX)[0].isdecimal()
+                    if ours and not _is_whole(path):
+                        remove_folder(path)
+        self.writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self.background = futures.ThreadPoolExecutor(1)
+        self.saving = self.background.submit(lambda: None)
+
+    def save(self, step: int, state: TrainState, progress: dict[str, Any]) -> None:
+        import orbax.checkpoint as ocp
+
+        arrays = {"parameters": state.parameters, "moments": state.moments}
+        progress = {"step": step, **progress}
+        progress["checksums"] = checksums(arrays) | {"progress": _crc(progress)}
+        items: dict[str, Any] = {name: ocp.args.StandardSave(t) for name, t in arrays.items()}
+        with self._writing():
+            self.saving.result()
+            self.step = step
+            args = ocp.args.Composite(**items, progress=ocp.args.JsonSave(progress))
+            self.writer.save(self.folder / str(step), args=args)
+        self.saving = self.background.submit(self._finish)
+
+    def check(self) -> None:
+        """Raises if the save in the background has failed, without waiting for it."""
+        if self.saving.done():
+            with self._writing():
+                self.saving.result()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise UserError(
+                f"The checkpoint of step {self.step} was not saved in {self.folder} "
+                f"({_cause(error)}). Older ones are whole. Free some space or mend the storage, "
+                "and run the same command to go on."
+            ) from error
+
+    def _finish(self) -> None:
+        self.writer.wait_until_finished()
+        # An old checkpoint first stops counting as whole, as a kill may leave it half deleted.
+        for step in saved_steps(self.folder)[: -self.keep] if hosts.is_first() else ():
+            path = self.folder / str(step)
+            if in_bucket(path):
+                (path / COMMIT_FILE).unlink()
+            else:
+                path = path.rename(f"{path}{UNFINISHED_SUFFIX}")
+            remove_folder(path)
+
+    def __enter__(self) -> "CheckpointWriter":
+        logging.getLogger("absl").addFilter(_has_no_traceback)
+        return self
+
+    def __exit__(self, kind: object, *rest: object) -> None:
+        self.background.shutdown()
+        logging.getLogger("absl").removeFilter(_has_no_traceback)
+        if kind is None:
+            self.check()
+        self.writer.close()

@@ -1,0 +1,143 @@
+"""A saved network, opened but not yet read; and that of a run folder."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool
+
+from loopjax.config.run import TASKS, Component, RunConfig, parse_config
+from loopjax.data.files import read_json
+from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
+from loopjax.errors import UserError, require
+from loopjax.memory import explaining_memory, held_bytes, require_memory
+from loopjax.model.config import ModelConfig
+from loopjax.model.dtypes import with_dtypes
+from loopjax.model.network import Network
+from loopjax.model.parameters import Parameters, named_parameters, with_parameters
+from loopjax.parallel.mesh import make_mesh, require_auto_axes
+from loopjax.parallel.sharding import laid_out
+from loopjax.runs.checkpoints import restore_parameters
+from loopjax.runs.folder import FORMAT, RunFolder
+from loopjax.tasks.task import Task
+
+SMALLER_WEIGHTS = "Add --param-dtype bfloat16, or split the model over devices with --mesh."
+# Weights to be held in a smaller type are read in parts, as all may not fit in the saved one.
+NARROWING_PARTS = 8
+
+
+class Saved(NamedTuple):
+    settings: ModelConfig | Component
+    # The network with shapes in place of arrays, and with its tokenizer.
+    skeleton: Network
+    # Given the shape, type and sharding that each parameter should have.
+    read: Callable[[Mapping[str, jax.ShapeDtypeStruct]], Parameters]
+
+    def load(self, mesh: Mesh | None = None, dtype: Any = None, param_dtype: Any = None) -> Network:
+        """The network on `mesh`, or else on one device."""
+        mesh = mesh or make_mesh((1, 1, 1), jax.local_devices())
+        require_auto_axes(mesh)
+        skeleton = with_dtypes(self.skeleton, dtype, param_dtype)
+        wanted = laid_out(named_parameters(skeleton), mesh)
+        require_memory(held_bytes(wanted), mesh, "the weights", SMALLER_WEIGHTS)
+        with explaining_memory(SMALLER_WEIGHTS):
+            return with_parameters(skeleton, self.read(wanted))
+
+
+def not_finite(tensor: str, holder: object) -> UserError:
+    return UserError(
+        f"The tensor {tensor} of {holder} holds NaN or infinity: the weights are damaged, or their "
+        "training diverged. Fetch them again, or use an earlier checkpoint."
+    )
+
+
+@jax.jit
+def _are_finite(parameters: Parameters) -> dict[str, Bool[Array, ""]]:
+    return {name: jnp.isfinite(x).all() for name, x in parameters.items()}
+
+
+def with_own_code(
+    saved: Mapping[str, Any], config: Any, owner: object, section: str = "model"
+) -> dict[str, Any]:
+    """A saved section, with the classes that it only names taken from `config`."""
+    saved = dict(saved)
+    for key, value in saved.items():
+        if isinstance(value, dict) and "python" in value:
+            supplied = None if config is None else config.get(section, {}).get(key)
+            require(
+                callable(supplied),
+                f"{owner} uses your own code ({section}.{key} is {value['python']}), which a "
+                "folder cannot supply. Load it with the config that trained it: config=... in "
+                "Python, or --config FILE.py.",
+            )
+            saved[key] = supplied
+    return saved
+
+
+def saved_task(path: Any, config: Any) -> Task:
+    """The synthetic task of the run folder at `path`, or else that of `config`."""
+    values = {} if config is None else {"seed": config.seed, "task": config.task.to_dict()}
+    folder = path and RunFolder(path)
+    if (
+        folder
+        and folder.record_file.exists()
+        and read_json(folder.record_file).get("format") == FORMAT
+    ):
+        saved = folder.record()["config"]
+        values = {"seed": saved["seed"], "task": with_own_code(saved["task"], config, path, "task")}
+    run = parse_config(values)
+    require(
+        run.task.kind != "text",
+        "There is nothing to read. Give a text or token ids, or else a run folder, or a config, "
+        "with a synthetic task.",
+    )
+    return run.task.make(TASKS, batch_size=run.train.batch_size, seed=run.seed)
+
+
+def saved_config(folder: RunFolder, config: Any = None) -> RunConfig:
+    """The run's model settings. `config` supplies the classes that the folder only names."""
+    model = folder.record()["config"]["model"]
+    if "kind" not in model and model.get("attention") in ("splash", "cudnn"):
+        model["attention"] = "auto"  # That kernel may not exist here, or for the dtype asked for.
+    return parse_config({"model": with_own_code(model, config, folder.path)})
+
+
+def saved_tokenizer(folder: RunFolder) -> Tokenizer | None:
+    if not (folder.path / SPEC_FILE).exists():
+        return None
+    tokenizer, config = Tokenizer.load(folder.path), folder.path / CONFIG_FILE
+    # A run that does not record its start token is from when prompts were never given one.
+    is_early = config.exists() and "bos_token" not in read_json(config)
+    return tokenizer.without_start() if is_early else tokenizer
+
+
+def open_run(path: str | os.PathLike, config: Any = None) -> Saved:
+    """The newest checkpoint's network."""
+    folder = RunFolder(path)
+    run, checkpoint = saved_config(folder, config), folder.latest_checkpoint()
+    if checkpoint is None:
+        raise UserError(f"{folder.path} has no checkpoint yet. Train it first.")
+    skeleton = jax.eval_shape(lambda: run.make_network(nnx.Rngs(0)))
+    if tokenizer := saved_tokenizer(folder):
+        skeleton.tokenizer = tokenizer
+
+    def read(wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Parameters:
+        """In the saved types first, as the checksums are of those."""
+        types = {name: x.dtype for name, x in named_parameters(skeleton).items()}
+        narrows = any(x.dtype != types[name] for name, x in wanted.items())
+        count, found = min(NARROWING_PARTS, len(wanted)) if narrows else 1, {}
+        names = sorted(wanted, key=lambda name: wanted[name].size)
+        for part in (names[first::count] for first in range(count)):
+            as_saved: Any = {name: wanted[name].update(dtype=types[name]) for name in part}
+            saved = restore_parameters(checkpoint, as_saved, partial=count > 1)
+            for name, finite in jax.device_get(_are_finite(saved)).items():
+                if not finite:
+                    raise not_finite(name, checkpoint)
+                found[name] = saved.pop(name).astype(wanted[name].dtype)
+        return {name: found[name] for name in wanted}
+
+    return Saved(run.model, skeleton, read)

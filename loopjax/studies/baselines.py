@@ -1,0 +1,95 @@
+"""Plain transformers that match a looped config in parameters or in FLOPs."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from loopjax.config.depth import DepthConfig
+from loopjax.config.names import load_config
+from loopjax.config.run import RunConfig, parse_config
+from loopjax.errors import UserError, require
+from loopjax.model.config import PLAIN, ModelConfig
+from loopjax.model.flops import forward_flops
+from loopjax.model.parameters import count_parameters
+from loopjax.model.transformer import LoopedTransformer
+
+# A fixed depth ignores `sigma`, and stored studies record it as the user set it.
+ONE_LOOP: dict[str, Any] = {
+    "model.loops": 1,
+    **{f"depth.{key}": value for key, value in vars(DepthConfig()).items() if key != "sigma"},
+}
+
+TOLERANCE = 0.02
+# A feed-forward width is the roundest that comes this close, as odd ones multiply slowly.
+ROUNDING, MULTIPLES = 0.005, (256, 128, 64, 32, 16, 8, 4, 2, 1)
+
+
+def same_parameters(config: Any) -> dict[str, Any]:
+    """Overrides that run each block once, with a feed-forward width that matches the parameters.
+
+    `config` is anything that `load_config` takes. This function is itself a study's condition.
+    """
+    run, model = _parsed(config)
+    return _matched(run, model, model.groups * model.blocks, _parameters, "parameters")
+
+
+def same_flops(config: Any) -> dict[str, Any]:
+    """Overrides that give each block pass its own weights, and match a forward pass's FLOPs.
+
+    `config` is anything that `load_config` takes. This function is itself a study's condition.
+    """
+    run, model = _parsed(config)
+    require(model.block is None, "The FLOPs of a block of your own (model.block) are not known.")
+    model = dataclasses.replace(model, loops=model.loops + run.depth.extra)
+
+    def flops(config: ModelConfig) -> float:
+        return forward_flops(config, run.train.length or config.context, config.loops)
+
+    return _matched(run, model, model.groups * model.blocks * model.loops, flops, "FLOPs")
+
+
+def _parsed(config: Any) -> tuple[RunConfig, ModelConfig]:
+    run = parse_config(load_config(config))
+    if run.transformer is None or run.init.source:
+        raise UserError(
+            "A baseline is derived from a transformer's model.* keys, "
+            "so it cannot follow model.kind or init.source."
+        )
+    require(
+        run.task.kind != "mealy",
+        "The Mealy task sets the depth by each trace's length, which a plain model cannot follow.",
+    )
+    # The vocabulary costs both models the same, so one that is not yet known can be left out.
+    return run, dataclasses.replace(run.transformer, vocab_size=run.transformer.vocab_size or 1)
+
+
+def _parameters(config: ModelConfig) -> float:
+    shapes = jax.eval_shape(lambda: LoopedTransformer(config, nnx.Rngs(0)))
+    return count_parameters(shapes)
+
+
+def _matched(
+    run: RunConfig, model: ModelConfig, blocks: int, cost: Callable[[ModelConfig], float], unit: str
+) -> dict[str, Any]:
+    plain: dict[str, Any] = PLAIN | {"state_std": 0.0, "blocks": blocks}
+    own, target = model.hidden_width, cost(model)
+    at_own, wider = (cost(dataclasses.replace(model, **plain, ffn_width=n)) for n in (own, own + 1))
+
+    def error(width: int) -> float:
+        return abs(at_own + (width - own) * (wider - at_own) - target) / target
+
+    exact = own + (target - at_own) / max(1, wider - at_own)
+    widths = [own, *(max(1, round(exact / multiple)) * multiple for multiple in MULTIPLES)]
+    width = next((n for n in widths if error(n) <= ROUNDING), widths[-1])
+    require(
+        error(width) <= TOLERANCE,
+        f"No feed-forward width brings a plain model within {TOLERANCE:.0%} of this one's {unit}: "
+        f"the nearest is {error(width):.1%} away.",
+    )
+    overrides = ONE_LOOP | {f"model.{k}": v for k, v in (plain | {"ffn_width": width}).items()}
+    if isinstance(run.objective.kind, str):  # the others that we ship need loops
+        overrides["objective"] = {"kind": "last_loop"}
+    return overrides

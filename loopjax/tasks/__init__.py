@@ -1,0 +1,1 @@
+"""The sources of examples that the trainer can be given."""

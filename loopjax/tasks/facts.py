@@ -1,0 +1,57 @@
+"""Random facts to learn by heart: a task that needs storage, and no reasoning."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from jaxtyping import Int
+
+from loopjax.errors import require
+from loopjax.tasks.task import Batch, Task
+
+TABLE_STREAM, BATCH_STREAM = 0, 1
+MOST_FACTS = 2**24
+
+
+def name_tokens(facts: int) -> int:
+    """The vocabulary: as many first names as last names, enough to pair one for each fact."""
+    return 2 * (math.isqrt(facts - 1) + 1)
+
+
+@dataclasses.dataclass
+class FactsTask(Task):
+    """Each of `facts` pairs of names has one of `answers` answers, drawn from the seed.
+
+    A pair is one position, the sum of two embeddings. Nothing can be inferred, so nothing is held
+    out: validation asks every fact once.
+    """
+
+    batch_size: int
+    seed: int
+    facts: int = 4096
+    answers: int = 64
+
+    def __post_init__(self) -> None:
+        require(1 <= self.facts <= MOST_FACTS, f"task.facts must be 1 to {MOST_FACTS:,}.")
+        require(self.answers >= 2, "task.answers must be at least 2.")
+        draws = np.random.default_rng((self.seed, TABLE_STREAM))
+        self._table = draws.integers(self.answers, size=self.facts, dtype=np.int32)
+
+    def batch(self, step: int) -> Batch:
+        draws = np.random.default_rng((self.seed, BATCH_STREAM, step))
+        return self._ask(draws.integers(self.facts, size=self.batch_size))
+
+    def validation_batches(self, batch_size: int) -> Iterable[Batch]:
+        return (self._ask(n + np.arange(batch_size)) for n in range(0, self.facts, batch_size))
+
+    def _ask(self, numbers: Int[np.ndarray, " batch"]) -> Batch:
+        """A number past the last fact is padding."""
+        real, numbers = numbers < self.facts, numbers % self.facts
+        side = name_tokens(self.facts) // 2
+        names = np.stack([numbers // side, side + numbers % side], -1)
+        return {
+            "inputs": names[:, None].astype(np.int32),
+            "targets": self._table[numbers, None],
+            "weights": real[:, None].astype(np.float32),
+        }

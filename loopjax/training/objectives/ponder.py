@@ -1,0 +1,50 @@
+"""The objective of layers that loop on their own, and the figures that show whether they do."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from loopjax.errors import UserError
+from loopjax.halting.gates import exit_distribution
+from loopjax.model.network import Batch, Network
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.settings import Settings
+from loopjax.training.objectives.terms import Terms
+
+
+@dataclasses.dataclass(frozen=True)
+class Ponder(Settings):
+    """Cross-entropy, plus `penalty` times the share of the optional loops that routers expect."""
+
+    section = "objective"
+
+    penalty: float = 0.0
+
+    def check(self) -> None:
+        self.at_least(0, "penalty")
+
+    def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
+        if not isinstance(model, LoopedTransformer) or model.config.gate != "router":
+            raise UserError("objective.kind='ponder' needs routers: set model.gate to router.")
+        plan, weights = batch["plan"], batch["weights"]
+        output = model.output(batch, plan, None, None)  # its logits are unused, so never made
+        assert output.gate_logits is not None
+        depths = jnp.arange(1, plan.max_loops + 1)
+        # The last iteration that runs takes all that is left, though the plan may have more.
+        logits = jnp.where(depths < plan.loops, output.gate_logits, jnp.inf)
+        expected = (exit_distribution(logits) * depths).sum(-1)
+
+        values: dict[str, Array] = {"loss_prediction": model.losses(output.state, batch)}
+        values["expected_loops"] = expected.mean(0)
+        values["ponder"] = (values["expected_loops"] - 1) / jnp.maximum(1, plan.loops - 1)
+        values["loss"] = values["loss_prediction"] + self.penalty * values["ponder"]
+        for layer, group in enumerate(model.groups):
+            values[f"expected_loops/layer_{layer}"] = expected[layer]
+            for bank, openings in (output.memory_gates or {}).items():
+                values[f"{bank}_gate/layer_{layer}"] = openings[layer]
+            if group.step_scales is not None:
+                for loop, scale in enumerate(jax.nn.softplus(group.step_scales[...]), 1):
+                    values[f"step_scale/layer_{layer}_loop_{loop}"] = scale
+        return {name: ((value * weights).sum(), weights.sum()) for name, value in values.items()}

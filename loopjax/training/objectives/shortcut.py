@@ -1,0 +1,115 @@
+"""LoopFormer's objective: a full pass, a shorter one, and the distance between where they end."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from loopjax.errors import UserError, require
+from loopjax.model.block import Hidden
+from loopjax.model.network import Batch, Network, in_chunks
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.recurrence.observers import Capture
+from loopjax.recurrence.plan import Count, Plan
+from loopjax.settings import Settings
+from loopjax.training.objectives.terms import Terms
+
+Sampler = Literal["sequential", "uniform"]
+
+
+def draw_shortcut(key: PRNGKeyArray, loops: Count, max_loops: int, sampler: Sampler) -> Plan:
+    """U{1..loops-1} steps that are whole multiples of 1/loops and sum to 1."""
+    count_key, sizes_key = jax.random.split(key)
+    count = jax.random.randint(count_key, (), 1, jnp.maximum(2, loops))
+    room = max(1, max_loops - 1)
+    draw = _sequential_ends if sampler == "sequential" else _uniform_ends
+    index = jnp.arange(room)
+    ends = jnp.where(index < count - 1, draw(sizes_key, count, loops, room), loops)
+    sizes = jnp.diff(ends, prepend=0)
+    return Plan((ends - sizes) / loops, sizes / loops, index < count)
+
+
+def _sequential_ends(
+    key: PRNGKeyArray, count: Count, loops: Count, room: int
+) -> Int[Array, " room"]:
+    """Each step is uniform over what leaves one unit for each later step: early ones are larger."""
+
+    def step(start: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        key, later = inputs
+        end = jax.random.randint(key, (), start + 1, loops - later + 1)
+        return end, end
+
+    later = count - 1 - jnp.arange(room)
+    return jax.lax.scan(step, jnp.int32(0), (jax.random.split(key, room), later))[1]
+
+
+def _uniform_ends(key: PRNGKeyArray, count: Count, loops: Count, room: int) -> Int[Array, " room"]:
+    """Every set of `count - 1` inner boundaries, and so every schedule, is equally likely."""
+    index = jnp.arange(room)
+    shuffled = 1 + jnp.argsort(jnp.where(index + 1 < loops, jax.random.uniform(key, (room,)), 2))
+    return jnp.sort(jnp.where(index < count - 1, shuffled, loops))
+
+
+@dataclasses.dataclass(frozen=True)
+class Shortcut(Settings):
+    """Cross-entropy after the step's plan and after a drawn shortcut, and their squared distance.
+
+    For a model that does not read step sizes, the shortcut is an early exit.
+    """
+
+    section = "objective"
+
+    shortcut_weight: float = 0.1
+    consistency_weight: float = 0.1
+    consistency: Literal["hidden", "logits"] = "hidden"
+    sampler: Sampler = "sequential"
+
+    def check(self) -> None:
+        self.at_least(0, "shortcut_weight", "consistency_weight")
+
+    def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
+        if not isinstance(model, LoopedTransformer):
+            raise UserError("objective.kind='shortcut' needs the transformer.")
+        plan, weights = batch["plan"], batch["weights"]
+        require(
+            plan.max_loops > 1,
+            "objective.kind='shortcut' needs at least 2 loops, so that a shorter pass exists. "
+            "Raise model.loops, or use objective.kind='last_loop'.",
+        )
+        shortcut = draw_shortcut(key, plan.loops, plan.max_loops, self.sampler)
+        if model.shares_prefix and plan.keeps_gradient is None:  # the full pass goes through it
+            states = model.run(batch, plan, observe=Capture(shortcut.loops))[:2]
+        else:
+            states = model.run(batch, plan).state, model.run(batch, shortcut).state
+        full, short = (model.features(state, batch) for state in states)
+        values = {
+            "loss_full": model.feature_losses(full, batch["targets"]),
+            "loss_shortcut": model.feature_losses(short, batch["targets"]),
+            "loss_consistency": self._distance(model, full, short),
+            "shortcut_loops": shortcut.loops,
+        }
+        sums = {name: (value * weights).sum() for name, value in values.items()}
+        sums["loss"] = (
+            sums["loss_full"]
+            + self.shortcut_weight * sums["loss_shortcut"]
+            + self.consistency_weight * sums["loss_consistency"]
+        )
+        return {name: (total, weights.sum()) for name, total in sums.items()}
+
+    def _distance(
+        self, model: LoopedTransformer, full: Hidden, short: Hidden
+    ) -> Float[Array, "batch length"]:
+        def mean_square(target: Array, value: Array) -> Float[Array, "batch chunk"]:
+            squares = jnp.square(value - jax.lax.stop_gradient(target))
+            return squares.reshape(*squares.shape[:2], -1).mean(-1)
+
+        if self.consistency == "hidden":
+            return mean_square(full, short)
+        return in_chunks(
+            lambda *pair: mean_square(*map(model.logits, pair)),
+            model.config.vocab_size,
+            full,
+            short,
+        )

@@ -1,0 +1,227 @@
+import jax
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from loopjax import UserError, generate
+from loopjax.generation import decoding
+from loopjax.generation import generate as generation
+from loopjax.generation.sampling import Sampler
+from loopjax.model.cache import empty_cache
+from loopjax.recurrence.plan import Plan
+
+PROMPTS = [[5], [9, 200, 31, 7, 7, 64, 120, 3, 88], [17, 4, 250], [1, 2, 3, 4, 5, 6]]
+
+
+def assert_greedy(full_logits, model, prompts, outputs, **depth):
+    for prompt, new in zip(prompts, outputs, strict=True):
+        logits = full_logits(model, prompt + new, **depth)
+        assert logits[len(prompt) - 1 : -1].argmax(-1).tolist() == new
+
+
+def test_cached_logits_equal_the_full_pass_at_every_position(random_model, full_logits, family):
+    model = random_model(family)
+    tokens, plan = np.random.default_rng(1).integers(257, size=(1, 32)), Plan.fixed(model.loops)
+
+    @jax.jit
+    def one_at_a_time(model):
+        def step(cache, inputs):
+            batch = {"inputs": inputs[0][None, None], "positions": inputs[1][None, None]}
+            features, cache, _ = model.extend(batch, plan, cache)
+            return cache, model.logits(features)[0, 0]
+
+        cache = empty_cache(model.config, 1, 32, model.loops)
+        return jax.lax.scan(step, cache, (tokens[0], np.arange(32)))[1]
+
+    np.testing.assert_allclose(one_at_a_time(model), full_logits(model, tokens[0]), atol=1e-4)
+
+
+def test_unequal_prompts_decode_greedily_up_to_the_context_limit(random_model, full_logits, family):
+    model = random_model(family)
+    outputs = generate(model, PROMPTS, 23, stop_tokens=())
+    assert [len(new) for new in outputs] == [23] * 4
+    assert_greedy(full_logits, model, PROMPTS, outputs)
+
+
+def test_depth_and_schedule_are_chosen_at_the_call(random_model, full_logits):
+    model, trained = random_model("loopformer"), generate(random_model("loopformer"), PROMPTS, 12)
+    for depth in ({"loops": 2}, {"schedule": [0.7, 0.2, 0.1]}):
+        outputs = generate(model, PROMPTS, 12, **depth)
+        assert outputs != trained
+        assert_greedy(full_logits, model, PROMPTS, outputs, **depth)
+
+
+def test_an_output_does_not_depend_on_its_batch(random_model):
+    model = random_model("ouro")
+    for options in ({}, {"temperature": 1.0, "seed": 3}):
+        together = generate(model, PROMPTS, 12, **options)
+        assert generate(model, PROMPTS[::-1], 12, batch_size=1, **options) == together[::-1]
+
+
+def test_samples_differ_by_seed_and_between_copies_of_a_prompt(random_model):
+    draws = [
+        tuple(new)
+        for seed in (0, 1)
+        for new in generate(random_model("ouro"), [[5]] * 4, 12, temperature=1.0, seed=seed)
+    ]
+    assert len(set(draws)) == 8
+
+
+def test_new_prompts_and_lengths_compile_nothing(random_model):
+    model = random_model("ouro")
+    generate(model, PROMPTS, 12)
+    before = decoding.prefill._cache_size(), decoding.advance._cache_size()
+    generate(model, [[3] * 14, [8, 1], [2]], 7, stop_tokens=[4], on_output=lambda *_: None)
+    assert (decoding.prefill._cache_size(), decoding.advance._cache_size()) == before
+
+
+@pytest.mark.parametrize("speculate", [None, 2])
+def test_an_output_ends_with_its_first_stop_token(random_model, speculate):
+    model = random_model("ouro")
+    endless = generate(model, PROMPTS, 20, stop_tokens=())
+    stops = {endless[0][5], endless[1][0]}
+    expected = [
+        new[: next((i + 1 for i, token in enumerate(new) if token in stops), None)]
+        for new in endless
+    ]
+    assert generate(model, PROMPTS, 20, stop_tokens=list(stops), speculate=speculate) == expected
+
+
+def test_end_of_text_stops_by_default(random_model):
+    model, options = random_model("ouro"), {"temperature": 100.0, "batch_size": 4}
+    outputs = generate(model, [[5]] * 40, 30, **options)
+    ended = [new for new in outputs if len(new) < 30]
+    assert ended and all(new.index(model.tokenizer.end_of_text) == len(new) - 1 for new in ended)
+
+
+@pytest.mark.parametrize("family", ["ouro", "huginn", "loopformer", "memory"])
+def test_speculation_gives_the_plain_greedy_output(random_model, family):
+    model, rounds = random_model(family), []
+    drafted = generate(
+        model, PROMPTS, 23, stop_tokens=(), speculate=2, on_output=lambda i, _: rounds.append(i)
+    )
+    assert drafted == generate(model, PROMPTS, 23, stop_tokens=())
+    # Some drafts were kept, and some refused.
+    assert 4 * 5 < len(rounds) < 4 * 23
+
+
+def test_a_perfect_draft_with_its_own_cache_is_always_kept(random_model, monkeypatch):
+    monkeypatch.setattr(generation, "_draft_plan", lambda speculate, plan: plan)
+    sizes = []
+    generate(
+        random_model("loopformer"),
+        PROMPTS,
+        20,
+        stop_tokens=(),
+        speculate=2,
+        on_output=lambda _, new: sizes.append(len(new)),
+    )
+    assert sizes == [5] * 4 + [10] * 4 + [15] * 4 + [20] * 4
+
+
+def test_speculative_samples_follow_the_full_models_distribution(random_model, full_logits):
+    model, prompt, count = random_model("ouro"), PROMPTS[2], 2048
+
+    def chances(tokens, loops):
+        logits = full_logits(model, tokens, loops=loops)[-1].astype(np.float64)
+        best = np.argsort(logits)[-3:]
+        return dict(zip(best.tolist(), special.softmax(logits[best] / 0.7), strict=True))
+
+    def pairs(loops):
+        first = chances(prompt, loops).items()
+        return {(a, b): p * q for a, p in first for b, q in chances([*prompt, a], loops).items()}
+
+    options = {"temperature": 0.7, "top_k": 3, "stop_tokens": (), "batch_size": 256}
+    outputs = generate(model, [prompt] * count, 2, speculate=2, lookahead=2, **options)
+    expected, draft = pairs(3), pairs(2)
+    observed = [outputs.count(list(pair)) for pair in expected]
+    assert sum(observed) == count
+    assert stats.chisquare(observed, [count * p for p in expected.values()]).pvalue > 0.01
+    assert sum(abs(p - draft.get(pair, 0)) for pair, p in expected.items()) > 0.2
+
+
+def test_speculation_gives_the_plain_samples_for_a_seed(random_model):
+    model, options = random_model("ouro"), {"temperature": 1.0, "seed": 5}
+    drafted = generate(model, PROMPTS, 20, speculate=1, **options)
+    assert drafted == generate(model, PROMPTS, 20, **options)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "weights"),
+    [
+        (0.5, None, None, [1, 16, 4, 9]),
+        (None, 2, None, [0, 4, 0, 3]),
+        (None, None, 0.75, [0, 4, 2, 3]),
+        (None, 3, 0.75, [0, 4, 0, 3]),
+        (None, 99, 0.01, [0, 1, 0, 0]),
+        (0, 3, None, [0, 1, 0, 0]),
+    ],
+)
+def test_the_sampler_draws_from_the_trimmed_distribution(temperature, top_k, top_p, weights):
+    sampler, logits = Sampler.checked(temperature, top_k, top_p), np.log([0.1, 0.4, 0.2, 0.3])
+    draw = jax.jit(jax.vmap(sampler, in_axes=(None, 0)))
+    shares = (
+        np.bincount(draw(logits, jax.random.split(jax.random.key(0), 8000)), minlength=4) / 8000
+    )
+    np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.02)
+    assert ((shares == 0) == np.equal(weights, 0)).all()
+
+
+def test_a_mesh_gives_the_same_output(random_model):
+    sharded = generate(random_model("ouro", (2, 2, 2)), PROMPTS[:3], 12, speculate=2)
+    assert sharded == generate(random_model("ouro"), PROMPTS[:3], 12)
+
+
+def test_text_streams_without_splitting_a_character(random_model):
+    model, seen = random_model("ouro"), {index: [] for index in range(4)}
+    prompts, options = ["é", "", "abc", "日本"], {"temperature": 5.0}
+    texts = generate(model, prompts, 24, on_output=lambda i, text: seen[i].append(text), **options)
+    ids = [list(prompt.encode()) or [model.tokenizer.end_of_text] for prompt in prompts]
+    assert texts == [model.tokenizer.decode(new) for new in generate(model, ids, 24, **options)]
+    assert any(127 < ord(character) < 0xFFFD for character in "".join(texts))
+    for index, text in enumerate(texts):
+        assert seen[index][-1] == text and all(text.startswith(part) for part in seen[index])
+
+
+def test_the_callback_can_end_one_output(random_model):
+    model = random_model("ouro")
+    whole = generate(model, PROMPTS, 9, stop_tokens=())
+    cut = generate(
+        model, PROMPTS, 9, stop_tokens=(), on_output=lambda i, new: (i, len(new)) == (1, 3)
+    )
+    assert cut == [whole[0], whole[1][:3], *whole[2:]]
+
+
+def test_nothing_asked_gives_nothing(random_model):
+    assert generate(random_model("ouro"), []) == []
+    assert generate(random_model("ouro"), PROMPTS, 0) == [[]] * 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prompts": [[1], [1] * 40]}, "Prompt 1 has 40 tokens.*context limit of 32. Shorten it."),
+        ({"prompts": [[1] * 29]}, "at most 3 new tokens"),
+        ({"prompts": [[]]}, "empty"),
+        ({"prompts": [1, 2]}, r"write \[ids\]"),
+        ({"prompts": "text"}, r"write \[text\]"),
+        ({"prompts": ["\udc80"]}, "not valid Unicode"),
+        ({"prompts": [[257]]}, "vocabulary has ids 0 to 256"),
+        ({"max_new_tokens": -1}, "max_new_tokens must be"),
+        ({"loops": 0}, "loops must be"),
+        ({"loops": 4}, "step scales for 3 loops"),
+        ({"loops": 3, "schedule": [0.5, 0.5]}, "disagrees"),
+        ({"schedule": [0.5, 0.6]}, "must sum to 1"),
+        ({"temperature": -1}, "temperature must be"),
+        ({"top_k": 0}, "top_k must be"),
+        ({"top_p": 1.5}, "top_p must be"),
+        ({"speculate": 3}, "less than the 3 loop"),
+        ({"speculate": True}, "speculate must be"),
+        ({"stop_tokens": [300]}, "stop_tokens must be"),
+        ({"model": "a/name"}, "loopjax.load"),
+    ],
+)
+def test_mistakes_are_named(random_model, arguments, message):
+    usual = {"model": random_model("memory"), "prompts": [[1]], "max_new_tokens": 4}
+    with pytest.raises(UserError, match=message):
+        generate(**usual | arguments)
