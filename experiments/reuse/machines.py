@@ -11,7 +11,7 @@ from loopjax.analysis.diagnosis.examples import of_task
 from loopjax.analysis.diagnosis.passes import Passes
 from loopjax.analysis.diagnosis.survey import Survey, at_depth
 from loopjax.analysis.diagnosis.tally import Tally
-from loopjax.model.block import Hidden
+from loopjax.model.layers import Hidden
 from loopjax.model.network import Batch
 from loopjax.model.predictions import Prediction, predict
 from loopjax.recurrence.loop import At

@@ -13,8 +13,9 @@ import numpy as np
 from flax import nnx
 
 import loopjax
-from loopjax.model.cache import empty_cache
-from loopjax.model.kernels import causal_attention
+from loopjax.model.controls import Controls
+from loopjax.model.kernels import parallel_attention
+from loopjax.model.profile import empty_cache
 from loopjax.model.weights_mesh import on_mesh_of
 from loopjax_experiments.speed.reference import OUTPUTS, reference_outputs
 from loopjax_experiments.speed.rows import Row
@@ -89,10 +90,10 @@ def _last_logits(model: loopjax.LoopedTransformer, ids: jax.Array, plan: loopjax
 
     def feed(held: Any, at: jax.Array) -> tuple[Any, jax.Array]:
         batch = {"inputs": ids[:, at, None], "positions": jnp.full((rows, 1), at)}
-        features, held, _ = model.extend(batch, plan, held)
+        features, held, _ = model.extend(batch, plan, held, Controls(continues=True))
         return held, model.logits(features)[:, 0]
 
-    filled = model.extend({"inputs": ids[:, :start]}, plan, empty)[1]
+    filled = model.extend({"inputs": ids[:, :start]}, plan, empty, Controls())[1]
     return jax.lax.scan(feed, filled, jnp.arange(start, length))[1].swapaxes(0, 1)
 
 
@@ -146,7 +147,7 @@ def attention(reference: Path, scratch: Path) -> Iterator[Row]:
         inputs = q * head**-0.5, k, v
 
         ids = None if segments is None else segments.astype(jnp.int32)
-        fused = functools.partial(causal_attention, segments=ids, kernel=kernel)
+        fused = functools.partial(parallel_attention, segments=ids, kernel=kernel)
         plain = functools.partial(jax.nn.dot_product_attention, mask=mask, scale=1, is_causal=True)
         with jax.default_matmul_precision("highest"):
             expected = _with_gradients(plain, *(x.astype(jnp.float32) for x in (q, *inputs)))

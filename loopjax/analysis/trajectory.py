@@ -12,8 +12,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from loopjax.errors import UserError, require, unknown
 from loopjax.halting.readouts import ORACLE, READOUTS, Readout, ReadoutLike, find_readout
+from loopjax.model.chunks import in_chunks
 from loopjax.model.network import Batch, Network, deciding_positions
-from loopjax.model.reading import take_columns, trace_readouts
+from loopjax.model.readout_scores import refusal, take_columns, trace_readouts
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import on_mesh_of, without_mesh
 from loopjax.recurrence.plan import Plan
@@ -130,7 +131,7 @@ def recordable(model: Network, readouts: Sequence[ReadoutLike] | None) -> tuple[
             "stand for other thresholds. Evaluate it with a readout and each threshold instead."
         )
     if readouts is None:
-        return tuple(r for r in READOUTS.values() if not r.refusal(model.config))
+        return tuple(r for r in READOUTS.values() if not refusal(model.config, r))
     named = [readouts] if isinstance(readouts, str) or callable(readouts) else readouts
     found = tuple(dict.fromkeys(find_readout(r) for r in named if r != ORACLE))
     require(found, "Name at least one readout besides the oracle, which is always recorded.")
@@ -180,12 +181,11 @@ def _record(
     model: LoopedTransformer, batch: Batch, plan: Plan, readouts: tuple[Readout, ...]
 ) -> Float[Array, "loops batch count 1+readouts"]:
     def right(features: Array) -> Float[Array, "batch count 1"]:
-        def of_column(column: tuple[Array, Array]) -> Array:
-            same = model.logits(column[0]).argmax(-1) == column[1]
-            return same.reshape(len(same), -1).all(-1)
+        def of_chunk(features: Array, targets: Array) -> Array:
+            same = model.logits(features).argmax(-1) == targets
+            return same.reshape(*same.shape[:2], -1).all(-1, keepdims=True).astype(jnp.float32)
 
         pair = take_columns((features, batch["targets"]), batch["columns"])
-        by_column = jax.tree.map(lambda x: x.swapaxes(0, 1), pair)
-        return jax.lax.map(of_column, by_column, batch_size=32).T[..., None].astype(jnp.float32)
+        return in_chunks(of_chunk, model.config.classes, *pair)
 
     return trace_readouts(model, readouts, batch, plan, batch["columns"], right)

@@ -26,13 +26,15 @@ def as_config(values: Mapping[str, Any] | ConfigDict) -> ConfigDict:
 def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
     """A copy with dotted keys set. Text is read as a Python literal unless the key holds text."""
     config = as_config(config)
+    if overrides.get("model.cell"):  # It takes the place of the config's injection.
+        overrides = {"model.injection": "none", "model.state_std": 0.0, **overrides}
     for key, value in overrides.items():
         *parents, last = key.split(".")
         section = config
         for parent in parents:
             section = section.get(parent) if isinstance(section, ConfigDict) else None
         # A task's or objective's options depend on its kind, and are checked when it is made.
-        open_ended = parents[-1:] in (["task"], ["objective"])
+        open_ended = parents[-1:] in (["task"], ["objective"]) or parents == ["model", "options"]
         if not isinstance(section, ConfigDict) or not (last in section or open_ended):
             raise unknown("config key", key, _dotted_keys(config))
         holds_text = isinstance(section.get(last), str) or key.endswith(TEXT_KEYS)

@@ -23,6 +23,8 @@ class Row:
         self.windows: dict[int, list[int]] = {}
         self.columns: dict[int, Int[np.ndarray, " _inputs"]] = {}
         self._used = 0
+        # A model with prefix visibility has a row to a window, and reads its context as a prefix.
+        self._prefix = 0
         self._branch: Int[np.ndarray, " _depth"] = np.zeros(0, np.intp)
 
     def add(self, index: int, window: Window) -> bool:
@@ -40,7 +42,7 @@ class Row:
         scored = slice(-window.scored, None)
         pairs = zip(columns[scored].tolist(), window.tokens[scored].tolist(), strict=True)
         self.windows[index] = [self.slots.setdefault(pair, len(self.slots)) for pair in pairs]
-        self.columns[index] = columns
+        self.columns[index], self._prefix = columns, len(window.tokens) - window.scored
         return True
 
     @property
@@ -48,10 +50,11 @@ class Row:
         """Whether the causal mask alone is right for this row."""
         return len(self._branch) == self._used
 
-    def arrays(self) -> dict[str, Shaped[np.ndarray, " width"]]:
+    def arrays(self) -> dict[str, Shaped[np.ndarray, "*width"]]:
         pairs = np.zeros((len(self.inputs), 2), np.int32)
         pairs[: len(self.slots)] = np.reshape(list(self.slots), (-1, 2))
         layout = {"inputs": self.inputs, "positions": self.positions, "ends": self.ends}
+        layout["prefix"] = np.array(self._prefix, np.int32)
         live = np.arange(len(self.inputs)) < self._used
         return layout | {"live": live, "columns": pairs[:, 0], "targets": pairs[:, 1]}
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 from tqdm import tqdm
 
 from loopjax.errors import require
@@ -18,25 +18,26 @@ from loopjax.evaluation.benchmarks import Request
 from loopjax.evaluation.packing import Row, pack
 from loopjax.evaluation.windows import Window, encode_requests, fitted
 from loopjax.generation.arguments import (
+    asked_plan,
     language_model,
     require_counts,
-    scheduled_plan,
     tokenizer_of,
     window_length,
 )
 from loopjax.halting.readouts import Exit, Readout
 from loopjax.memory import explaining_memory, held_bytes, require_memory
-from loopjax.model.block import Hidden
+from loopjax.model.by_depth import read_by_depth
+from loopjax.model.chunks import in_chunks
+from loopjax.model.controls import controlled
 from loopjax.model.dtypes import dtypes_of
-from loopjax.model.network import LOGITS_PER_CHUNK, Batch, Network, cross_entropy
-from loopjax.model.reading import trace_readouts
+from loopjax.model.layers import Hidden
+from loopjax.model.network import Batch, Network, cross_entropy
+from loopjax.model.readout_scores import take_columns, trace_readouts
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.batch_size import free_bytes, scoring_row_bytes, scoring_rows
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.placement import bucket, mesh_of, row_shards
-from loopjax.recurrence.loop import At
-from loopjax.recurrence.observers import Fold
 from loopjax.recurrence.plan import Plan
 
 log = logging.getLogger("loopjax")
@@ -85,7 +86,7 @@ class Scorer:
         self.length = window_length(self.model, max_length)
         self.plan = None
         if schedule is not None:
-            self.plan = scheduled_plan(self.model, loops, schedule)
+            self.plan = asked_plan(self.model, loops, schedule)
             loops = self.plan.max_loops
         depths = np.ravel(self.model.loops if loops is None else loops).tolist()
         require(depths, "loops is empty. Name a depth, or leave it out for the trained one.")
@@ -121,7 +122,7 @@ class Scorer:
         windows, numbers = _distinct(groups)
         totals = np.zeros((len(windows), len(self.depths), 6))
         for index, row, values in self._each_window(windows, name, self._score):
-            if not self.exit and self.model.shares_prefix:
+            if not (self.exit or self.plan):
                 values = values[np.subtract(self.depths, 1)]
             totals[index, :, :2] = values[:, row.windows[index], :2].sum(1, dtype=np.float64)
             if self.exit:
@@ -186,8 +187,8 @@ class Scorer:
                 yield from collect(*last)
 
     def _batches(self, windows: list[Window]) -> Iterator[list[Row]]:
-        # A user's block may mix tokens without attention, where no mask keeps windows apart.
-        share = self.model.config.block is None
+        # A user's code may mix tokens without attention, where no mask keeps windows apart.
+        share = not self.model.config.own_code and self.model.config.visibility == "causal"
         longest = max(len(window.tokens) - 1 for window in windows)
         width = min(bucket(max(longest * (2 if share else 1), NARROWEST_ROW)), self.length)
         shards = row_shards(self.mesh)
@@ -211,18 +212,11 @@ class Scorer:
 
     def _score(self, batch: Batch, count: int) -> list[Passes]:
         deepest = self.depths[-1]
-        if self.exit:
-            batch = {**batch, "exit": self.exit}
-        elif self.model.shares_prefix:
-            wanted = np.isin(np.arange(1, deepest + 1), self.depths)
-            return [_score(self.model, batch, count, Plan.fixed(deepest), wanted)]
-        plans = (self.plan or Plan.fixed(depth, deepest) for depth in self.depths)
-        return [_score(self.model, batch, count, plan, None) for plan in plans]
-
-
-def lower_scoring(model: LoopedTransformer, batch: Batch, *rest: Any) -> jax.stages.Lowered:
-    """The program that scores a batch, from shapes alone."""
-    return _score.lower(model, batch, *rest)
+        if self.exit or self.plan:
+            plans = (self.plan or Plan.fixed(depth, deepest) for depth in self.depths)
+            return [_score_plan(self.model, batch, count, plan, self.exit) for plan in plans]
+        wanted = np.isin(np.arange(1, deepest + 1), self.depths)
+        return [score_depths(self.model, batch, count, wanted)]
 
 
 def _distinct(groups: Sequence[Sequence[Window]]) -> tuple[list[Window], list[list[int]]]:
@@ -239,36 +233,33 @@ def _masked(batch: Batch) -> Batch:
     if "ends" not in batch:
         return batch
     columns = jnp.arange(batch["ends"].shape[1])
-    return {**batch, "mask": columns[:, None] < batch["ends"][:, None]}
+    return controlled(batch, mask=columns[:, None] < batch["ends"][:, None])
 
 
 @jax.jit
-def _score(
-    model: LoopedTransformer,
-    batch: Batch,
-    count: Int[Array, ""],
-    plan: Plan,
-    wanted: Bool[Array, " iterations"] | None,
+def score_depths(
+    model: LoopedTransformer, batch: Batch, count: Int[Array, ""], wanted: Bool[Array, " depths"]
 ) -> Passes:
-    """The first `count` slots after each `wanted` iteration, or else after the last alone."""
+    """The first `count` slots at each depth that is `wanted`."""
     batch = _masked(batch)
 
-    def read(state: Hidden) -> Slots:
+    def read(state: PyTree) -> Slots:
         return _read(model, model.features(state, batch), batch, count)
 
-    def record(slots: Array, at: At, state: Hidden) -> Array:
-        assert wanted is not None
-        row = at.iteration - 1
-        return jax.lax.cond(wanted[row], lambda: slots.at[row].set(read(state)), lambda: slots)
-
-    if wanted is None:
-        output = model.output(batch, plan, None, None)  # its logits are unused, so never made
-        depths = [] if output.exit_loops is None else [output.exit_loops.mean(0)[..., None]]
-        slots = jnp.concatenate([read(output.state), *depths], axis=-1)[None]
-    else:
-        empty = jnp.zeros((plan.max_loops, *batch["targets"].shape, 2))
-        slots = model.run(batch, plan, observe=Fold(record, empty)).observed
+    slots, _ = read_by_depth(model, batch, len(wanted), read, wanted)
     return jax.lax.with_sharding_constraint(slots, PartitionSpec())  # for any host to read
+
+
+@jax.jit
+def _score_plan(
+    model: LoopedTransformer, batch: Batch, count: Int[Array, ""], plan: Plan, exit: Exit | None
+) -> Passes:
+    batch = controlled(_masked(batch), exit=exit, live=batch["live"])
+    output = model.output(batch, plan, None, None)  # its logits are unused, so never made
+    depths = [] if output.exit_loops is None else [output.exit_loops.mean(0)[..., None]]
+    slots = _read(model, model.features(output.state, batch), batch, count)
+    slots = jnp.concatenate([slots, *depths], axis=-1)[None]
+    return jax.lax.with_sharding_constraint(slots, PartitionSpec())
 
 
 @functools.partial(jax.jit, static_argnames="readouts")
@@ -286,19 +277,9 @@ def _record(
 
 
 def _read(model: LoopedTransformer, features: Hidden, batch: Batch, count: Int[Array, ""]) -> Slots:
-    """Logits are made a chunk of slots at a time, and only for as many chunks as are in use."""
-    width = batch["targets"].shape[1]
-    size = min(width, bucket(-(-LOGITS_PER_CHUNK // model.config.vocab_size)))
+    def read(features: Hidden, targets: Int[Array, "batch chunk"]) -> Slots:
+        logits = model.logits(features)
+        return jnp.stack([-cross_entropy(logits, targets), logits.argmax(-1) != targets], -1)
 
-    def read_chunk(index: Int[Array, ""], slots: Slots) -> Slots:
-        start = jnp.minimum(index * size, width - size)
-        columns, targets = (
-            jax.lax.dynamic_slice_in_dim(batch[name], start, size, axis=1)
-            for name in ("columns", "targets")
-        )
-        logits = model.logits(jnp.take_along_axis(features, columns[..., None], axis=1))
-        chunk = jnp.stack([-cross_entropy(logits, targets), logits.argmax(-1) != targets], -1)
-        return jax.lax.dynamic_update_slice_in_dim(slots, chunk, start, axis=1)
-
-    empty = jnp.zeros((*batch["targets"].shape, 2))
-    return jax.lax.fori_loop(0, -(-count // size), read_chunk, empty)
+    scored = take_columns(features, batch["columns"])
+    return in_chunks(read, model.config.classes, scored, batch["targets"], count=count)

@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.limits import require_within_limits
 from loopjax.model.transformer import LoopedTransformer
-from loopjax.recurrence.plan import Plan
+from loopjax.recurrence.plan import Plan, resolve_plan
 
 # Some models declare a context of 65,536 tokens or more, which no single device could score.
 LONGEST_DEFAULT_WINDOW = 4096
@@ -21,6 +19,11 @@ log = logging.getLogger("loopjax")
 
 def language_model(model: object) -> LoopedTransformer:
     if isinstance(model, LoopedTransformer) and not model.config.outputs:
+        require(
+            model.config.visibility != "bidirectional",
+            "With model.visibility='bidirectional' every token sees the next one, so the model "
+            "can neither write nor score text. Use 'causal' or 'prefix'.",
+        )
         return model
     raise UserError(
         f"This {type(model).__name__} does not predict the next token. "
@@ -69,14 +72,8 @@ def require_unicode(kind: str, text: str) -> None:
         raise UserError(f"The {kind} {text!a:.60} is not valid Unicode.") from None
 
 
-def scheduled_plan(
-    model: LoopedTransformer, loops: int | Sequence[int] | None, schedule: Sequence[float]
-) -> Plan:
-    plan = Plan.from_schedule(schedule)
-    require(
-        loops is None or np.ravel(loops).tolist() == [plan.max_loops],
-        f"loops={loops} disagrees with the length of the schedule. Give one of them.",
-    )
-    if not model.config.reads_schedule:
+def asked_plan(model: LoopedTransformer, loops: Any, schedule: Sequence[float] | None) -> Plan:
+    plan, _ = resolve_plan(model.loops, loops, schedule)
+    if schedule is not None and not model.config.reads_schedule:
         log.warning("This model does not read step sizes: only the schedule's length counts.")
     return plan

@@ -16,10 +16,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 from loopjax.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.generation.sampling import Sampler
 from loopjax.halting.readouts import Exit
-from loopjax.model.block import plan_modulation
-from loopjax.model.cache import Cache, empty_cache
+from loopjax.model.cache import Cache
+from loopjax.model.controls import Controls
+from loopjax.model.profile import empty_cache
 from loopjax.model.transformer import LoopedTransformer
-from loopjax.recurrence.loop import ticks_of
 from loopjax.recurrence.plan import Plan
 
 Tokens = Int[Array, "batch capacity"]
@@ -39,9 +39,9 @@ class Decoder:
     lookahead: int = dataclasses.field(default=0, metadata={"static": True})
     exit: Exit | None = None
 
-    def halting(self, live: Bool[Array, "batch fed"]) -> dict:
-        """What a full-depth batch needs to halt. Tokens that are not `live` hold no loop up."""
-        return {"exit": self.exit, "live": live} if self.exit else {}
+    def controls(self, live: Bool[Array, "batch fed"], continues: bool) -> Controls:
+        """Of a full-depth pass. Tokens that are not `live` hold no loop up."""
+        return Controls(exit=self.exit, live=live, continues=continues)
 
 
 class Decoding(NamedTuple):
@@ -75,14 +75,16 @@ def prefill(
 
     probes = decoder.exit is not None and decoder.exit.readout.reads_logits
 
-    def filled(plan: Plan, extra: dict) -> Cache:
+    def filled(plan: Plan, controls: Controls) -> Cache:
         cache = empty_cache(model.config, rows, capacity, plan.max_loops, probes)
-        return model.extend({"inputs": prompts, **extra}, plan, cache)[1]
+        return model.extend({"inputs": prompts, "prefix": lengths}, plan, cache, controls)[1]
 
     draft_plan = None if model.shares_prefix else decoder.draft_plan
     tokens = jnp.pad(prompts, ((0, 0), (0, capacity - width)))
-    halting = decoder.halting(jnp.arange(width) < lengths[:, None] - 1)
-    caches = filled(decoder.plan, halting), filled(draft_plan, {}) if draft_plan else None
+    # The last token is fed when decoding starts, so it runs here only if the others can see it.
+    live = jnp.arange(width) < lengths[:, None] - (model.config.visibility == "causal")
+    full = filled(decoder.plan, decoder.controls(live, continues=False))
+    caches = full, filled(draft_plan, Controls()) if draft_plan else None
     stopped, depths = jnp.zeros(rows, bool), jnp.zeros(tokens.shape)
     return _laid_out(Decoding(tokens, lengths, stopped, seeds, *caches, depths, stopped))
 
@@ -104,18 +106,10 @@ def advance(decoder: Decoder, state: Decoding, limits: PerRow, rounds: int) -> D
 
 
 def _serving(decoder: Decoder, plan: Plan | None) -> Decoder:
-    """A copy for `plan` alone, whose modulation is computed once and not for every token.
-
-    In LoopFormer that is 30% of a block's weights. A user's block may read the condition otherwise.
-    """
-    config = decoder.model.config
-    if plan is None or config.modulation == "none" or config.block:
-        return decoder
+    """A copy for `plan` alone, whose cells compute once what is the same for every token."""
     decoder = jax.tree.map(lambda x: x, decoder)
-    for group in decoder.model.groups:
-        conditions = jax.vmap(group.condition)(ticks_of(plan))
-        for block in group.blocks:
-            plan_modulation(block, conditions)
+    for cell in decoder.model.groups if plan else ():
+        cell.prepare(plan)
     return decoder
 
 
@@ -125,12 +119,12 @@ def _draft(decoder: Decoder, state: Decoding) -> Decoding:
     if plan is None:
         return state
     # The last guess of a round is never fed, so a cache of the draft's own can be a token behind.
-    window = jnp.arange(-2 if own_cache else -1, 0)
+    window, plain = jnp.arange(-2 if own_cache else -1, 0), Controls(continues=True)
 
     def guess(ahead: Int[Array, ""], carry: tuple[Tokens, Cache]) -> tuple[Tokens, Cache]:
         tokens, cache = carry
         positions = jnp.maximum(state.lengths[:, None] + ahead + window, 0)
-        chosen, cache, *_ = _predict(decoder, plan, tokens, positions, state.seeds, cache, 1, {})
+        chosen, cache, *_ = _predict(decoder, plan, tokens, positions, state.seeds, cache, 1, plain)
         return _write(tokens, positions[:, -1:] + 1, chosen), cache
 
     start = state.tokens, state.draft_cache or state.cache
@@ -145,7 +139,7 @@ def _verify(decoder: Decoder, state: Decoding, limits: PerRow) -> Decoding:
     count = decoder.lookahead + 1
     targets = state.lengths[:, None] + jnp.arange(count)
     wanted = (targets < limits[:, None]) & ~state.stopped[:, None]
-    halting = decoder.halting(wanted)
+    halting = decoder.controls(wanted, continues=True)
     chosen, cache, depths, finite = _predict(
         decoder, decoder.plan, state.tokens, targets - 1, state.seeds, state.cache, count, halting
     )
@@ -170,15 +164,15 @@ def _predict(
     seeds: UInt32[Array, "batch 2"],
     cache: Cache,
     last: int,
-    extra: dict,
+    controls: Controls,
 ) -> tuple[Int[Array, "batch last"], Cache, Float[Array, "batch fed"], Bool[Array, "batch last"]]:
     """Feeds the tokens at `positions`, and chooses what follows each of the `last` ones.
 
     Also gives each token's depth, and whether the logits of each choice were finite.
     """
     model = decoder.model
-    batch = {"inputs": _read(tokens, positions), "positions": positions, **extra}
-    features, cache, exits = model.extend(batch, plan, cache)
+    batch = {"inputs": _read(tokens, positions), "positions": positions}
+    features, cache, exits = model.extend(batch, plan, cache, controls)
     depths = jnp.full(positions.shape, plan.loops, jnp.float32) if exits is None else exits.mean(0)
 
     def choose(logits: Array, seed: Array, position: Array) -> Array:

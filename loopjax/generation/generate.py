@@ -14,9 +14,9 @@ from jaxtyping import UInt32
 from loopjax.data.chat import is_chat
 from loopjax.errors import require
 from loopjax.generation.arguments import (
+    asked_plan,
     language_model,
     require_counts,
-    scheduled_plan,
     tokenizer_of,
 )
 from loopjax.generation.decoding import Decoder, advance, prefill
@@ -89,7 +89,7 @@ def generate(
     require_counts(1, lookahead=lookahead, batch_size=1 if batch_size is None else batch_size)
     given = (loops, readout, threshold, delay)
     loops, readout, threshold, delay = with_policy(policy, given, schedule)
-    plan = _plan(model, loops, schedule)
+    plan = asked_plan(model, loops, schedule)
     if exit := make_exit(readout, threshold, delay):
         model.check_readout(exit.readout)
     decoder = Decoder(
@@ -230,12 +230,6 @@ def _seeds(prompts: list[list[int]], seed: int) -> UInt32[np.ndarray, "prompts 2
         digests.append(hashlib.blake2b(identity, digest_size=8).digest())
         copies[prompt] += 1
     return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
-
-
-def _plan(model: LoopedTransformer, loops: int | None, schedule: Sequence[float] | None) -> Plan:
-    if schedule is None:
-        return Plan.fixed(model.loops if loops is None else loops)
-    return scheduled_plan(model, loops, schedule)
 
 
 def _draft_plan(speculate: int | None, plan: Plan) -> Plan | None:

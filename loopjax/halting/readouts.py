@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from loopjax.errors import require, unknown
-from loopjax.model.config import ModelConfig
 
 Score = Float[Array, "*positions"]
 
@@ -50,25 +49,6 @@ class Readout:
 
     def stops(self, score: Any, threshold: Any) -> Bool[Array, "*positions"]:
         return score <= threshold if self.falls else score >= threshold
-
-    def refusal(self, config: ModelConfig) -> str | None:
-        """Why a model cannot supply this readout, if it cannot."""
-        if config.reads_schedule:
-            return (
-                "This model plans its steps for a budget, so a state part of the way is not an "
-                "answer, and no token can exit early. Give it fewer loops, or a schedule."
-            )
-        if self.name == "gate" and config.gate == "none":
-            return (
-                "The readout 'gate' needs an exit gate, and this model has none. Choose another, "
-                "such as 'entropy', or fit a gate with the config finetune:gate."
-            )
-        if self.reads_logits and not config.shares_prefix:
-            return (
-                f"The readout '{self.name}' reads logits, which this model has only after the "
-                "last of its layers' loops. Choose gate, hidden_l2 or hidden_cosine."
-            )
-        return None
 
 
 def _entropy(now: View, before: View) -> Score:

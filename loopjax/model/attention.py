@@ -1,24 +1,21 @@
-"""Causal self-attention with grouped queries, rotary positions and a cache."""
+"""Self-attention with grouped queries, rotary positions and a cache."""
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from loopjax.model.cache import LayerCache
+from loopjax.model.cache import HeldKeys, LayerCache
 from loopjax.model.config import ModelConfig
-from loopjax.model.context import Context
-from loopjax.model.kernels import cached_attention, causal_attention
+from loopjax.model.context import Context, Rotary
+from loopjax.model.kernels import cached_attention, parallel_attention
 from loopjax.model.layers import Linear, Norm, residual_scale
 from loopjax.model.remat import kept
-from loopjax.model.stops import HeldKeys
 from loopjax.recurrence.observers import choose
 
 Heads = Float[Array, "batch length _heads head"]
 
 
-def rotary_table(
-    config: ModelConfig, positions: Int[Array, "batch length"]
-) -> Float[Array, "2 batch length 1 half_head"]:
+def rotary_table(config: ModelConfig, positions: Int[Array, "batch length"]) -> Rotary:
     rates = config.rotary_base ** -(jnp.arange(0, config.head_width, 2) / config.head_width)
     if config.rotary_scaling:
         # Llama 3 slows the pairs that turn few times in the original context, and blends between.
@@ -27,12 +24,12 @@ def rotary_table(
         unscaled = jnp.clip((turns - low) / (high - low), 0, 1)
         rates *= unscaled + (1 - unscaled) / factor
     angles = positions[..., None, None] * rates
-    return jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+    return jnp.cos(angles), jnp.sin(angles)
 
 
 def rotate(
     x: Float[Array, "batch length heads head"],
-    table: Float[Array, "2 #batch length 1 half_head"],
+    table: Rotary,
     pairs: str,
 ) -> Float[Array, "batch length heads head"]:
     cos, sin = table
@@ -42,6 +39,13 @@ def rotate(
 
 
 class Attention(nnx.Module):
+    """Call it as `mixed, cache = attention(x, context, cache)`, with what a block is given.
+
+    Args:
+        config: The model's settings.
+        rngs: Draws the first weights.
+    """
+
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         width, head = config.width, config.head_width
         bias = config.bias or config.attention_bias != "none"
@@ -72,18 +76,16 @@ class Attention(nnx.Module):
         q, k = (q * config.head_width**-0.5).astype(v.dtype), k.astype(v.dtype)
 
         if isinstance(cache, HeldKeys):
-            assert context.running is not None
-            k, v = cache = choose(context.running, HeldKeys(k, v), cache)
+            assert context.writes is not None
+            k, v = cache = choose(context.writes, HeldKeys(k, v), cache)
         elif cache is not None:
-            slot = context.slot if len(cache.keys) > 1 else 0
-            columns = context.positions if context.columns is None else context.columns
-            cache = cache.write(slot, columns, k, v, context.running)
-        if cache is not None and context.continues:
-            visible = jnp.arange(cache.keys.shape[3]) <= columns[..., None]
-            visible = visible if context.mask is None else visible & context.mask
-            mixed = cached_attention(q, cache, slot, visible)
+            cache = cache.write(context.slot, context.places, k, v, context.writes)
+        if isinstance(cache, LayerCache) and context.continues:
+            visible = context.visible(cache.keys.shape[3])
+            mixed = cached_attention(q, cache, cache.slot_of(context.slot), visible)
         else:
-            mixed = causal_attention(q, k, v, context.segments, context.mask, config.attention)
+            seen = context.segments, context.mask
+            mixed = parallel_attention(q, k, v, *seen, config.attention, context.reach)
         return kept(self.out(mixed.reshape(batch, length, -1))), cache
 
     def _normed(self, q: Heads, k: Heads) -> tuple[Heads, Heads]:

@@ -1,6 +1,6 @@
-"""Keys and values kept for decoding: a slot for each loop, iteration and layer."""
+"""Keys and values kept for decoding: a slot for each loop, iteration and layer, unless shared."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -15,20 +15,24 @@ class LayerCache(NamedTuple):
     keys: Float[Array, "slots batch kv_heads capacity head"]
     values: Float[Array, "slots batch kv_heads capacity head"]
 
+    def slot_of(self, index: Int[Array, ""] | int) -> Int[Array, ""] | int:
+        """Iterations, counted from 0, take the slots in turn."""
+        return index % len(self.keys) if len(self.keys) > 1 else 0
+
     def write(
         self,
-        slot: Int[Array, ""] | int,
+        index: Int[Array, ""] | int,
         positions: Int[Array, "#batch length"],
         keys: Float[Array, "batch length kv_heads head"],
         values: Float[Array, "batch length kv_heads head"],
-        running: Bool[Array, "batch length"] | None = None,
+        writes: Bool[Array, "batch length"] | None = None,
     ) -> "LayerCache":
-        """A token that is `running` may leave at any time, so it fills all later slots too."""
-        slots, _, _, capacity, _ = self.keys.shape
-        if running is not None:
+        """A token that `writes` may be leaving, so it fills the slots of later iterations too."""
+        (slots, _, _, capacity, _), slot = self.keys.shape, self.slot_of(index)
+        if writes is not None:
             every = jnp.arange(slots)[:, None, None]
-            slot = jnp.where(every >= slot, every, slots)
-            positions = jnp.where(running, positions, capacity)
+            slot = jnp.where((every >= index) | (every == slot), every, slots)
+            positions = jnp.where(writes, positions, capacity)
         # Writes past the capacity are dropped; dynamic_update_slice would overwrite the last one.
         # A single row gets a second, also dropped: for a lone write XLA copies the whole cache.
         rows = jnp.arange(max(2, len(keys)) if positions.size == 1 else len(keys))
@@ -39,7 +43,21 @@ class LayerCache(NamedTuple):
         )
 
 
-StackCache = tuple[LayerCache, ...] | None
+class HeldKeys(NamedTuple):
+    """A layer's cache in a pass with a gradient: what each position had when it last wrote."""
+
+    keys: Float[Array, "batch length kv_heads head"]
+    values: Float[Array, "batch length kv_heads head"]
+
+
+StackCache = tuple[Any, ...] | None
+
+
+class LoopCaches(NamedTuple):
+    """What one loop writes to. `probe` is as in `Cache`."""
+
+    blocks: StackCache
+    probe: StackCache
 
 
 class Cache(NamedTuple):
@@ -50,16 +68,21 @@ class Cache(NamedTuple):
     probe: StackCache = None
 
 
-def empty_cache(
-    config: ModelConfig, batch: int, capacity: int, loops: int, probes: bool = False
-) -> Cache:
-    def stack(layers: int, slots: int) -> StackCache:
-        shape = (slots, batch, config.key_heads, capacity, config.head_width)
-        dtype = compute_dtype(config.dtype)
-        return tuple(
-            LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(layers)
-        )
+def loop_slots(config: ModelConfig, loops: int) -> int:
+    return 1 if config.cache_sharing == "first" else min(loops, config.cache_budget or loops)
 
-    groups = tuple(stack(config.blocks, loops) for _ in range(config.groups))
-    probe = stack(config.coda, loops) if probes else None
-    return Cache(stack(config.prelude, 1), groups, stack(config.coda, 1), probe)
+
+def empty_layers(
+    config: ModelConfig, layers: int, slots: int, batch: int, capacity: int
+) -> tuple[LayerCache, ...]:
+    shape = (slots, batch, config.key_heads, capacity, config.head_width)
+    dtype = compute_dtype(config.dtype)
+    return tuple(
+        LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(layers)
+    )
+
+
+def no_keys_yet(config: ModelConfig, layers: int, batch: int, length: int) -> tuple[HeldKeys, ...]:
+    shape = (batch, length, config.key_heads, config.head_width)
+    zeros = jnp.zeros(shape, compute_dtype(config.dtype))
+    return (HeldKeys(zeros, zeros),) * layers

@@ -2,10 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, Literal
 
-from loopjax.errors import require
+from ml_collections import FrozenConfigDict
+
+from loopjax.errors import require, unknown
 from loopjax.limits import MOST_BLOCKS
 from loopjax.settings import Settings
 
@@ -16,6 +19,8 @@ EXECUTION = ("dtype", "attention", "remat")
 PLAIN = {
     "loops": 1,
     "groups": 1,
+    "cell": None,
+    "cache_sharing": "none",
     "injection": "none",
     "modulation": "none",
     "gate": "none",
@@ -92,8 +97,20 @@ class ModelConfig(Settings):
     rotary_scaling: tuple[float, ...] = ()
     attention_bias: Literal["none", "qkv", "all"] = "none"
     qk_norm_order: Literal["after_rotary", "before_rotary"] = "after_rotary"
+    cell: Callable | None = None
+    # The keys that a user's cell or block declares. Any mapping becomes a `FrozenConfigDict`.
+    options: Any = None
+    visibility: Literal["causal", "bidirectional", "prefix"] = "causal"
+    cache_sharing: Literal["none", "first"] | int = "none"
 
     def check(self) -> None:
+        object.__setattr__(self, "options", _with_defaults(self.options, self.declared_options))
+        self._check_attention()
+        require(
+            self.cell is None or self.injection == "none",
+            "A cell of your own makes its own use of the loop's input, which is step.source. "
+            "Set model.injection to 'none'.",
+        )
         self.at_least(1, "context", "width", "heads", "kv_heads", "head_size", "ffn_width")
         self.at_least(1, "groups", "blocks", "loops")
         self.at_least(0, "vocab_size", "prelude", "coda", "local_slots", "global_slots")
@@ -135,6 +152,32 @@ class ModelConfig(Settings):
                 f"context) with low below high, such as (8, 1, 4, 8192), and not {scaling}.",
             )
 
+    def _check_attention(self) -> None:
+        budget, causal = self.cache_budget, self.visibility == "causal"
+        require(
+            budget is None or (budget >= 1 and causal),
+            f"model.cache_sharing={budget} must be at least 1, and needs causal visibility: "
+            "tokens then run one after another.",
+        )
+        require(
+            causal or self.attention in ("auto", "xla"),
+            f"model.attention='{self.attention}' is a causal kernel. Use 'auto'.",
+        )
+
+    @property
+    def own_code(self) -> bool:
+        return bool(self.block or self.cell)
+
+    @property
+    def declared_options(self) -> dict[str, Any]:
+        block, cell = (getattr(code, "default_options", {}) for code in (self.block, self.cell))
+        return {**block, **cell}
+
+    @property
+    def cache_budget(self) -> int | None:
+        """The slots that iterations take in turn, if they do."""
+        return self.cache_sharing if isinstance(self.cache_sharing, int) else None
+
     @property
     def classes(self) -> int:
         """The logits of one position."""
@@ -159,12 +202,46 @@ class ModelConfig(Settings):
     @property
     def reads_schedule(self) -> bool:
         """Whether the sizes of its steps, and not just their number, change what it computes."""
-        return self.modulation == "time_and_step"
+        return self.modulation == "time_and_step" or getattr(self.cell, "reads_schedule", False)
+
+    @property
+    def every_state_answers(self) -> bool:
+        """Whether the head can read the state after any iteration."""
+        mixes = self.gate == "router" or getattr(self.cell, "mixes_states", False)
+        return self.groups == 1 and not self.reads_schedule and not mixes
 
     @property
     def shares_prefix(self) -> bool:
         """Whether a short run is the start of a long one, so that one pass gives every depth."""
-        return self.groups == 1 and not self.reads_schedule and self.gate != "router"
+        return self.every_state_answers and self.cache_budget is None
+
+    def plain(self, **changes: Any) -> "ModelConfig":
+        """With nothing in the loop but the blocks, which run once."""
+        kept = getattr(self.block, "default_options", {})
+        options = {name: value for name, value in self.options.items() if name in kept}
+        return dataclasses.replace(self, **PLAIN | {"state_std": 0.0, "options": options} | changes)
 
     def block_passes(self, loops: float) -> float:
         return self.prelude + self.groups * self.blocks * loops + self.coda
+
+
+def _with_defaults(given: Any, declared: dict[str, Any]) -> FrozenConfigDict:
+    given = {} if given is None else given
+    require(hasattr(given, "items"), f"model.options must be a section, not {given!r}.")
+    for name, value in (declared | dict(given.items())).items():
+        key = f"model.options.{name}"
+        if name not in declared:
+            require(declared, f"{key} is not among the default_options of a model.cell or block.")
+            raise unknown("config key", key, [f"model.options.{known}" for known in declared])
+        kinds = {_kind(each) for each in (value, declared[name]) if each is not None}
+        require(
+            len(kinds) < 2 and None not in kinds,
+            f"{key} must be {_kind(declared[name]) or 'a number, text or a list'}, not {value!r}.",
+        )
+    return FrozenConfigDict(declared | dict(given.items()))
+
+
+def _kind(value: Any) -> str | None:
+    """Options are saved as JSON."""
+    words = {bool: "True or False", Real: "a number", str: "text", Sequence: "a list"}
+    return next((word for kind, word in words.items() if isinstance(value, kind)), None)

@@ -3,7 +3,10 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+
+Rotary = tuple[Float[Array, "#batch length 1 half_head"], Float[Array, "#batch length 1 half_head"]]
 
 
 @jax.tree_util.register_dataclass
@@ -11,20 +14,51 @@ from jaxtyping import Array, Bool, Float, Int
 class Context:
     positions: Int[Array, "#batch length"]
     # Cosines and sines of the rotary angles, computed once outside the loop.
-    rotary: Float[Array, "2 #batch length 1 half_head"] | None = None
+    rotary: Rotary | None = None
     # Tokens attend only within their own segment.
     segments: Int[Array, "batch length"] | None = None
     # Further narrows what each query may see; fused kernels are not used with it.
     mask: Bool[Array, "batch length keys"] | None = None
+    # The last column that each token sees, if not its own.
+    reach: Int[Array, "#batch length"] | None = None
     # Where in the cache each token lies, if not at its position.
     columns: Int[Array, "batch length"] | None = None
-    # In a loop that tokens leave, those that have not left. Only they write to the cache.
-    running: Bool[Array, "batch length"] | None = None
-    # Which of a layer's cache slots this iteration owns.
-    slot: Int[Array, ""] | int = 0
-    # The embedded time and step size, in a modulated model.
+    # The tokens that are not padding. Others hold no loop up.
+    live: Bool[Array, "batch length"] | None = None
+    # The tokens whose keys and values are stored, if not all. Others serve those that they left.
+    writes: Bool[Array, "batch length"] | None = None
+    # From 1. The prelude and the coda have none.
+    iteration: Int[Array, ""] | None = None
+    # What a block's modulation reads.
     condition: Float[Array, " width"] | None = None
-    # The learned scale of this iteration's residual updates.
+    # The scale of this iteration's residual updates.
     step_scale: Float[Array, ""] | None = None
-    # Whether earlier tokens are in the cache, rather than in this call.
+    # Whether keys and values are read from the cache, rather than from this call.
     continues: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def slot(self) -> Int[Array, ""] | int:
+        return 0 if self.iteration is None else self.iteration - 1
+
+    @property
+    def places(self) -> Int[Array, "#batch length"]:
+        return self.positions if self.columns is None else self.columns
+
+    def visible(self, capacity: int) -> Bool[Array, "#batch length capacity"]:
+        """The columns of a cache that each token sees."""
+        reach = self.places if self.reach is None else self.reach
+        visible = jnp.arange(capacity) <= reach[..., None]
+        return visible if self.mask is None else visible & self.mask
+
+    def by_token(self, rows: int, decodes: bool) -> "Context":
+        """With a row for each token in every array, so that any tokens can be run on their own.
+
+        Unless it `decodes`, its cache is as long as the call.
+        """
+        mask, length = self.mask, self.positions.shape[1]
+        if self.segments is not None:
+            same = self.segments[:, :, None] == self.segments[:, None]
+            mask = same if mask is None else same & mask
+        columns = self.places if decodes else jnp.arange(length)[None]
+        own = dataclasses.replace(self, segments=None, mask=mask, columns=columns, continues=True)
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape[1:])), own)

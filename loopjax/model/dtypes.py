@@ -9,9 +9,9 @@ from flax import nnx
 
 from loopjax.backend import compute_dtype
 from loopjax.errors import require
+from loopjax.model.cells.memory import Bank
 from loopjax.model.config import ModelConfig
 from loopjax.model.layers import Linear
-from loopjax.model.memory import Bank
 from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import on_mesh_of
@@ -42,8 +42,17 @@ def with_dtypes(model: Model, dtype: Any = None, param_dtype: Any = None) -> Mod
 
     with on_mesh_of(model):
         model = jax.tree.map(cast, model)
-    for _, module in nnx.iter_modules(model) if computed else ():
-        _compute_in(module, computed)
+    return reconfigured(model, dtype=computed) if computed else model
+
+
+def reconfigured(model: Model, **changes: Any) -> Model:
+    """A copy with other settings, of those that no weight depends on."""
+    model = jax.tree.map(lambda x: x, model)
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, Linear | Bank):
+            module.dtype = changes.get("dtype", module.dtype)
+        elif isinstance(getattr(module, "config", None), ModelConfig):
+            module.config = dataclasses.replace(module.config, **changes)  # type: ignore[attr-defined]
     return model
 
 
@@ -52,13 +61,6 @@ def dtypes_of(model: LoopedTransformer) -> dict[str, str]:
     with on_mesh_of(model):
         dtype = compute_dtype(model.config.dtype)
     return {"dtype": dtype.name, "param_dtype": model.embedding.dtype.name}
-
-
-def _compute_in(module: Any, dtype: Any) -> None:
-    if isinstance(module, Linear | Bank):
-        module.dtype = dtype
-    elif isinstance(getattr(module, "config", None), ModelConfig):
-        module.config = dataclasses.replace(module.config, dtype=dtype)
 
 
 def _name(argument: str, value: Any, known: tuple[str, ...]) -> str:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from loopjax.halting.readouts import Readout
 from loopjax.model.config import ModelConfig
+from loopjax.model.profile import profile
 
 
 def forward_flops(config: ModelConfig, length: int, loops: float) -> float:
@@ -14,12 +15,13 @@ def forward_flops(config: ModelConfig, length: int, loops: float) -> float:
     width, inner = config.width, config.heads * config.head_width
     projections = 2 * width * (inner + config.key_heads * config.head_width)
     ffn = (3 if config.ffn == "swiglu" else 2) * width * config.hidden_width
-    block = projections + ffn + inner * length
-    banks = [slots for slots in (config.local_slots, config.global_slots) if slots]
-    iteration = sum(width * (2 * slots + width + config.memory_gate_width) for slots in banks)
-    iteration += 2 * width * width * (config.injection == "adapter")
-    head = width * config.classes
-    return 2 * (block * config.block_passes(loops) + iteration * config.groups * loops + head)
+    block = projections + ffn + inner * length * (2 if config.visibility == "bidirectional" else 1)
+    cell = profile(config, length)
+    iteration = 2 * block * cell.shipped_passes + cell.flops
+    if config.block and config.prelude + config.coda:
+        block = profile(config.plain(blocks=1), length).flops / 2
+    ends = block * (config.prelude + config.coda) + width * config.classes
+    return 2 * ends + iteration * config.groups * loops
 
 
 def exit_flops(config: ModelConfig, length: int, depth: float, readout: Readout | None) -> float:

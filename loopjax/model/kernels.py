@@ -1,4 +1,4 @@
-"""Causal attention in each backend's fastest form. All take queries that are already scaled."""
+"""Attention in each backend's fastest form. All take queries that are already scaled."""
 
 import math
 from collections.abc import Callable
@@ -46,18 +46,20 @@ class Mix(NamedTuple):
         return (self.values / self.weight).astype(like.dtype).reshape(like.shape)
 
 
-def causal_attention(
+def parallel_attention(
     q: Queries,
     k: Keys,
     v: Keys,
     segments: Segments = None,
     mask: Bool[Array, "batch length length"] | None = None,
     kernel: str = "auto",
+    reach: Int[Array, "#batch length"] | None = None,
 ) -> Queries:
+    """Each query sees the keys up to its own, or else up to its `reach`."""
     if kernel == "auto":
         kernel = _fastest_kernel(q)
-    if kernel == "xla" or mask is not None:
-        return _blocked(q, k, v, segments, mask)
+    if kernel == "xla" or mask is not None or reach is not None:
+        return _blocked(q, k, v, segments, mask, reach)
     fused = _splash if kernel == "splash" else _cudnn
     return kept(_on_each_shard(fused, kept(q), kept(k), kept(v), segments))
 
@@ -121,25 +123,23 @@ def _fastest_kernel(q: Queries) -> str:
     return "xla"
 
 
-def _blocked(q: Queries, k: Keys, v: Keys, segments: Segments, mask: Array | None) -> Queries:
-    """Each block of queries reads only the keys up to its end, which skips most masked scores."""
-    length = q.shape[1]
-    visible = jnp.tri(length, dtype=bool)[None]
+def _blocked(
+    q: Queries, k: Keys, v: Keys, segments: Segments, mask: Array | None, reach: Array | None
+) -> Queries:
+    """A causal block of queries reads only the keys up to its end, and skips most masked scores."""
+    length, columns = q.shape[1], jnp.arange(q.shape[1])
+    visible = columns <= (columns[None] if reach is None else reach)[..., None]
     if segments is not None:
         visible &= segments[:, :, None] == segments[:, None]
     if mask is not None:
         visible &= mask
     q, k, v = (kept(x.swapaxes(1, 2)) for x in (q, k, v))
     size = -(-length // min(max(1, length // QUERY_BLOCK), MAX_QUERY_BLOCKS))
-    blocks = [
-        _attend(
-            q[:, :, start : start + size],
-            k[:, :, : start + size],
-            v[:, :, : start + size],
-            visible[:, start : start + size, : start + size],
-        ).mean(q[:, :, start : start + size])
-        for start in range(0, length, size)
-    ]
+    blocks = []
+    for start in range(0, length, size):
+        rows, end = slice(start, start + size), start + size if reach is None else length
+        mix = _attend(q[:, :, rows], k[:, :, :end], v[:, :, :end], visible[:, rows, :end])
+        blocks.append(mix.mean(q[:, :, rows]))
     return jnp.concatenate(blocks, axis=2).swapaxes(1, 2)
 
 

@@ -9,8 +9,10 @@ from jaxtyping import Array, Float
 
 from loopjax.backend import as_matrix
 from loopjax.model.config import ModelConfig
-from loopjax.model.matmul import product
+from loopjax.model.matmul import matmul
 from loopjax.model.remat import kept
+
+Hidden = Float[Array, "batch length width"]
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     # jax.nn.gelu goes through erfc, which costs several times as much as erf.
@@ -42,7 +44,7 @@ class Linear(nnx.Module):
         self.dtype = config.dtype
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        y = product("...i,io->...o", x, self.kernel[...], self.dtype)
+        y = matmul("...i,io->...o", x, self.kernel[...], self.dtype)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
@@ -83,7 +85,9 @@ class FeedForward(nnx.Module):
         self.kind = config.ffn
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
-        activation = ACTIVATIONS[self.kind]
+        activation, rows = ACTIVATIONS[self.kind], as_matrix(x)
         if self.gate is None:
-            return kept(self.down(activation(kept(self.up(x)))))
-        return kept(self.down(activation(kept(self.gate(x))) * kept(self.up(x))))
+            hidden = activation(kept(self.up(rows)))
+        else:
+            hidden = activation(kept(self.gate(rows))) * kept(self.up(rows))
+        return kept(self.down(hidden)).reshape(x.shape)

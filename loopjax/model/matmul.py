@@ -10,7 +10,7 @@ from jaxtyping import Array
 from loopjax.backend import as_matrix, compute_dtype, precision
 
 
-def product(subscripts: str, a: Array, b: Array, dtype: str, *, exact: bool = False) -> Array:
+def matmul(subscripts: str, a: Array, b: Array, dtype: str, *, exact: bool = False) -> Array:
     """The rows of `a` times the matrix `b`, in the compute type, returned in float32 if `exact`.
 
     Casting here, inside the loop body, keeps the sum of a shared weight's gradients in float32.

@@ -1,8 +1,8 @@
 """What the trainer and the analyses need of any looped network."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,16 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from loopjax.errors import UserError, require
 from loopjax.halting.readouts import Readout, ReadoutLike, make_exit
+from loopjax.model.chunks import in_chunks
+from loopjax.model.controls import Batch, controlled
+from loopjax.model.iteration import GATE_LOGIT
 from loopjax.model.weights_mesh import moved_to, on_mesh_of
 from loopjax.recurrence.loop import Edit, Observer, Outcome
 from loopjax.recurrence.observers import as_pytree
-from loopjax.recurrence.plan import Plan
+from loopjax.recurrence.plan import Plan, resolve_plan
 
-Batch = Mapping[str, Any]
-# Arrays that begin with [batch, positions].
-PerPosition = TypeVar("PerPosition")
-
-# Logits are made for this many (position, class) pairs of each sequence at a time.
-LOGITS_PER_CHUNK = 2**21
+# A released path, so these stay importable from it.
+__all__ = ["Batch", "Network", "Output", "cross_entropy", "deciding_positions", "in_chunks"]
 
 
 @jax.tree_util.register_dataclass
@@ -36,6 +35,19 @@ class Output:
     exit_loops: Int[Array, "groups batch length"] | None = None
     # For the `local` and `global` banks: how open each gate was, as the mean over iterations.
     memory_gates: dict[str, Float[Array, "groups batch length"]] | None = None
+    # What the cell reported at each iteration, and how many of those ran.
+    side: dict[str, Float[Array, "groups batch length loops"]] = dataclasses.field(
+        default_factory=dict
+    )
+    loops: Int[Array, ""] | None = None
+
+    def side_terms(self, weights: Float[Array, "batch length"]) -> dict[str, tuple[Array, Array]]:
+        """For an objective to return: each side value's mean over loops and iterations."""
+        return {
+            f"cell/{name}": ((value.sum(-1).mean(0) / self.loops * weights).sum(), weights.sum())
+            for name, value in self.side.items()
+            if name != GATE_LOGIT
+        }
 
 
 def cross_entropy(
@@ -44,24 +56,6 @@ def cross_entropy(
     # A masked sum rather than a gather, which would not stay sharded over the vocabulary.
     chosen = jnp.arange(logits.shape[-1]) == targets[..., None]
     return jax.nn.logsumexp(logits, axis=-1) - jnp.where(chosen, logits, 0).sum(-1)
-
-
-def in_chunks(function: Callable[..., PerPosition], classes: int, *arrays: Array) -> PerPosition:
-    """`function` of a chunk of each array's positions at a time, so whole logits never exist."""
-    rows, length = arrays[0].shape[:2]
-    chunks = min(length, -(-length * classes // LOGITS_PER_CHUNK))
-    if chunks == 1:
-        return function(*arrays)
-
-    def split(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0), (0, -length % chunks)] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(rows, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
-
-    def join(x: Array) -> Array:
-        return x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :length]
-
-    values = jax.lax.map(jax.checkpoint(lambda chunk: function(*chunk)), tuple(map(split, arrays)))
-    return jax.tree.map(join, values)
 
 
 class Network(nnx.Module):
@@ -127,12 +121,26 @@ class Network(nnx.Module):
         threshold: float | None = None,
         delay: int = 0,
         decide_at: Int[ArrayLike, "#batch"] | None = None,
+        prefix: Int[ArrayLike, "#batch"] | None = None,
     ) -> Output:
         """The compiled forward pass, at the trained depth unless told another.
 
-        `key` draws the first state and `state` gives it; with neither it is zero. With a `readout`
-        each token exits `delay` loops after it reaches `threshold`, or each row after its position
-        `decide_at` does.
+        Args:
+            inputs: Token ids as [batch, length], or what a network of your own reads.
+            loops: The depth.
+            schedule: Step sizes that sum to 1, one for each iteration.
+            plan: A `Plan`, in place of those two.
+            edit: Changes the state after each iteration, as `Swap` does.
+            observe: Chooses what is kept of each iteration, as `Trace` does.
+            key: Draws the first state, in a model that starts from noise.
+            state: Gives the first state.
+            segments: Tokens attend only within their own segment.
+            positions: Each token's position, if not its column.
+            readout: A rule by which each token leaves the loop, such as "entropy".
+            threshold: What the readout's score must reach.
+            delay: How many loops after that the token leaves.
+            decide_at: One position in each row, whose readout stops the whole row.
+            prefix: Under prefix visibility, how many tokens open each row and see one another.
         """
         with on_mesh_of(self) as mesh:
             inputs = inputs if isinstance(inputs, jax.Array) else np.asarray(inputs)
@@ -140,44 +148,46 @@ class Network(nnx.Module):
             batch = {name: value for name, value in given.items() if value is not None}
             hooks = as_pytree(edit), as_pytree(observe)
             batch, plan, key, hooks = moved_to(mesh, (batch, plan, key, hooks))
-            plan, loops = self._planned(plan, loops, schedule, observed=observe is not None)
+            if plan is None:  # Spare iterations would show in what is observed.
+                plan, loops = resolve_plan(self.loops, loops, schedule, spare=observe is None)
+            else:
+                require(
+                    loops is None and schedule is None,
+                    "Give a plan, or loops or a schedule, but not both.",
+                )
+                loops = None if isinstance(plan.loops, jax.core.Tracer) else int(plan.loops)
             self.check(batch, loops)
             if exit := make_exit(readout, threshold, delay):
                 self.check_readout(exit.readout)
                 require(
                     edit is None and observe is None, "A run that halts takes no edit or observer."
                 )
-                batch["exit"] = exit
             if decide_at is not None:
                 require(exit, "decide_at has no effect without a readout.")
-                batch["decide_at"] = deciding_positions(decide_at, *inputs.shape[:2])
+                decide_at = deciding_positions(decide_at, *inputs.shape[:2])
+            if prefix is not None:
+                batch["prefix"] = _prefix_lengths(self, prefix, *inputs.shape[:2])
             if key is not None:
                 batch["keys"] = jax.random.split(key, len(inputs))
+            # A network of one's own finds `state` and `keys` in its batch.
+            first = {name: batch.get(name) for name in ("state", "keys")}
+            batch = controlled(batch, **first, exit=exit, decide_at=decide_at)
             output = _compiled_output(self, batch, plan, *hooks)
-            if output.gate_logits is None:
-                return output
-            return dataclasses.replace(output, gate_logits=output.gate_logits[..., :loops])
+        gates, side = jax.tree.map(lambda x: x[..., :loops], (output.gate_logits, output.side))
+        return dataclasses.replace(output, gate_logits=gates, side=side)
 
-    def _planned(
-        self, plan: Plan | None, loops: int | None, schedule: Sequence[float] | None, observed: bool
-    ) -> tuple[Plan, int | None]:
-        """A call's plan, and its depth unless that is traced."""
-        if plan is not None:
-            require(
-                loops is None and schedule is None,
-                "Give a plan, or loops or a schedule, but not both.",
-            )
-            return plan, None if isinstance(plan.loops, jax.core.Tracer) else int(plan.loops)
-        require(
-            schedule is None or loops in (None, len(schedule)),
-            f"loops={loops} disagrees with the length of the schedule. Give one of them.",
-        )
-        loops = len(schedule) if schedule is not None else self.loops if loops is None else loops
-        plan = Plan.fixed(loops)
-        # Spare iterations let depths share a program, but would show in what is observed.
-        room = None if observed else max(self.loops, 2 ** int(loops - 1).bit_length())
-        plan = Plan.fixed(loops, room) if schedule is None else Plan.from_schedule(schedule, room)
-        return plan, loops
+
+def _prefix_lengths(network: Any, given: ArrayLike, rows: int, length: int) -> Int[Array, " rows"]:
+    visibility = getattr(getattr(network, "config", None), "visibility", None)
+    require(visibility == "prefix", "prefix has no effect unless model.visibility is 'prefix'.")
+    counts = given if isinstance(given, jax.core.Tracer) else np.asarray(given)
+    require(
+        counts.shape in ((), (rows,))
+        and np.issubdtype(counts.dtype, np.integer)
+        and (isinstance(counts, jax.core.Tracer) or 0 <= counts.min() <= counts.max() <= length),
+        f"prefix must be a count of tokens from 0 to {length}, or one for each of the {rows} rows.",
+    )
+    return jnp.broadcast_to(counts, rows)
 
 
 def deciding_positions(given: ArrayLike, rows: int, length: int) -> Int[np.ndarray, " rows"]:

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from loopjax.model.network import Batch, Network, cross_entropy, in_chunks
+from loopjax.model.chunks import in_chunks
+from loopjax.model.network import Batch, Network, cross_entropy
 from loopjax.model.transformer import LoopedTransformer
 
 
@@ -32,7 +33,7 @@ def predict(model: Network, state: PyTree, batch: Batch) -> Prediction:
         return summarise(model.read(state, batch), batch["targets"])
     return in_chunks(
         lambda features, targets: summarise(model.logits(features), targets),
-        model.config.vocab_size,
+        model.config.classes,
         model.features(state, batch),
         batch["targets"],
     )

@@ -8,9 +8,9 @@ from jax.sharding import Mesh
 
 from loopjax.backend import TENSOR_AXIS, compute_dtype
 from loopjax.memory import device_bytes, held_bytes, is_cpu
-from loopjax.model.cache import empty_cache
+from loopjax.model.chunks import LOGITS_PER_CHUNK
 from loopjax.model.config import ModelConfig
-from loopjax.model.network import LOGITS_PER_CHUNK
+from loopjax.model.profile import empty_cache
 from loopjax.parallel.placement import row_shards
 
 # The sizes below are estimates, and an allocator loses some memory between its blocks.
@@ -86,7 +86,7 @@ def _activation_bytes(config: ModelConfig, mesh: Mesh, length: int) -> int:
     token = 4 * 8 * config.width + size * 3 * config.hidden_width
     # Attention goes in blocks of queries. The share that is held at once is the CPU compiler's.
     scores = (4 + size) * config.heads * length * 3 // 8
-    return length * (token + scores) + 4 * 4 * min(LOGITS_PER_CHUNK, length * config.classes)
+    return length * (token + scores) + 4 * 3 * min(LOGITS_PER_CHUNK, length * config.classes)
 
 
 def _fitting(mesh: Mesh, free: int, row_bytes: int, most: int) -> int:

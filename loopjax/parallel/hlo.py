@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from loopjax.model.traced_flops import branch_weights
+
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.\-]+) \([^\n]*\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(r"^ *(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)", re.M)
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
@@ -58,11 +60,6 @@ class Program:
 
         for entry in self._entries:
             yield from visit(entry, (), 1.0, False)
-
-
-def branch_weights(branches: int, shares: Sequence[float]) -> Sequence[float]:
-    """`shares` for a conditional with as many branches. Any other's are taken as equally likely."""
-    return shares if len(shares) == branches else [1 / branches] * branches
 
 
 def arrays_of(result: str) -> list[tuple[int, tuple[int, ...]]]:

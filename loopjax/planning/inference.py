@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from loopjax.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.errors import require
 from loopjax.evaluation.packing import Row
-from loopjax.evaluation.scoring import TOKENS_PER_SHARD, lower_scoring
+from loopjax.evaluation.scoring import TOKENS_PER_SHARD, score_depths
 from loopjax.generation.arguments import language_model, require_counts, window_length
 from loopjax.generation.decoding import Decoder, advance, prefill
 from loopjax.generation.generate import cache_capacity
@@ -118,19 +118,15 @@ def _decoding_layout(x: jax.ShapeDtypeStruct, mesh: Mesh) -> NamedSharding:
 def _scoring(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, plan: Plan) -> Job:
     """Packed requests, which need a mask, and then windows of text. A step scores one batch."""
     flops = rows * length * forward_flops(model.config, length, plan.max_loops)
-    row = {
-        name: jax.ShapeDtypeStruct((rows, length), x.dtype) for name, x in Row(1).arrays().items()
-    }
+    row = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), Row(length).arrays()
+    )
     packed = _shapes(mesh, PartitionSpec(BATCH_AXES), row)
     windows = {name: x for name, x in packed.items() if name != "ends"}
-    rest: tuple
-    if model.shares_prefix:
-        rest = np.int32(1), plan, np.ones(plan.max_loops, bool)
-    else:
-        rest = np.int32(1), Plan.fixed(plan.max_loops, plan.max_loops), None
-    rest = _shapes(mesh, PartitionSpec(), rest)
+    rest = _shapes(mesh, PartitionSpec(), (np.int32(1), np.ones(plan.max_loops, bool)))
     with jax.set_mesh(mesh):
-        return Job(mesh, model, [lower_scoring(model, b, *rest) for b in (packed, windows)], flops)
+        programs = [score_depths.lower(model, batch, *rest) for batch in (packed, windows)]
+    return Job(mesh, model, programs, flops)
 
 
 def _shapes(mesh: Mesh, spec: PartitionSpec, tree: Any) -> Any:

@@ -10,13 +10,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from loopjax.config.run import RunConfig
 from loopjax.model.parameters import count_parameters
+from loopjax.model.traced_flops import count_flops
 from loopjax.parallel.batches import batch_spec
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import count_slices, make_mesh
 from loopjax.planning.compiling import Job, costs, weight_collectives_in_loop
 from loopjax.planning.inputs import Shapes
 from loopjax.planning.memory import advice
-from loopjax.planning.work import branch_shares, count_flops
+from loopjax.planning.work import branch_shares
 from loopjax.training.step import Learner
 
 __all__ = ["plan_on", "step_shares", "trace_step", "weight_collectives_in_loop"]

@@ -72,7 +72,7 @@ def open_model(source: str | os.PathLike, config: Any = None) -> Saved:
 
     family, settings = _described(files, fields, config)
     weights = Weights(files)
-    if not settings.block:  # A user's block may have no tensors.
+    if not settings.own_code:  # A user's block may have no tensors.
         weights.require_blocks(int(settings.block_passes(1)))
     skeleton = jax.eval_shape(lambda: LoopedTransformer(settings, nnx.Rngs(0)))
     shapes = named_parameters(skeleton)

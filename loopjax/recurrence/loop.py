@@ -48,6 +48,18 @@ def first_carry(hook: Edit | Observer | None, state: PyTree, plan: Plan) -> PyTr
     return init(state, plan) if init else None
 
 
+def with_hooks(
+    before: Outcome, new: PyTree, at: At, edit: Edit | None, observe: Observer | None
+) -> Outcome:
+    """An iteration's new state, edited and then observed."""
+    observed, edited = before.observed, before.edited
+    if edit is not None:
+        edited, new = edit(edited, at, before.state, new)
+    if observe is not None:
+        observed = observe(observed, at, new)
+    return Outcome(new, observed, edited)
+
+
 def ticks_of(plan: Plan, key: PRNGKeyArray | None = None) -> Tick:
     """Every iteration's tick, stacked."""
     keys = None if key is None else jax.random.split(key, plan.max_loops)
@@ -78,20 +90,21 @@ def loop(
 ) -> Outcome:
     """Runs `state = step(state, tick)` once for each active iteration of `plan`.
 
-    After each step, `edit(carry, at, old, new)` returns its carry and the state to go on with,
-    and `observe(carry, at, state)` returns its carry. `key` is split into one for each tick,
-    `index` is reported as `at.loop`, and `remat` wraps the body (None keeps all activations).
-    With `until`, it is a while-loop that ends once `until(state)` holds, and has no gradient.
+    Args:
+        step: Gives the next state.
+        state: The first state, any pytree.
+        plan: Which iterations run, and which keep their gradient.
+        edit: After each step, `edit(carry, at, old, new)` returns its carry and the state to go on
+            with.
+        observe: Then `observe(carry, at, state)` returns its carry.
+        key: Is split into one for each tick.
+        index: Is reported as `at.loop`.
+        remat: Wraps the body. None keeps all activations.
+        until: Makes it a while-loop that ends once `until(state)` holds, and has no gradient.
     """
 
     def run(carry: Outcome, tick: Tick) -> Outcome:
-        at = At(index, tick.iteration)
-        new, observed, edited = step(carry.state, tick), carry.observed, carry.edited
-        if edit is not None:
-            edited, new = edit(edited, at, carry.state, new)
-        if observe is not None:
-            observed = observe(observed, at, new)
-        return Outcome(new, observed, edited)
+        return with_hooks(carry, step(carry.state, tick), At(index, tick.iteration), edit, observe)
 
     def skip(carry: Outcome, tick: Tick) -> Outcome:
         return carry

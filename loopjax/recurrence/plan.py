@@ -1,8 +1,10 @@
 """What each iteration of a loop does, held in arrays so that a new depth compiles nothing."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,12 @@ class Plan:
     """Arrays over iterations. Only their length, the greatest depth, is static.
 
     Active iterations come first. `None` stands for all true and compiles to no branch.
+
+    Args:
+        time: When each iteration starts, from 0 to 1.
+        step_size: How far each goes.
+        active: Which iterations run.
+        keeps_gradient: Which of them gradients flow through.
     """
 
     time: Float[Array, " iterations"]
@@ -83,3 +91,23 @@ class Plan:
             time=jnp.asarray(steps.cumsum() - steps, jnp.float32),
             step_size=jnp.asarray(steps, jnp.float32),
         )
+
+
+def resolve_plan(
+    trained: int, loops: Any, schedule: Sequence[float] | None, spare: bool = False
+) -> tuple[Plan, int]:
+    """The plan and the depth that a call asks for, by default the `trained` one.
+
+    With `spare` iterations, which are skipped, several depths share one compiled program.
+    """
+    if schedule is None:
+        depth = trained if loops is None else loops
+        make = functools.partial(Plan.fixed, depth)
+    else:
+        depth, make = np.size(schedule), functools.partial(Plan.from_schedule, schedule)
+        require(
+            loops is None or np.ravel(loops).tolist() == [depth],
+            f"loops={loops} disagrees with the length of the schedule. Give one of them.",
+        )
+    exact = make()
+    return make(max(trained, 2 ** int(depth - 1).bit_length())) if spare else exact, depth

@@ -11,6 +11,7 @@ import numpy as np
 
 from loopjax.errors import require
 from loopjax.halting.readouts import READOUTS
+from loopjax.model.readout_scores import refusal
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.tasks.task import Batch, Task
 
@@ -77,7 +78,7 @@ class GradedTask(Task):
         network, asked = model(), probe["weights"] > 0
         rules: list[dict] = [{}]
         # A trained gate leaves the loops that it does not choose unsupervised, the last one too.
-        if isinstance(network, LoopedTransformer) and not READOUTS["gate"].refusal(network.config):
+        if isinstance(network, LoopedTransformer) and not refusal(network.config, READOUTS["gate"]):
             rules.append({"readout": "gate", "threshold": EVEN_ODDS, "decide_at": asked.argmax(1)})
         answers = (np.asarray(network(probe["inputs"], **rule).logits).argmax(-1) for rule in rules)
         accuracy = max((given == probe["targets"])[asked].mean() for given in answers)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from loopjax.config.reuse import ReuseConfig
+from loopjax.model.controls import Stops, controlled
 from loopjax.model.network import Batch, Network
 from loopjax.model.predictions import predict
-from loopjax.model.stops import Stops
 from loopjax.recurrence.loop import At
 from loopjax.recurrence.observers import Fold
 from loopjax.recurrence.plan import Count
@@ -39,7 +39,7 @@ def with_stops(config: ReuseConfig, model: Network, batch: Batch, step: Count) -
     stopping = (by_row[:, :1] < config.sequences) & (chosen < config.share)
     stopping &= batch.get("has_answer", True) & (step >= config.start_step)
     after = jnp.where(stopping, after, jnp.iinfo(jnp.int32).max)
-    return {**batch, "stops": Stops(after, config.kind == "exit")}
+    return controlled(batch, stops=Stops(after, config.kind == "exit"))
 
 
 def _rehearse(

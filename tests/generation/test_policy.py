@@ -9,8 +9,8 @@ import pytest
 import loopjax
 from loopjax.generation.policy import Policy, read_policy, write_policy
 from loopjax.halting.readouts import READOUTS
+from loopjax.model.controls import Stops, controlled
 from loopjax.model.flops import exit_flops
-from loopjax.model.stops import Stops
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (5, 11)).astype(np.int32)
 RECORD = {"format": "loopjax.policy", "version": 1, "loops": 3}
@@ -19,7 +19,7 @@ RECORD = {"format": "loopjax.policy", "version": 1, "loops": 3}
 @jax.jit
 def stopped_logits(model, stops):
     return model.output(
-        {"inputs": TOKENS, "stops": stops}, loopjax.Plan.fixed(3), None, None
+        controlled({"inputs": TOKENS}, stops=stops), loopjax.Plan.fixed(3), None, None
     ).logits
 
 

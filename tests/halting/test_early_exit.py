@@ -7,8 +7,8 @@ from scipy.special import expit, softmax
 from scipy.stats import entropy
 
 import loopjax
+from loopjax.halting import early_exit
 from loopjax.halting.readouts import READOUTS
-from loopjax.model import halting
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (5, 11)).astype(np.int32)
 LOOPS = 4
@@ -18,18 +18,19 @@ LOOPS = 4
 def small_tiles():
     """Neither divides the batch, so tiles of both kinds are gathered and padded."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(halting, "CPU_TILE", (8, 4))
+        patch.setattr(early_exit, "CPU_TILE", (8, 4))
         yield
 
 
 @jax.jit
 def apply_block(model, block, x):
-    return block(x[None], model.context_at(np.arange(len(x))[None]), None)[0][0]
+    return block(x[None], model.context({"inputs": x[None]}), None)[0][0]
 
 
 def slow_exits(model, tokens, stops):
     """Token by token. Each layer sees the inputs that earlier tokens gave it at their last loop."""
     config, [group], history = model.config, model.groups, []
+    adapts = config.injection == "adapter"
 
     def through(blocks, x, name, loop=1):
         for layer, block in enumerate(blocks):
@@ -49,12 +50,12 @@ def slow_exits(model, tokens, stops):
     for token in tokens:
         history.append({})
         source = through(model.prelude, np.asarray(model.embedding[...])[token], "prelude")
-        x, run = np.zeros_like(source) if group.adapter else source, []
+        x, run = np.zeros_like(source) if adapts else source, []
         for loop in range(1, LOOPS + 1):
-            x = group.adapter(np.concatenate([x, source])) if group.adapter else x
+            x = group.adapter(np.concatenate([x, source])) if adapts else x
             x = through(group.blocks, x, "loop", loop)
             x = np.asarray(model.final_norm(x)) if config.loop_norm else x
-            halt = expit(float(group.gate(x)[0])) if group.gate else 0
+            halt = expit(float(group.gate(x)[0])) if config.gate != "none" else 0
             run.append({"x": x, "p": softmax(logits_of(x, "probe", loop)), "halt": halt})
             if stops(run):
                 break

@@ -5,7 +5,7 @@ import pytest
 import loopjax
 from loopjax.model.cache import LayerCache
 from loopjax.model.few_queries import attend_in_place
-from loopjax.model.kernels import cached_attention, causal_attention
+from loopjax.model.kernels import cached_attention, parallel_attention
 from loopjax.model.matmul import float32_einsum
 
 LENGTH = 150  # several query blocks, and not a whole number of splash tiles
@@ -26,7 +26,7 @@ def test_a_kernel_equals_jaxs_plain_attention_in_outputs_and_gradients(kernel):
 
         return jax.jit(run)(q, k, v)
 
-    ours = with_gradients(lambda *x: causal_attention(*x, segments, kernel=kernel))
+    ours = with_gradients(lambda *x: parallel_attention(*x, segments, kernel=kernel))
     plain = with_gradients(
         lambda *x: jax.nn.dot_product_attention(*x, mask=mask, scale=1.0, is_causal=True)
     )
@@ -71,7 +71,7 @@ def test_a_fused_kernel_is_right_on_a_mesh_that_may_not_divide_its_rows_or_heads
 
     plain = gradients(lambda *x: jax.nn.dot_product_attention(*x, scale=1.0, is_causal=True))
     with jax.set_mesh(loopjax.make_mesh((2, 1, 2))):
-        ours = gradients(lambda *x: causal_attention(*x, kernel="splash"))
+        ours = gradients(lambda *x: parallel_attention(*x, kernel="splash"))
     for a, b in zip(ours, plain, strict=True):
         np.testing.assert_allclose(a, b, atol=2e-4)
 

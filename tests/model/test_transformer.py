@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from loopjax import Freeze, Plan, Trace, UserError
-from loopjax.model import network
+from loopjax.model import chunks, network
 from loopjax.model.flops import forward_flops
 from loopjax.model.parameters import named_parameters
 
@@ -139,7 +139,7 @@ def test_the_first_state_is_zero_unless_drawn_or_given(make_model, tokens):
 
 
 def test_chunked_cross_entropy_is_exact(make_model, tokens, monkeypatch):
-    monkeypatch.setattr(network, "LOGITS_PER_CHUNK", 30)
+    monkeypatch.setattr(chunks, "LOGITS_PER_CHUNK", 30)
     model, batch = make_model(), {"inputs": tokens, "targets": tokens[:, ::-1]}
     state = np.random.default_rng(0).standard_normal((2, 8, 16)).astype(np.float32)
     chunked = jax.jit(jax.value_and_grad(lambda x: model.losses(x, batch).mean()))(state)

@@ -14,6 +14,7 @@ from loopjax import UserError
 from loopjax.cli import main
 from loopjax.config.depth import DepthConfig
 from loopjax.model.flops import forward_flops
+from loopjax.model.traced_flops import count_flops
 from loopjax.parallel.chips import TPUS, peak_flops
 from loopjax.parallel.topology import find_topology
 from loopjax.planning.inference import plan_inference
@@ -22,7 +23,7 @@ from loopjax.planning.isolation import call_offline
 from loopjax.planning.memory import bytes_wanted
 from loopjax.planning.planner import plan_on
 from loopjax.planning.waste import copies, float32_matmuls_in_loop
-from loopjax.planning.work import branch_shares, count_flops
+from loopjax.planning.work import branch_shares
 from loopjax.tasks.text import TextData
 from loopjax_experiments.speed.abstract import lower_for_tpu
 

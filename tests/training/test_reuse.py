@@ -8,6 +8,7 @@ from flax import nnx
 
 import loopjax
 from loopjax.config.reuse import ReuseConfig
+from loopjax.model.controls import controls_of
 from loopjax.training.reuse import with_stops
 
 LOOPS = 5
@@ -30,7 +31,7 @@ def draw(model, **settings):
         "keys": jax.random.split(jax.random.key(0), 256),
     }
     stopped = jax.jit(with_stops, static_argnums=0)(ReuseConfig(**settings), model, batch, 10)
-    return np.asarray(stopped["stops"].after)
+    return np.asarray(controls_of(stopped).stops.after)
 
 
 def test_random_stops_take_their_shares_and_every_loop_short_of_the_last(model):

@@ -11,7 +11,7 @@ from flax import nnx
 from scipy.stats import chisquare
 
 import loopjax
-from loopjax.model import network
+from loopjax.model import chunks
 from loopjax.model.parameters import named_parameters, with_parameters
 from loopjax.training.objectives.shortcut import Shortcut, draw_shortcut
 from loopjax_experiments.elastic.schedules import every_schedule, sequential_chance
@@ -76,7 +76,7 @@ def test_the_shallowest_depths_have_a_shortcut_of_one_step(sampler, loops):
     ],
 )
 def test_loss_and_gradient_equal_those_of_two_plain_runs(options, consistency, monkeypatch):
-    monkeypatch.setattr(network, "LOGITS_PER_CHUNK", 22)
+    monkeypatch.setattr(chunks, "LOGITS_PER_CHUNK", 22)
     model, key = tiny(**options), jax.random.key(3)
     plan = draw_shortcut(key, LOOPS, LOOPS, "sequential")
     schedule = np.asarray(plan.step_size)[np.asarray(plan.active)]

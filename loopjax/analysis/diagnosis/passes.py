@@ -13,16 +13,16 @@ from loopjax.analysis.diagnosis.motion import Motion, Sums
 from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import READOUTS, Exit, Readout
 from loopjax.memory import held_bytes, require_memory
+from loopjax.model.by_depth import read_by_depth
+from loopjax.model.controls import Stops, controlled
 from loopjax.model.network import Batch, Network
 from loopjax.model.predictions import Prediction, predict
-from loopjax.model.reading import trace_readouts
-from loopjax.model.stops import Stops
+from loopjax.model.readout_scores import refusal, trace_readouts
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.batch_size import scoring_row_bytes
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.placement import mesh_of, row_shards
 from loopjax.recurrence.edits import Freeze
-from loopjax.recurrence.observers import Trace
 from loopjax.recurrence.plan import Plan
 
 Depths = Int[np.ndarray, "batch *positions"]
@@ -42,7 +42,7 @@ class Passes:
         """Those that the model supplies, but for `fixed`, which is only fewer loops."""
         config = self.config
         named = (readout for name, readout in READOUTS.items() if name != "fixed")
-        return tuple(readout for readout in named if config and not readout.refusal(config))
+        return tuple(readout for readout in named if config and not refusal(config, readout))
 
     def survey(self, batch: Batch, deepest: int) -> tuple[Prediction, Sums]:
         """The prediction at each depth up to `deepest`, and the sums of `Motion`."""
@@ -78,28 +78,21 @@ def _budget(loops: int, most: int) -> Plan:
 @jax.jit
 def _survey(model: Network, batch: Batch, plan: Plan) -> tuple[Prediction, Sums]:
     motion, read = Motion(batch["has_answer"]), functools.partial(predict, model, batch=batch)
-    if model.shares_prefix:
-        _, predictions, (_, sums) = model.run(batch, plan, motion, Trace(read))
-        return predictions, sums
-
-    def with_budget(loops: Int[Array, ""]) -> tuple[Prediction, Sums]:
-        state, _, (_, sums) = model.run(batch, Plan.fixed(loops, plan.max_loops), motion)
-        return read(state), sums
-
-    predictions, sums = jax.lax.map(with_budget, jnp.arange(1, plan.max_loops + 1))
-    return predictions, {name: each[-1] for name, each in sums.items()}
+    predictions, (_, sums) = read_by_depth(model, batch, plan.max_loops, read, edit=motion)
+    return predictions, sums
 
 
 @jax.jit
 def _stopped(model: Network, batch: Batch, plan: Plan, stops: Stops) -> Prediction:
     if stops.exits:
-        return predict(model, model.run({**batch, "stops": stops}, plan).state, batch)
+        return predict(model, model.run(controlled(batch, stops=stops), plan).state, batch)
     return predict(model, model.run(batch, plan, Freeze(stops.after)).state, batch)
 
 
 @jax.jit
 def _under(model: Network, batch: Batch, plan: Plan, exit: Exit | None) -> tuple[Prediction, Array]:
-    output = model.output({**batch, "exit": exit} if exit else batch, plan, None, None)
+    halting = controlled(batch, exit=exit, live=batch["live"]) if exit else batch
+    output = model.output(halting, plan, None, None)
     depths = plan.loops if output.exit_loops is None else output.exit_loops.mean(0)
     return predict(model, output.state, batch), jnp.broadcast_to(depths, batch["weights"].shape)
 

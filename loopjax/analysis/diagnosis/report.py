@@ -7,6 +7,7 @@ from loopjax.analysis.diagnosis.lens import Lens
 from loopjax.analysis.diagnosis.motion import MEASURES
 from loopjax.analysis.diagnosis.survey import CACHED, EXITED, FROZEN, PLAIN, Survey
 from loopjax.halting.readouts import READOUTS
+from loopjax.model.readout_scores import refusal
 from loopjax.report.page import Page
 from loopjax.report.results import Results
 
@@ -133,7 +134,7 @@ class Report:
         self._answer("What to run", text)
         config = self.survey.passes.config
         if not self.survey.passes.readouts:
-            reason = config and READOUTS["fixed"].refusal(config)
+            reason = config and refusal(config, READOUTS["fixed"])
             self.page.text(f"Only plain depths were tried. {reason or 'Exits need a transformer.'}")
         if advice.finalists:
             jobs = [f"{job} speed-up" for job in advice.finalists[0].speed_ups]

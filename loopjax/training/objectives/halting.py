@@ -4,17 +4,15 @@ import dataclasses
 from typing import Literal
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from loopjax.errors import UserError, require
-from loopjax.halting.gates import take_share
+from loopjax.halting.gates import exit_distribution
 from loopjax.model.network import Batch, Network
-from loopjax.model.transformer import LoopedTransformer
-from loopjax.recurrence.loop import At
-from loopjax.recurrence.observers import Fold, Trace
+from loopjax.recurrence.observers import Trace
 from loopjax.recurrence.plan import Plan
 from loopjax.settings import Settings
-from loopjax.training.objectives.terms import Terms
+from loopjax.training.objectives.terms import Terms, run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +38,11 @@ class DepthPrior(Settings):
         _require_one_trajectory(model)
         plan, weights = batch["plan"], batch["weights"]
         summed = Trace(lambda state: (model.losses(state, batch) * weights).sum())
-        sums = model.run(batch, plan, observe=summed).observed
+        output = run(model, batch, plan, summed)
         return {
-            "loss": ((self.chances(plan) * sums).sum(), weights.sum()),
-            "loss_last": (sums[plan.loops - 1], weights.sum()),
+            "loss": ((self.chances(plan) * output.observed).sum(), weights.sum()),
+            "loss_last": (output.observed[plan.loops - 1], weights.sum()),
+            **output.side_terms(weights),
         }
 
 
@@ -63,28 +62,20 @@ class Gated(DepthPrior):
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
         _require_one_trajectory(model)
-        if not isinstance(model, LoopedTransformer) or model.config.gate == "none":
+        plan, weights = batch["plan"], batch["weights"]
+        output = run(model, batch, plan, Trace(lambda state: model.losses(state, batch)))
+        if output.gate_logits is None:
             raise UserError("objective.kind='gate' needs a gate: set model.gate to linear or mlp.")
-        plan, weights, [group] = batch["plan"], batch["weights"], model.groups
+        chances = exit_distribution(output.gate_logits[0], plan.loops)
         reference = self.chances(plan) if self.penalty == "kl" else jnp.ones(plan.max_loops)
-
-        def add(carry: tuple[Array, dict], at: At, state: PyTree) -> tuple[Array, dict]:
-            remaining, sums = carry
-            logit = group.gate_logit(state, at.iteration, plan.loops)
-            chance, remaining = take_share(remaining, logit, at.iteration == plan.loops)
-            values = {
-                "loss_expected": model.losses(state, batch),
-                "penalty": _log(chance) - _log(reference[at.iteration - 1]),
-                "exit_loops": at.iteration,
-            }
-            return remaining, {n: sums[n] + (weights * chance * values[n]).sum() for n in sums}
-
-        zeros = dict.fromkeys(("loss_expected", "penalty", "exit_loops"), jnp.zeros(()))
-        sums = model.run(batch, plan, observe=Fold(add, (jnp.ones_like(weights), zeros))).observed[
-            1
-        ]
+        values = {
+            "loss_expected": jnp.moveaxis(output.observed, 0, -1),
+            "penalty": _log(chances) - _log(reference),
+            "exit_loops": jnp.arange(1, plan.max_loops + 1),
+        }
+        sums = {name: (weights * (chances * x).sum(-1)).sum() for name, x in values.items()}
         sums["loss"] = sums["loss_expected"] + self.beta * sums["penalty"]
-        return {name: (total, weights.sum()) for name, total in sums.items()}
+        return {name: (x, weights.sum()) for name, x in sums.items()} | output.side_terms(weights)
 
 
 def _log(chance: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

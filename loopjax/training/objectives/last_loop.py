@@ -8,11 +8,13 @@ from loopjax.errors import require
 from loopjax.model.network import Batch, Network
 from loopjax.recurrence.plan import Plan
 from loopjax.settings import Settings
-from loopjax.training.objectives.terms import Scalar, Terms
+from loopjax.training.objectives.terms import Terms, run
 
 
-def summed_loss(model: Network, batch: Batch, plan: Plan) -> Scalar:
-    return (model.losses(model.run(batch, plan).state, batch) * batch["weights"]).sum()
+def last_loop_terms(model: Network, batch: Batch, plan: Plan) -> Terms:
+    output, weights = run(model, batch, plan), batch["weights"]
+    total = (model.losses(output.state, batch) * weights).sum()
+    return {"loss": (total, weights.sum()), **output.side_terms(weights)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +24,7 @@ class LastLoop(Settings):
     section = "objective"
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
-        return {"loss": (summed_loss(model, batch, batch["plan"]), batch["weights"].sum())}
+        return last_loop_terms(model, batch, batch["plan"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +39,16 @@ class Progressive(Settings):
         require(0 <= self.alpha <= 1, f"objective.alpha must lie in [0, 1], not {self.alpha}.")
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
-        plan, weight = batch["plan"], batch["weights"].sum()
+        plan = batch["plan"]
         spare = plan.max_loops - model.loops
         full_plan = (
             Plan.fixed(batch["loops"] + spare, plan.max_loops)
             if "loops" in batch
             else Plan.fixed(plan.max_loops)
         )
-        full, drawn = summed_loss(model, batch, full_plan), summed_loss(model, batch, plan)
-        return {
-            "loss": ((1 - self.alpha) * full + self.alpha * drawn, weight),
-            "loss_full": (full, weight),
-            "loss_drawn": (drawn, weight),
+        full, drawn = (last_loop_terms(model, batch, each) for each in (full_plan, plan))
+        mixed = {
+            name: ((1 - self.alpha) * total + self.alpha * drawn[name][0], weight)
+            for name, (total, weight) in full.items()
         }
+        return mixed | {"loss_full": full["loss"], "loss_drawn": drawn["loss"]}

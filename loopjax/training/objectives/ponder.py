@@ -11,7 +11,7 @@ from loopjax.halting.gates import exit_distribution
 from loopjax.model.network import Batch, Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.settings import Settings
-from loopjax.training.objectives.terms import Terms
+from loopjax.training.objectives.terms import Terms, run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +29,10 @@ class Ponder(Settings):
         if not isinstance(model, LoopedTransformer) or model.config.gate != "router":
             raise UserError("objective.kind='ponder' needs routers: set model.gate to router.")
         plan, weights = batch["plan"], batch["weights"]
-        output = model.output(batch, plan, None, None)  # its logits are unused, so never made
+        output = run(model, batch, plan)
         assert output.gate_logits is not None
         depths = jnp.arange(1, plan.max_loops + 1)
-        # The last iteration that runs takes all that is left, though the plan may have more.
-        logits = jnp.where(depths < plan.loops, output.gate_logits, jnp.inf)
-        expected = (exit_distribution(logits) * depths).sum(-1)
+        expected = (exit_distribution(output.gate_logits, plan.loops) * depths).sum(-1)
 
         values: dict[str, Array] = {"loss_prediction": model.losses(output.state, batch)}
         values["expected_loops"] = expected.mean(0)
@@ -44,7 +42,8 @@ class Ponder(Settings):
             values[f"expected_loops/layer_{layer}"] = expected[layer]
             for bank, openings in (output.memory_gates or {}).items():
                 values[f"{bank}_gate/layer_{layer}"] = openings[layer]
-            if group.step_scales is not None:
+            if model.config.step_scale is not None:
                 for loop, scale in enumerate(jax.nn.softplus(group.step_scales[...]), 1):
                     values[f"step_scale/layer_{layer}_loop_{loop}"] = scale
-        return {name: ((value * weights).sum(), weights.sum()) for name, value in values.items()}
+        terms = {name: ((value * weights).sum(), weights.sum()) for name, value in values.items()}
+        return terms | output.side_terms(weights)

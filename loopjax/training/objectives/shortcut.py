@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from loopjax.errors import UserError, require
-from loopjax.model.block import Hidden
-from loopjax.model.network import Batch, Network, in_chunks
+from loopjax.model.chunks import in_chunks
+from loopjax.model.layers import Hidden
+from loopjax.model.network import Batch, Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.observers import Capture
 from loopjax.recurrence.plan import Count, Plan
 from loopjax.settings import Settings
-from loopjax.training.objectives.terms import Terms
+from loopjax.training.objectives.terms import Terms, run
 
 Sampler = Literal["sequential", "uniform"]
 
@@ -80,9 +81,11 @@ class Shortcut(Settings):
         )
         shortcut = draw_shortcut(key, plan.loops, plan.max_loops, self.sampler)
         if model.shares_prefix and plan.keeps_gradient is None:  # the full pass goes through it
-            states = model.run(batch, plan, observe=Capture(shortcut.loops))[:2]
+            output = run(model, batch, plan, Capture(shortcut.loops))
+            states = output.state, output.observed
         else:
-            states = model.run(batch, plan).state, model.run(batch, shortcut).state
+            output = run(model, batch, plan)
+            states = output.state, model.run(batch, shortcut).state
         full, short = (model.features(state, batch) for state in states)
         values = {
             "loss_full": model.feature_losses(full, batch["targets"]),
@@ -96,7 +99,7 @@ class Shortcut(Settings):
             + self.shortcut_weight * sums["loss_shortcut"]
             + self.consistency_weight * sums["loss_consistency"]
         )
-        return {name: (total, weights.sum()) for name, total in sums.items()}
+        return {name: (x, weights.sum()) for name, x in sums.items()} | output.side_terms(weights)
 
     def _distance(
         self, model: LoopedTransformer, full: Hidden, short: Hidden
@@ -109,7 +112,7 @@ class Shortcut(Settings):
             return mean_square(full, short)
         return in_chunks(
             lambda *pair: mean_square(*map(model.logits, pair)),
-            model.config.vocab_size,
+            model.config.classes,
             full,
             short,
         )

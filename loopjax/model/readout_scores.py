@@ -1,22 +1,22 @@
 """Readouts' scores from a transformer's states: in a loop that halts, or along a whole run."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from loopjax.halting.gates import take_share
+from loopjax.halting.gates import GateFold
 from loopjax.halting.readouts import Readout, View
-from loopjax.model.block import Hidden
-from loopjax.model.network import LOGITS_PER_CHUNK, Batch
+from loopjax.model.cells import cell_class
+from loopjax.model.chunks import in_chunks
+from loopjax.model.config import ModelConfig
+from loopjax.model.controls import Batch
+from loopjax.model.layers import Hidden
 from loopjax.recurrence.loop import At
 from loopjax.recurrence.observers import Fold
 from loopjax.recurrence.plan import Plan
-
-if TYPE_CHECKING:
-    from loopjax.model.transformer import LoopedTransformer
 
 
 class Reading(NamedTuple):
@@ -28,38 +28,53 @@ class Reading(NamedTuple):
     remaining: Float[Array, "batch length"]
 
 
+def refusal(config: ModelConfig, readout: Readout) -> str | None:
+    """Why a model cannot supply this readout, if it cannot."""
+    if config.reads_schedule:
+        return (
+            "This model plans its steps for a budget, so a state part of the way is not an "
+            "answer, and no token can exit early. Give it fewer loops, or a schedule."
+        )
+    if readout.name == "gate" and not cell_class(config).has_gate():
+        return (
+            "The readout 'gate' needs an exit gate, and this model has none. Choose another, "
+            "such as 'entropy', or fit a gate with the config finetune:gate."
+        )
+    if readout.reads_logits and not config.every_state_answers:
+        return (
+            f"The readout '{readout.name}' reads logits, which this model has only after the "
+            "last of its layers' loops. Choose gate, hidden_l2 or hidden_cosine."
+        )
+    return None
+
+
 def take_columns(tree: PyTree, columns: Int[Array, "batch count"]) -> PyTree:
     return jax.tree.map(lambda x: jax.vmap(lambda row, at: row[at])(x, columns), tree)
 
 
 def score_readings(
-    model: "LoopedTransformer",
+    model: Any,
     readouts: Sequence[Readout],
     iteration: Int[Array, ""],
     now: Reading,
     before: Reading,
 ) -> Float[Array, "batch length readouts"]:
-    """Logits are made a chunk of positions at a time, and only if a readout uses them."""
+    """Logits are made only if a readout uses them."""
 
     def view(reading: Reading, iteration: Int[Array, ""]) -> View:
         logits = jnp.zeros(()) if reading.features is None else model.logits(reading.features)
         return View(iteration, reading.state, logits, 1 - reading.remaining)
 
-    def score(pair: tuple[Reading, Reading]) -> Float[Array, "*positions readouts"]:
-        views = view(pair[0], iteration), view(pair[1], iteration - 1)
+    def score(now: Reading, before: Reading) -> Float[Array, "batch chunk readouts"]:
+        views = view(now, iteration), view(before, iteration - 1)
         return jnp.stack([readout.score(*views) for readout in readouts], axis=-1)
 
     before = before._replace(state=jnp.where(iteration == 1, 0, before.state))
-    classes = model.config.classes
-    size = -(-LOGITS_PER_CHUNK // classes)
-    if now.features is None or now.state.shape[1] <= size:
-        return score((now, before))
-    by_column = jax.tree.map(lambda x: x.swapaxes(0, 1), (now, before))
-    return jax.lax.map(score, by_column, batch_size=size).swapaxes(0, 1)
+    return in_chunks(score, 1 if now.features is None else model.config.classes, now, before)
 
 
 def trace_readouts(
-    model: "LoopedTransformer",
+    model: Any,
     readouts: Sequence[Readout],
     batch: Batch,
     plan: Plan,
@@ -67,16 +82,14 @@ def trace_readouts(
     keep: Callable[[Hidden], Float[Array, "batch count kept"]],
 ) -> Float[Array, "loops batch count kept+readouts"]:
     """`keep(features)` and each readout's score at `columns`, after every loop of a full run."""
-    [group] = model.groups
+    [cell] = model.groups
 
-    def watch(carry: tuple[Reading, Array], at: At, state: Hidden) -> tuple[Reading, Array]:
+    def watch(carry: tuple[Reading, Array], at: At, state: PyTree) -> tuple[Reading, Array]:
         (before, rows), features = carry, model.features(state, batch)
-        state, own = take_columns((state, features), columns)
-        remaining = before.remaining
-        if group.gate is not None:
-            logit = group.gate_logit(state, at.iteration, plan.loops)
-            remaining = take_share(remaining, logit, jnp.asarray(False)).remaining
-        now = Reading(state, own, remaining)
+        logit, gate = cell.gate_logit(state, at.iteration, plan.loops), GateFold(before.remaining)
+        if logit is not None:
+            gate = gate.take(gate.chance(take_columns(logit, columns), last=False))
+        now = Reading(*take_columns((cell.read(state), features), columns), gate.remaining)
         scores = score_readings(model, readouts, at.iteration, now, before)
         return now, rows.at[at.iteration - 1].set(jnp.concatenate([keep(features), scores], -1))
 

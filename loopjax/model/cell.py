@@ -1,0 +1,128 @@
+"""The rule of one iteration."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from loopjax.errors import require
+from loopjax.model.block import Block, make_blocks
+from loopjax.model.config import ModelConfig
+from loopjax.model.context import Context
+from loopjax.model.iteration import GATE_LOGIT, Iteration
+from loopjax.model.layers import Hidden
+from loopjax.recurrence.loop import Tick
+from loopjax.recurrence.plan import Plan
+
+
+class Cell(nnx.Module):
+    """One loop's weights, and how its state starts, advances and is read.
+
+    Subclass it, and name the class in `model.cell`. As it stands, the state starts as the loop's
+    input and goes through the blocks. A state is any pytree of arrays that begin [batch, length].
+
+    Args:
+        config: The model's settings. The cell's own keys are in `config.options`.
+        rngs: Draws the first weights.
+    """
+
+    # The cell's own config keys, which are set as `model.options.NAME`.
+    default_options: ClassVar[Mapping[str, Any]] = {}
+    # Whether it reads `step.tick`, so that a short run is not the start of a long one.
+    reads_schedule: ClassVar[bool] = False
+    # Whether the loop ends in the sum of its states, weighted by the gate, and not in the last.
+    mixes_states: ClassVar[bool] = False
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.blocks = make_blocks(config, config.blocks, rngs, looped=True)
+
+    def start(self, source: Hidden, keys: PRNGKeyArray | None) -> PyTree:
+        """The first state, from the loop's input and, if the call has them, a key for each row."""
+        return source
+
+    def __call__(self, state: PyTree, step: Iteration) -> PyTree:
+        """The state after one more iteration."""
+        return self.run_blocks(state, step)
+
+    def read(self, state: PyTree) -> Hidden:
+        """What the next loop, the coda and the readouts see of a state."""
+        return state
+
+    def gate_logit(
+        self, state: PyTree, iteration: Int[Array, ""], loops: Int[Array, ""]
+    ) -> Float[Array, "batch length"] | None:
+        """The logit of stopping after `iteration` of `loops`, in a cell that has an exit gate."""
+        return None
+
+    def run_blocks(self, x: Hidden, step: Iteration, blocks: Iterable | None = None) -> Hidden:
+        """`x` through the cell's blocks, or through others. Call it as often as you like."""
+        for block in self.blocks if blocks is None else blocks:
+            x = step.apply(block, x)
+        return x
+
+    def prepare(self, plan: Plan) -> None:
+        """Called on a copy that will decode with `plan` alone, to compute ahead what it can."""
+
+    @classmethod
+    def shared(cls, config: ModelConfig, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
+        """Weights that all of a model's loops share. They become attributes of `step.model`."""
+        return {}
+
+    @classmethod
+    def has_gate(cls) -> bool:
+        return cls.gate_logit is not Cell.gate_logit
+
+    def _attach(self, **parts: Any) -> None:
+        """For a shipped mechanism, which may be joining a user's cell."""
+        for name, part in parts.items():
+            require(
+                not hasattr(self, name),
+                f"The config gives the cell a part named '{name}', and it has one. Rename yours.",
+            )
+            setattr(self, name, part)
+
+
+def advance(cell: Cell, state: PyTree, step: Iteration) -> PyTree:
+    """One iteration, with a clear refusal of a state that no loop could carry."""
+    new, rows = cell(state, step), step.source.shape[:2]
+    before, after = (jax.tree.map(jnp.shape, each) for each in (state, new))
+    require(
+        before == after and all(x.shape[:2] == rows for x in jax.tree.leaves(state)),
+        f"{type(cell).__name__} turned a state of shapes {before} into {after}. A cell returns "
+        f"the shapes that `start` made, and each begins with the batch and the length, {rows}.",
+    )
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), new, state)
+
+
+class Rehearsal(NamedTuple):
+    """What an iteration does, found by tracing it."""
+
+    block_passes: int
+    # Those of `loopjax.Block`, which are left out of `jaxpr`.
+    shipped_passes: int
+    side: tuple[str, ...]
+    jaxpr: Any
+
+
+class _Skipping(Iteration):
+    """Tracing blocks is slow, and what the shipped one does is known."""
+
+    skipped = 0
+
+    def apply(self, block: Any, x: Hidden) -> Hidden:
+        if type(block) is not Block:
+            return super().apply(block, x)
+        self.layers.append(None)
+        self.skipped += 1
+        return x
+
+
+def rehearse(model: Any, cell: Cell, state: PyTree, source: Hidden, context: Context) -> Rehearsal:
+    step = _Skipping(model, source, Tick(jnp.int32(1), *jnp.ones(2), None), context, None)
+    jaxpr = jax.make_jaxpr(lambda state: (advance(cell, state, step), step.side))(state)
+    side = (*step.side, GATE_LOGIT) if cell.has_gate() else tuple(step.side)
+    return Rehearsal(len(step.layers), step.skipped, side, jaxpr)

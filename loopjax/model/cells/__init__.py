@@ -1,0 +1,50 @@
+"""The papers' mechanisms, a file for each paper, and the cell that a config makes of them."""
+
+import functools
+from typing import Any
+
+from loopjax.errors import require
+from loopjax.model.cell import Cell
+from loopjax.model.cells.huginn import Injection
+from loopjax.model.cells.loopformer import Modulated
+from loopjax.model.cells.memory import Recall, Router, StepScales
+from loopjax.model.cells.ouro import ExitGate, LoopNorm
+from loopjax.model.config import ModelConfig
+
+
+def cell_class(config: ModelConfig) -> type[Cell]:
+    """`model.cell`, or else the plain cell, inside each mechanism that the config asks for."""
+    base: Any = config.cell or Cell
+    require(
+        isinstance(base, type) and issubclass(base, Cell),
+        f"model.cell must be a subclass of loopjax.Cell, not {base!r}.",
+    )
+    # Weights are drawn from the last of these to the first.
+    asked = {
+        LoopNorm: config.loop_norm,
+        ExitGate: config.gate in ("linear", "mlp"),
+        Router: config.gate == "router",
+        StepScales: config.step_scale is not None,
+        Recall: config.local_slots or config.global_slots,
+        Modulated: config.modulation != "none",
+        Injection: config.injection != "none",
+    }
+    require(
+        config.gate == "none" or not base.has_gate(),
+        f"{base.__name__} has a gate of its own. Set model.gate to 'none'.",
+    )
+    return _joined((*(mechanism for mechanism, wanted in asked.items() if wanted), base))
+
+
+@functools.cache
+def _joined(classes: tuple[type, ...]) -> type[Cell]:
+    def reduce(cell: Cell) -> tuple:  # Pickle could not find this class by its name.
+        return _blank, (classes,), cell.__getstate__()
+
+    if len(classes) == 1:
+        return classes[0]
+    return type(classes[-1].__name__, classes, {"__reduce__": reduce})
+
+
+def _blank(classes: tuple[type, ...]) -> Cell:
+    return object.__new__(_joined(classes))

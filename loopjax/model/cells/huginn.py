@@ -1,0 +1,33 @@
+"""Huginn (Geiping et al. 2025): the loop's input is injected again at every iteration."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import PRNGKeyArray
+
+from loopjax.model.cell import Cell
+from loopjax.model.config import ModelConfig
+from loopjax.model.iteration import Iteration
+from loopjax.model.layers import Hidden, Linear
+
+
+class Injection(Cell):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs)
+        if config.injection == "adapter":
+            width = config.width
+            self.adapter = Linear(config, 2 * width, width, rngs, bias=config.adapter_bias)
+
+    def start(self, source: Hidden, keys: PRNGKeyArray | None) -> Hidden:
+        if keys is None or not self.config.state_std:
+            return jnp.zeros_like(source)
+        draw = functools.partial(jax.random.truncated_normal, lower=-3, upper=3)
+        return self.config.state_std * jax.vmap(lambda key: draw(key, shape=source.shape[1:]))(keys)
+
+    def __call__(self, state: Hidden, step: Iteration) -> Hidden:
+        if self.config.injection == "add":
+            return self.run_blocks(state + step.source, step)
+        joined = self.adapter(jnp.concatenate([state, step.source], axis=-1))
+        return self.run_blocks(joined.astype(jnp.float32), step)

@@ -1,0 +1,48 @@
+"""Logits are far larger than states, so they are made for a chunk of positions at a time."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PyTree
+
+# Arrays that begin with [batch, positions].
+PerPosition = TypeVar("PerPosition")
+
+# A chunk has at most about this many (position, class) pairs of each sequence.
+LOGITS_PER_CHUNK = 2**22
+
+
+def in_chunks(
+    function: Callable[..., PerPosition],
+    classes: int,
+    *arrays: PyTree,
+    count: Int[Array, ""] | None = None,
+) -> PerPosition:
+    """`function` of a chunk of each array's positions at a time, so whole logits never exist.
+
+    Chunks that lie past the first `count` positions are skipped, and give zeros.
+    """
+    rows, length = jax.tree.leaves(arrays)[0].shape[:2]
+    most = 1 << max(0, (LOGITS_PER_CHUNK // classes).bit_length() - 1)
+    if (chunks := -(-length // most)) == 1:
+        return function(*arrays)
+
+    def split(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, -length % chunks)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(rows, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+
+    def join(x: Array) -> Array:
+        return x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :length]
+
+    def of_chunk(inputs: tuple[Int[Array, ""], tuple]) -> PerPosition:
+        start, chunk = inputs
+        if count is None:
+            return function(*chunk)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *chunk))
+        return jax.lax.cond(start < count, function, lambda *_: zeros, *chunk)
+
+    starts = jnp.arange(chunks) * -(-length // chunks)
+    values = jax.lax.map(jax.checkpoint(of_chunk), (starts, jax.tree.map(split, arrays)))
+    return jax.tree.map(join, values)

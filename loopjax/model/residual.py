@@ -1,0 +1,58 @@
+"""How a block's layers read the residual stream and write to it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from loopjax.backend import as_matrix
+from loopjax.model.config import ModelConfig
+from loopjax.model.context import Context
+from loopjax.model.layers import Hidden, Linear, Norm
+
+
+class Residual(NamedTuple):
+    norm: Norm
+    post_norm: Norm | None
+    norms_sum: bool
+    gate: Float[Array, "*#width"] | float
+    gain: Float[Array, "*#width"] | float
+
+    def read(self, x: Hidden) -> Hidden:
+        return (self.norm(as_matrix(x)) * (1 + self.gain)).reshape(x.shape)
+
+    def add(self, x: Hidden, update: Hidden) -> Hidden:
+        stream, update = as_matrix(x), as_matrix(update)
+        if self.post_norm is None:
+            stream += self.gate * update
+        elif self.norms_sum:
+            stream = self.post_norm(stream + self.gate * update)
+        else:
+            stream += self.gate * self.post_norm(update)
+        return stream.reshape(x.shape)
+
+
+class Modulation(Linear):
+    """From an iteration's condition to a gate and a gain for each of a block's two layers."""
+
+    # Its output at each iteration, in a copy that serves one plan.
+    _planned: Float[Array, "loops signals"] | None = None
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        scale = float(config.modulation_init == "normal")
+        super().__init__(config, config.width, 4 * config.width, rngs, bias=True, scale=scale)
+
+    def signals(self, context: Context) -> Float[Array, "2 2 width"]:
+        assert context.condition is not None
+        if self._planned is None:
+            return self._of(context.condition).reshape(2, 2, -1)
+        return self._planned[context.slot].reshape(2, 2, -1)
+
+    def plan(self, conditions: Float[Array, "loops width"]) -> None:
+        """From now on, each iteration's signals are looked up and not computed."""
+        self._planned = nnx.data(self._of(conditions))
+
+    def _of(self, condition: Float[Array, "*loops width"]) -> Float[Array, "*loops signals"]:
+        return self(jax.nn.silu(condition)).astype(jnp.float32)
