@@ -13,14 +13,6 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def require_version(holder: object, kind: str, found: object, supported: int) -> None:
-    require(
-        found == supported,
-        f"{holder} has {kind} format version {found!r}, and this loopjax reads version "
-        f"{supported}. Upgrade loopjax.",
-    )
-
-
 def unknown(what: str, name: object, known: Iterable[str]) -> UserError:
     """An error for a mistyped name, with the nearest known one or else all of them."""
     names = sorted(known)

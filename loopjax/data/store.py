@@ -17,11 +17,12 @@ from jaxtyping import Int
 from loopjax.data.bucket_tokens import BucketTokens
 from loopjax.data.files import read_json
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.errors import UserError, require, require_version
+from loopjax.errors import UserError, require
+from loopjax.storage.formats import Format
+from loopjax.storage.outputs import require_nothing_lost
 from loopjax.storage.paths import as_path, in_bucket, locked
 
-FORMAT = "loopjax-tokens"
-VERSION = 1
+FORMAT = Format("loopjax-tokens", 1, "a token store", "Run `loopjax prepare` again.")
 MANIFEST_FILE = "store.json"
 TOKENS_FILE = "tokens.bin"
 UNFINISHED_FILE = "loopjax.unfinished"
@@ -60,8 +61,7 @@ class TokenStore:
             not (folder / UNFINISHED_FILE).exists(),
             f"{folder} is unfinished: its preparation was interrupted, or still runs. {again}",
         )
-        manifest = read_json(folder / MANIFEST_FILE)
-        require_version(folder, "store", manifest.get("version"), VERSION)
+        manifest = FORMAT.checked(read_json(folder / MANIFEST_FILE), folder)
         require(
             manifest.keys() >= _MANIFEST_KEYS and manifest["dtype"] in _DTYPES,
             f"{folder / MANIFEST_FILE} is damaged. {again}",
@@ -99,7 +99,7 @@ def is_store(folder: Path) -> bool:
     manifest = folder / MANIFEST_FILE
     if manifest.is_file():
         with manifest.open("rb") as file:
-            if f'"{FORMAT}"'.encode() in file.read(1024):
+            if f'"{FORMAT.name}"'.encode() in file.read(1024):
                 return True
     return (folder / UNFINISHED_FILE).exists()
 
@@ -109,13 +109,7 @@ def claim(folder: Path) -> Iterator[None]:
     """Holds a folder that is new, empty or a store. Another writer waits."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        require(not folder.is_file(), f"Cannot write tokens to {folder}, which is a file.")
-        entries = folder.iterdir() if folder.exists() else ()  # A bucket has no empty folders.
-        require(
-            all(entry.name == _LOCK_FILE for entry in entries) or is_store(folder),
-            f"{folder} holds files that `loopjax prepare` did not write. "
-            "Choose a new or empty folder.",
-        )
+        require_nothing_lost(folder, None, "a token store", is_store(folder), _LOCK_FILE)
         with locked(folder / _LOCK_FILE):
             yield
     except OSError as error:
@@ -163,8 +157,7 @@ def write_store(
     _replace_tokens(folder, content())
     tokenizer.save(folder)
     manifest = {
-        "format": FORMAT,
-        "version": VERSION,
+        **FORMAT.marked(),
         "dtype": dtype,
         "tokens": tokens,
         "documents": documents,

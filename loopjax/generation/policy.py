@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loopjax.data.files import read_json
-from loopjax.errors import UserError, require, require_version
+from loopjax.errors import UserError, require
 from loopjax.generation.arguments import require_counts
 from loopjax.halting.readouts import Exit, make_exit
+from loopjax.storage.formats import Format
 from loopjax.storage.paths import as_path, write_whole
 
-FORMAT, VERSION = "loopjax.policy", 1
+FORMAT = Format("loopjax.policy", 1, "a policy", "Give the policy.json of loopjax diagnose.")
 
 
 class Policy(NamedTuple):
@@ -33,17 +34,13 @@ class Policy(NamedTuple):
 
 
 def write_policy(path: Path, policy: Policy) -> None:
-    record = {"format": FORMAT, "version": VERSION, **policy._asdict()}
+    record = FORMAT.marked(**policy._asdict())
     write_whole(path, json.dumps(record, indent=2) + "\n")
 
 
 def read_policy(path: str | os.PathLike) -> Policy:
-    record = read_json(as_path(path))
-    require(
-        record.pop("format", None) == FORMAT,
-        f"{path} is not a policy. Give the policy.json that loopjax diagnose wrote.",
-    )
-    require_version(path, "policy", record.pop("version", None), VERSION)
+    record = FORMAT.checked(read_json(as_path(path)), path)
+    del record["format"], record["version"]
     try:
         for key in record.keys() - set(Policy._fields):
             raise UserError(f"'{key}' is none of {', '.join(Policy._fields)}.")

@@ -19,6 +19,7 @@ from loopjax.pretrained.families import FAMILIES
 from loopjax.pretrained.files import CONFIG_FILE, STAGING
 from loopjax.pretrained.loading import load
 from loopjax.pretrained.weights import write_weights
+from loopjax.storage.outputs import require_nothing_lost
 from loopjax.storage.paths import local_path
 
 log = logging.getLogger("loopjax")
@@ -72,18 +73,17 @@ def _write(model: Network, folder: Path) -> str:
 @contextlib.contextmanager
 def _staged(folder: Path) -> Iterator[Path]:
     """A place to write, whose files move into `folder` only when all are whole."""
-    require(not folder.is_file(), f"{folder} is a file. Name a new or empty folder.")
     staging, is_new = folder / STAGING, not folder.exists()
     unfinished = f"{folder} holds an unfinished export. Wait for it, or delete {staging}."
     require(not staging.exists(), unfinished)
-    _require_empty(folder)
+    require_nothing_lost(folder, None, "empty", is_ours=False, scratch=STAGING)
     try:
         staging.mkdir(parents=True)  # of two exports to one folder, only one gets past this
     except FileExistsError:
         raise UserError(unfinished) from None
     try:
         yield staging
-        _require_empty(folder)
+        require_nothing_lost(folder, None, "empty", is_ours=False, scratch=STAGING)
         # safetensors makes its files private, whatever the umask.
         for path in staging.glob("*.safetensors"):
             shutil.copymode(staging / CONFIG_FILE, path)
@@ -94,12 +94,3 @@ def _staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
-
-
-def _require_empty(folder: Path) -> None:
-    held = sorted(path.name for path in folder.glob("*") if path.name != STAGING)
-    if held:
-        raise UserError(
-            f"{folder} already holds {held[0]}, and an export replaces nothing. "
-            "Name a new or empty folder."
-        )

@@ -10,13 +10,15 @@ from typing import Any
 
 from loopjax.config.run import RunConfig
 from loopjax.data.files import parse_json
-from loopjax.errors import UserError, require, require_version
+from loopjax.errors import UserError, require
 from loopjax.model.config import EXECUTION
 from loopjax.runs.checkpoints import saved_steps
+from loopjax.storage.formats import Format
 from loopjax.storage.outputs import require_nothing_lost
 from loopjax.storage.paths import as_path, write_whole
 
-FORMAT, VERSION = "loopjax.run", 1
+FORMAT = "loopjax.run"
+RECORD = Format(FORMAT, 1, "a loopjax run")
 # Of the training data, and of the validation data, which earlier records lack.
 DIGESTS = ("data_fingerprint", "valid_fingerprint")
 # What a run writes, or would read as its tokenizer's. It only ever adds to its other folders.
@@ -88,12 +90,7 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run folder: it has no config.json.") from None
         except ValueError as error:
             raise UserError(f"{self.record_file} is not valid JSON: {error}.") from None
-        require(
-            isinstance(record, dict) and record.get("format") == FORMAT,
-            f"{self.path} holds something other than a loopjax run. Name another folder.",
-        )
-        require_version(self.path, "run", record.get("version"), VERSION)
-        return record
+        return RECORD.checked(record, self.path)
 
     def require_free(self) -> None:
         """Refuses a folder that is no run, if a run there would replace or read another's files."""
@@ -149,7 +146,7 @@ class RunFolder:
             *saved.get("earlier_settings", ()),
             *({"key": key, "value": old, "until_step": step} for key, (old, _) in changes.items()),
         ]
-        record = {"format": FORMAT, "version": VERSION, **digests}
+        record = RECORD.marked(**digests)
         record |= {"config": as_json(config.to_dict()), "earlier_settings": earlier}
         write_whole(self.record_file, json.dumps(record, indent=2) + "\n")
 

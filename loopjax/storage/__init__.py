@@ -1,1 +1,1 @@
-"""Paths on a disk or in a bucket, and the rule for output folders."""
+"""Paths on a disk or in a bucket, the rule for output folders, and format versions."""

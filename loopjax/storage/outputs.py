@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from loopjax.errors import require
+from loopjax.storage.paths import require_not_a_file
 
 # How the files that have no version of their own are known, within their first bytes.
 PNG_SOFTWARE = "loopjax"
@@ -14,20 +15,27 @@ _SIGNS = {
 _OPENING_BYTES = 2**14
 
 
-def require_nothing_lost(folder: Path, names: Iterable[str], kind: str, is_ours: bool) -> None:
+def require_nothing_lost(
+    folder: Path, names: Iterable[str] | None, kind: str, is_ours: bool, scratch: str = ""
+) -> None:
     """Refuses `folder` if writing `names` there could replace anything that is not ours.
 
+    With no names the output is the whole folder, which may hold only the writer's `scratch`.
     It `is_ours` if it holds our record of this `kind`. Even then, a user may have put a file there.
     """
-    for name in names:
-        path = folder / name
-        if _holds_something(path):
-            require(
-                is_ours,
-                f"{folder} is not {kind}, and its {name} would be lost. Name another folder.",
-            )
-            if name in _SIGNS:
-                _require_written_by_us(path, _SIGNS[name] in _opening(path))
+    require_not_a_file(folder)
+    if names is None:
+        held = sorted(path.name for path in folder.glob("*") if path.name != scratch)
+    else:
+        held = [name for name in names if _holds_something(folder / name)]
+    for name in held:
+        require(
+            is_ours,
+            f"{folder} is not {kind}: it already holds {name}, which would be lost or mixed with "
+            "the output. Name a new or empty folder.",
+        )
+        if names and name in _SIGNS:
+            _require_written_by_us(folder / name, _SIGNS[name] in _opening(folder / name))
 
 
 def require_own_figure(path: Path) -> None:

@@ -77,10 +77,14 @@ def locked(file: Path, *, blocking: bool = True) -> contextlib.AbstractContextMa
     return filelock.FileLock(file).acquire(blocking=blocking)
 
 
+def require_not_a_file(folder: Path) -> None:
+    require(not folder.is_file(), f"{folder} is a file. Name a new or empty folder.")
+
+
 @contextlib.contextmanager
 def owning(folder: Path) -> Iterator[None]:
     """Creates `folder`, and refuses it while another process is writing there."""
-    require(not folder.is_file(), f"{folder} is a file. Name a folder.")
+    require_not_a_file(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = locked(folder / ".lock", blocking=False)

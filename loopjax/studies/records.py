@@ -17,13 +17,14 @@ import numpy as np
 
 from loopjax.config.run import parse_config
 from loopjax.data.files import parse_json
-from loopjax.errors import UserError, require, require_version
+from loopjax.errors import UserError, require
 from loopjax.report.results import Row
 from loopjax.runs.folder import DIGESTS, WHEN_ABSENT, RunFolder, as_json, flatten
+from loopjax.storage.formats import Format
 from loopjax.storage.paths import write_whole
 from loopjax.studies.definition import Design, Run
 
-FORMAT, VERSION = "loopjax.result", 1
+FORMAT = Format("loopjax.result", 1, "a loopjax result")
 FILE = "result.json"
 
 # These change how a run is carried out, and not what it finds.
@@ -54,8 +55,7 @@ def stored_runs(workdir: Path) -> list[tuple[str, int]]:
 def write_record(run: Run, status: str, rows: Iterable[Row] = (), **details: Any) -> None:
     """`status` is `started`, `finished` or `diverged`."""
     record = {
-        "format": FORMAT,
-        "version": VERSION,
+        **FORMAT.marked(),
         "condition": run.condition,
         "seed": run.seed,
         "status": status,
@@ -116,12 +116,7 @@ def _read(path: Path) -> Record | None:
         raise UserError(
             f"{path} is not valid JSON ({error}). Delete it to measure that run again."
         ) from None
-    require(
-        isinstance(record, dict) and record.get("format") == FORMAT,
-        f"{path} is not a loopjax result. Name another folder.",
-    )
-    require_version(path, "result", record.get("version"), VERSION)
-    return record
+    return FORMAT.checked(record, path)
 
 
 def _plain(row: Row) -> Row:
