@@ -1,4 +1,4 @@
-"""Paths in Cloud Storage that answer as `pathlib` does, and the reading and writing of objects."""
+"""What an `etils.epath` path in Cloud Storage lacks: clear errors, globs and safe streams."""
 
 import contextlib
 import dataclasses
@@ -8,11 +8,11 @@ import functools
 import glob
 import io
 import logging
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 from etils.epath import backend, gpath, stat_utils
+from fsspec.spec import AbstractBufferedFile
 
 # What a stream holds in memory, and moves in one request.
 BLOCK_BYTES = 8 << 20
@@ -50,17 +50,16 @@ class BucketPath(gpath.PosixGPath):
         return False
 
     def exists(self) -> bool:
-        return self._kind() is not None
+        return self._call("exists")
 
     def is_dir(self) -> bool:
-        return self._kind() == "directory"
+        return self._kind() == "directory"  # fsspec's takes refused credentials for a no.
 
     def is_file(self) -> bool:
         return self._kind() == "file"
 
     def stat(self) -> ObjectStatus:
-        with self._request() as files:
-            info = files.info(str(self))
+        info = self._call("info")
         return ObjectStatus(
             is_directory=info["type"] == "directory",
             length=info["size"],
@@ -77,8 +76,7 @@ class BucketPath(gpath.PosixGPath):
         return iter(dict.fromkeys(self._matches(pattern.strip("/").split("/"), hidden)))
 
     def read_bytes(self) -> bytes:
-        with self._request() as files:
-            return files.cat_file(str(self))
+        return self._call("cat_file")
 
     def read_text(self, encoding: str | None = None) -> str:
         return self.read_bytes().decode(encoding or "utf-8")
@@ -96,7 +94,7 @@ class BucketPath(gpath.PosixGPath):
         if "a" in mode:  # gcsfs would overwrite the object instead.
             self._refuse("appended to")
         if mode == "rb":
-            return io.BufferedReader(_ObjectReader(self))
+            return io.BufferedReader(_PinnedFile(self))
         return super().open(mode, *args, **kwargs)
 
     def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
@@ -113,8 +111,7 @@ class BucketPath(gpath.PosixGPath):
 
     def write_blocks(self, blocks: Iterable[bytes]) -> None:
         """Streams an object, which appears whole or, if `blocks` raises, not at all."""
-        with self._writing() as files:
-            upload = files.open(str(self), "wb", block_size=BLOCK_BYTES)
+        upload = self._call("open", "wb", BLOCK_BYTES)
         try:
             for block in blocks:
                 with self._writing():
@@ -128,14 +125,12 @@ class BucketPath(gpath.PosixGPath):
             raise
 
     def unlink(self, missing_ok: bool = False) -> None:
-        allowed = [FileNotFoundError] if missing_ok else []
-        with contextlib.suppress(*allowed), self._request() as files:
-            files.rm_file(str(self))
+        with contextlib.suppress(*[FileNotFoundError] * missing_ok):
+            self._call("rm_file")  # epath's would take brackets in the name for a pattern.
 
     def rmtree(self, missing_ok: bool = False) -> None:
-        allowed = [FileNotFoundError] if missing_ok else []
-        with contextlib.suppress(*allowed), self._request() as files:
-            files.rm(str(self), recursive=True)
+        with self._request():
+            super().rmtree(missing_ok)
 
     def rename(self, target: Any) -> NoReturn:
         self._refuse("renamed")  # gcsfs would move a folder object by object.
@@ -143,21 +138,15 @@ class BucketPath(gpath.PosixGPath):
     replace = rename
 
     def _kind(self) -> str | None:
-        with contextlib.suppress(FileNotFoundError), self._request() as files:
-            return files.info(str(self))["type"]
+        with contextlib.suppress(FileNotFoundError):
+            return self._call("info")["type"]
         return None
 
     def _entries(self) -> dict[str, bool]:
         """Each name in this folder, and whether it is a folder."""
-        with self._request() as files:
-            listed = files.ls(str(self), detail=True)
-        prefix = str(self).removeprefix("gs://") + "/"
+        start, listed = len(str(self).removeprefix("gs://")) + 1, self._call("ls", True)
         # The listing also has the empty object with which some tools mark the folder itself.
-        return {
-            name: entry["type"] == "directory"
-            for entry in listed
-            if (name := entry["name"][len(prefix) :])
-        }
+        return {name: e["type"] == "directory" for e in listed if (name := e["name"][start:])}
 
     def _matches(self, parts: Sequence[str], hidden: bool) -> Iterator[Self]:
         """Lists only the folders that can match, where fsspec lists all that lies below."""
@@ -187,6 +176,10 @@ class BucketPath(gpath.PosixGPath):
     def _refuse(self, action: str) -> NoReturn:
         raise OSError(errno.ENOTSUP, f"An object in a bucket cannot be {action}", str(self))
 
+    def _call(self, method: str, *args: Any) -> Any:
+        with self._request() as files:
+            return getattr(files, method)(str(self), *args)
+
     def _writing(self) -> contextlib.AbstractContextManager[Any]:
         return self._request(missing=f"There is no bucket {self.parts[2]}. Create it first")
 
@@ -202,33 +195,13 @@ class BucketPath(gpath.PosixGPath):
             raise OSError(errno.EIO, message, str(self)) from error
 
 
-class _ObjectReader(io.RawIOBase):
-    """Unlike gcsfs's file, it raises only `OSError` and never holds more than one block."""
+class _PinnedFile(AbstractBufferedFile):
+    """Unlike gcsfs's file, it raises only `OSError`, and holds one block of one generation."""
 
     def __init__(self, path: BucketPath) -> None:
-        self.path, self.status, self.position = path, path.stat(), 0
-        self.block, self.block_start = memoryview(b""), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.status.st_size)[whence]
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        # A BufferedReader's own buffer would not do: text is read past it, 8 kB at a time.
-        if not 0 <= self.position - self.block_start < len(self.block):
-            stop = min(self.position + BLOCK_BYTES, self.status.st_size)
-            fetched = self.path.read_range(self.position, stop, self.status.generation)
-            self.block, self.block_start = memoryview(fetched), self.position
-        data = self.block[self.position - self.block_start :][: len(buffer)]
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
+        status = path.stat()
+        self._fetch_range = functools.partial(path.read_range, generation=status.generation)
+        super().__init__(_filesystem(), str(path), block_size=BLOCK_BYTES, size=status.st_size)
 
 
 @functools.cache

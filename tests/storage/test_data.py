@@ -124,7 +124,8 @@ def test_text_streams_through_and_a_late_fault_leaves_the_earlier_store(store, m
     store.put("a.txt", text)
     digest = prepare("gs://bucket/a.txt", "gs://bucket/store").digest
     assert np.frombuffer(store.objects["store/tokens.bin"], "<u2").tolist() == [*text, 256]
-    assert [size for name, size in store.reads if name == "a.txt"][:-1] == [1 << 18] * 4
+    reads = [size for name, size in store.reads if name == "a.txt"]
+    assert sum(reads) == len(text) and len(reads) <= 5 and max(reads) <= 2 << 18
 
     store.put("a.txt", text + b"caf\xe9")
     with pytest.raises(UserError, match="line 150001: the text is not UTF-8"):
