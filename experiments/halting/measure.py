@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import loopjax
-from loopjax.analysis.trajectory import Point, best_point
+from loopjax.analysis.thresholds import Point, best_point
 from loopjax.config.overrides import override
 from loopjax.config.run import TASKS, parse_config
 from loopjax.halting.readouts import ORACLE

@@ -8,9 +8,9 @@ from jaxtyping import Array, Float, Int
 
 import loopjax
 from loopjax.analysis.diagnosis.examples import of_task
+from loopjax.analysis.diagnosis.metrics import RunningMetrics
 from loopjax.analysis.diagnosis.passes import Passes
 from loopjax.analysis.diagnosis.survey import Survey, at_depth
-from loopjax.analysis.diagnosis.tally import Tally
 from loopjax.model.block import Hidden
 from loopjax.model.network import Batch
 from loopjax.model.predictions import Prediction, predict
@@ -24,21 +24,21 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
     passes = Passes(model, examples.loops or model.loops)
     batches = [batch for _, batch in examples.batches(passes.shards)]
     survey, plan = Survey(passes, batches[0], is_text=False), loopjax.Plan.fixed(passes.loops)
-    online = {delay: Tally(is_text=False) for delay in survey.delays}
+    online = {delay: RunningMetrics(is_text=False) for delay in survey.delays}
     for batch in batches:
         full = at_depth(survey.add(batch), passes.loops)
-        for delay, tally in online.items():
+        for delay, metrics in online.items():
             own, depths = _frozen_when_sure(model, batch, plan, run.options.confidence, delay)
-            tally.add(batch, jax.device_get(own), full, jax.device_get(depths))
+            metrics.add(batch, jax.device_get(own), full, jax.device_get(depths))
 
     learned = survey.by_loop[passes.loops - 1].accuracy >= run.options.learned_accuracy
     yield {"metric": "learned", "value": learned}
-    for loop, tally in enumerate(survey.by_loop, 1):
-        yield {"metric": "endpoint_accuracy", "value": tally.accuracy, "loop": loop}
-    stopped = survey.stopped | {("online", delay): tally for delay, tally in online.items()}
-    for (form, delay), tally in stopped.items():
-        yield {"metric": f"{form}_accuracy", "value": tally.accuracy, "delay": delay}
-        yield {"metric": f"{form}_depth", "value": tally.depth, "delay": delay}
+    for loop, metrics in enumerate(survey.by_loop, 1):
+        yield {"metric": "endpoint_accuracy", "value": metrics.accuracy, "loop": loop}
+    stopped = survey.stopped | {("online", delay): metrics for delay, metrics in online.items()}
+    for (form, delay), metrics in stopped.items():
+        yield {"metric": f"{form}_accuracy", "value": metrics.accuracy, "delay": delay}
+        yield {"metric": f"{form}_depth", "value": metrics.depth, "delay": delay}
 
 
 @jax.jit

@@ -10,9 +10,9 @@ from ml_collections import ConfigDict
 import loopjax
 from loopjax.analysis.diagnosis.advice import flops_share
 from loopjax.analysis.diagnosis.examples import CHOOSING, VERIFYING, of_task
+from loopjax.analysis.diagnosis.metrics import RunningMetrics
 from loopjax.analysis.diagnosis.passes import Passes
-from loopjax.analysis.diagnosis.search import Sample, ladders, running_tally
-from loopjax.analysis.diagnosis.tally import Tally
+from loopjax.analysis.diagnosis.search import Sample, running_metrics, threshold_grids
 from loopjax.config.run import parse_config
 from loopjax.errors import require
 from loopjax.generation.policy import Policy
@@ -51,53 +51,58 @@ class Bench:
             for h in (CHOOSING, VERIFYING)
         )
 
-    def tally(self, policy: Policy, sample: Sample) -> Tally:
-        *_, tally = running_tally(self.passes, policy, sample, is_text=True)
-        return tally
+    def metrics(self, policy: Policy, sample: Sample) -> RunningMetrics:
+        *_, metrics = running_metrics(self.passes, policy, sample, is_text=True)
+        return metrics
 
-    def flops(self, policy: Policy, tally: Tally) -> float:
-        return flops_share(self.passes, policy, tally.depth, self.length) or 0
+    def flops(self, policy: Policy, metrics: RunningMetrics) -> float:
+        return flops_share(self.passes, policy, metrics.depth, self.length) or 0
 
-    def affordable(self, ladder: list[Policy], sample: Sample) -> Policy | None:
+    def affordable(self, grid: list[Policy], sample: Sample) -> Policy | None:
         """The most careful policy within the share of FLOPs."""
         count = bisect.bisect(
-            ladder, self.share, key=lambda p: self.flops(p, self.tally(p, sample))
+            grid, self.share, key=lambda p: self.flops(p, self.metrics(p, sample))
         )
-        return ladder[count - 1] if count else None
+        return grid[count - 1] if count else None
 
     def best(self, families: list[list[Policy]]) -> list[Policy] | None:
-        """The ladder that gives the least loss within the share."""
+        """The grid that gives the least loss within the share."""
         glance = self.choosing[:GLANCE]
         reached = [(own, policy) for own in families if (policy := self.affordable(own, glance))]
-        return min(reached, key=lambda pair: self.tally(pair[1], glance).loss, default=[None])[0]
+        return min(reached, key=lambda pair: self.metrics(pair[1], glance).loss, default=[None])[0]
 
 
 def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]:
     bench, loops = Bench(model, run), model.loops
     whole = forward_flops(model.config, bench.length, loops)
-    yield {"metric": "full_loss", "value": bench.tally(bench.full, bench.verifying).loss}
+    yield {"metric": "full_loss", "value": bench.metrics(bench.full, bench.verifying).loss}
     yield {"metric": "full_flops", "value": whole}
     for loop in range(1, loops + 1):
-        loss = bench.tally(Policy(loop), bench.verifying).loss
+        loss = bench.metrics(Policy(loop), bench.verifying).loss
         yield {"metric": "loss_by_loop", "value": loss, "loop": loop}
     if run.condition == "lm_half":
         return
 
-    thresholds, names = ladders(bench.passes, bench.choosing[0][0]), run.options.readouts
+    thresholds, names = threshold_grids(bench.passes, bench.choosing[0][0]), run.options.readouts
     for delay in np.atleast_1d(run.options.delays).tolist():
         families = [
             [Policy(loops, readout.name, threshold, delay) for threshold in own]
             for readout, own in thresholds.items()
             if readout.name in np.atleast_1d(names)
         ]
-        if not (ladder := bench.best(families)):
+        if not (grid := bench.best(families)):
             continue
-        about = {"delay": delay, "readout": ladder[0].readout}
-        if policy := bench.affordable(ladder, bench.choosing):
-            tally = bench.tally(policy, bench.verifying)
-            values = {"loss": tally.loss, "depth": tally.depth, "threshold": policy.threshold}
-            values["flops"] = whole * bench.flops(policy, tally)
+        about = {"delay": delay, "readout": grid[0].readout}
+        if policy := bench.affordable(grid, bench.choosing):
+            metrics = bench.metrics(policy, bench.verifying)
+            values = {"loss": metrics.loss, "depth": metrics.depth, "threshold": policy.threshold}
+            values["flops"] = whole * bench.flops(policy, metrics)
             yield from ({"metric": f"exit_{k}", "value": v, **about} for k, v in values.items())
-        for place in np.unique(np.linspace(0, len(ladder) - 1, CURVE_POINTS).astype(int)):
-            tally = bench.tally(ladder[place], bench.verifying)
-            yield {"metric": "loss_by_depth", "value": tally.loss, "depth": tally.depth, **about}
+        for place in np.unique(np.linspace(0, len(grid) - 1, CURVE_POINTS).astype(int)):
+            metrics = bench.metrics(grid[place], bench.verifying)
+            yield {
+                "metric": "loss_by_depth",
+                "value": metrics.loss,
+                "depth": metrics.depth,
+                **about,
+            }

@@ -21,6 +21,12 @@ def answers_by_loop(
     """The likeliest class after each iteration of one run. Logits are never stacked.
 
     In a model of several loops, these are the iterations of the last.
+
+    Args:
+        model: Any network.
+        inputs: A batch of its inputs, such as token ids.
+        loops: How many iterations to run.
+        edit: An intervention on the state, such as `Freeze`.
     """
     with on_mesh_of(model) as mesh:
         inputs, edit = moved_to(mesh, (inputs, as_pytree(edit)))
@@ -36,7 +42,11 @@ def _answers(model: Network, batch: dict, plan: Plan, edit: Edit | None) -> Arra
 
 
 def arrival_loops(answers: Int[ArrayLike, "loops *positions"]) -> Int[np.ndarray, "*positions"]:
-    """The last loop, from 1, at which each answer changes. It takes the whole run to know."""
+    """The last loop, from 1, at which each answer changes. It takes the whole run to know.
+
+    Args:
+        answers: As `answers_by_loop` gives them.
+    """
     answers = np.asarray(answers)
     require(answers.ndim >= 1 and len(answers), "arrival_loops needs one row for each loop.")
     unsettled = np.logical_or.accumulate((answers != answers[-1])[::-1])
@@ -46,6 +56,11 @@ def arrival_loops(answers: Int[ArrayLike, "loops *positions"]) -> Int[np.ndarray
 def frontier_loops(
     accuracy: Float[ArrayLike, "loops positions"], threshold: float = 0.9
 ) -> Int[np.ndarray, " positions"]:
-    """The first loop, from 1, at which each position reaches `threshold`; 0 if none does."""
+    """The first loop, from 1, at which each position reaches `threshold`; 0 if none does.
+
+    Args:
+        accuracy: Of each position after each loop.
+        threshold: The accuracy at which a position counts as solved.
+    """
     reached = np.asarray(accuracy) >= threshold
     return np.where(reached.any(0), 1 + reached.argmax(0), 0)

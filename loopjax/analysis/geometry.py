@@ -13,7 +13,10 @@ PerSet = Float[Array, "*sets"]
 def cka(a: Vectors, b: Float[ArrayLike, "*sets vectors other_width"]) -> PerSet:
     """Linear centred kernel alignment: 1 if `b` is `a` rotated, scaled and shifted.
 
-    Rows must correspond. It is NaN where either set has no variance.
+    It is NaN where either set has no variance.
+
+    Args:
+        a, b: [..., vectors, width], with rows that correspond. Their widths may differ.
     """
     x, y = _checked(a, 2, "cka"), _checked(b, 2, "cka")
     require(
@@ -31,6 +34,9 @@ def curvature(path: Vectors) -> PerSet:
     """The mean angle, in radians, between successive steps of a path: 0 if it is straight.
 
     A step of no length has no direction, and its angles are left out. With none left it is NaN.
+
+    Args:
+        path: [..., points, width], with at least three points.
     """
     steps = _directions(jnp.diff(_checked(path, 3, "curvature"), axis=-2))
     before, after = steps[..., :-1, :], steps[..., 1:, :]
@@ -40,7 +46,11 @@ def curvature(path: Vectors) -> PerSet:
 
 
 def anisotropy(vectors: Vectors) -> PerSet:
-    """The mean cosine between two of the vectors: 1 if all point one way. Zeros are left out."""
+    """The mean cosine between two of the vectors: 1 if all point one way. Zeros are left out.
+
+    Args:
+        vectors: [..., vectors, width], with at least two vectors.
+    """
     units = _directions(_checked(vectors, 2, "anisotropy"))
     count = units.any(-1).sum(-1)
     mean = (jnp.square(units.sum(-2)).sum(-1) - count) / (count * (count - 1))
@@ -51,6 +61,9 @@ def entropy(vectors: Vectors) -> PerSet:
     """The entropy, in nats, of the shares of the squared singular values. Nothing is centred.
 
     It is 0 for vectors on one line, ln k if they fill k dimensions evenly, and NaN if all are zero.
+
+    Args:
+        vectors: [..., vectors, width].
     """
     x = _scaled(_checked(vectors, 1, "entropy"))
     x = x.mT if x.shape[-2] < x.shape[-1] else x  # the smaller product has the same spectrum

@@ -11,7 +11,8 @@ import jax
 from jax.sharding import Mesh
 
 from loopjax.analysis.task_trajectories import Part, halves, record_part, run_part
-from loopjax.analysis.trajectory import Trajectory, best_point, pareto_front, recordable
+from loopjax.analysis.thresholds import best_point, pareto_front
+from loopjax.analysis.trajectory import Trajectory, recordable
 from loopjax.errors import require
 from loopjax.evaluation.evaluate import NamedPaths, loaded, read_tasks
 from loopjax.evaluation.scoring import Scorer
@@ -55,8 +56,17 @@ def compare_readouts(
 ) -> Results:
     """Writes `results.csv` and `report.html`, with a condition for each readout.
 
-    Thresholds are calibrated on alternate items, for a target `accuracy` or mean `depth` (by
-    default three quarters of the loops), and all figures are from the other items.
+    Thresholds are calibrated on alternate items, and all figures are from the other items.
+
+    Args:
+        model: A language model, or anything that `load` takes.
+        task: One benchmark, as `NAME=PATH`.
+        workdir: The folder to write.
+        readouts: Names or functions. None: all that the model supplies.
+        accuracy, depth: The one target. By default, a mean depth of three quarters of the loops.
+        loops: The full depth. None: as trained.
+        format, shots, limit, max_length: As for `evaluate`.
+        config, mesh, dtype, param_dtype: As for `load`.
     """
     require(accuracy is None or depth is None, "Give one target: an accuracy or a depth.")
     require(accuracy is None or 0 <= accuracy <= 1, "The target accuracy is a fraction, as 0.7.")

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from loopjax.analysis.thresholds import ROUNDING, Point, best_point, candidates
 from loopjax.errors import UserError, require, unknown
 from loopjax.halting.readouts import ORACLE, READOUTS, Readout, ReadoutLike, find_readout
 from loopjax.model.network import Batch, Network, deciding_positions
@@ -20,22 +20,16 @@ from loopjax.recurrence.plan import Plan
 
 Exits = Int[np.ndarray, " units"]
 THRESHOLDS = 200
-# Scores closer than this, relatively, may be one score rounded in two ways.
-ROUNDING = 1e-5
-
-
-class Point(NamedTuple):
-    threshold: float
-    accuracy: float
-    depth: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Trajectory:
     """Each readout's score for each unit, an example or a token, after each loop.
 
-    `right` says how good each unit's answer is at each loop, and accuracy is its mean at the exits,
-    unless `judge(exits)` is given to measure that instead.
+    Args:
+        scores: By the name of the readout.
+        right: How good each unit's answer is at each loop. Accuracy is its mean at the exits.
+        judge: Measures the accuracy of the units' exits, in place of that mean.
     """
 
     scores: Mapping[str, Float[np.ndarray, "loops units"]]
@@ -62,19 +56,10 @@ class Trajectory:
 
     def sweep(self, readout: str, count: int = THRESHOLDS) -> list[Point]:
         """About `count` thresholds, from stopping at once to never stopping."""
-        scores = self._score(readout)[:-1]
-        values = np.unique(scores[np.isfinite(scores)]).astype(np.float64)
-        if readout == "fixed" or not len(values):
-            return [self.at(readout, depth) for depth in range(1, len(self.right) + 1)]
-        # Between scores and never on one, so that rounding in another run changes few exits.
-        between = (values[1:] + values[:-1]) / 2
-        places = np.linspace(0, len(between) - 1, min(count, len(between))).round().astype(int)
-        if readout != ORACLE:
-            wide = np.flatnonzero(np.diff(values) > ROUNDING * np.abs(between))
-            next_wide = np.unique(np.searchsorted(wide, places))
-            places = wide[next_wide[next_wide < len(wide)]]
-        thresholds = [values[0] - 1, *between[places], values[-1] + 1]
-        return [self.at(readout, threshold) for threshold in thresholds]
+        scores, rounding = self._score(readout)[:-1], 0 if readout == ORACLE else ROUNDING
+        depths = range(1, len(self.right) + 1)
+        thresholds = [] if readout == "fixed" else candidates(scores, count, rounding)
+        return [self.at(readout, threshold) for threshold in thresholds or depths]
 
     def calibrate(
         self, readout: str, *, accuracy: float | None = None, depth: float | None = None
@@ -99,26 +84,6 @@ class Trajectory:
             rates[:-ahead] = np.maximum(rates[:-ahead], (right[ahead:] - right[:-ahead]) / ahead)
         # Breaking ties lets a price fall between units that would gain the same.
         return rates * np.linspace(1, 1.01, right.shape[1], dtype=np.float32)
-
-
-def best_point(
-    points: Iterable[Point], *, accuracy: float | None = None, depth: float | None = None
-) -> Point | None:
-    """The shallowest that reaches `accuracy`, or the most accurate within a mean `depth`."""
-    require((accuracy is None) != (depth is None), "Give one target: an accuracy or a depth.")
-    front = pareto_front(points)
-    if accuracy is not None:
-        return next((point for point in front if point.accuracy >= accuracy), None)
-    return next((point for point in reversed(front) if depth and point.depth <= depth), None)
-
-
-def pareto_front(points: Iterable[Point]) -> list[Point]:
-    """The points more accurate than all shallower ones, by rising depth."""
-    front: list[Point] = []
-    for point in sorted(points, key=lambda point: (point.depth, -point.accuracy)):
-        if np.isfinite(point.accuracy) and (not front or point.accuracy > front[-1].accuracy):
-            front.append(point)
-    return front
 
 
 def recordable(model: Network, readouts: Sequence[ReadoutLike] | None) -> tuple[Readout, ...]:

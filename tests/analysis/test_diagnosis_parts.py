@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import loopjax
 from loopjax.analysis.diagnosis import advice, examples, search
+from loopjax.analysis.diagnosis.metrics import RunningMetrics
 from loopjax.analysis.diagnosis.motion import fate
 from loopjax.analysis.diagnosis.survey import delays_to_try
-from loopjax.analysis.diagnosis.tally import Tally
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import READOUTS
@@ -26,13 +26,16 @@ def losing(loss):
     return Prediction(None, None, np.broadcast_to(loss, (16, 1)), np.ones((16, 1), bool))
 
 
-def test_a_tally_over_batches_gives_the_mean_and_standard_error_of_all_rows():
-    harms, tally = np.random.default_rng(0).normal(0.1, 0.2, (3, 16, 1)), Tally(is_text=True)
+def test_metrics_over_batches_give_the_mean_and_standard_error_of_all_rows():
+    harms, metrics = (
+        np.random.default_rng(0).normal(0.1, 0.2, (3, 16, 1)),
+        RunningMetrics(is_text=True),
+    )
     for harm in harms:
-        tally.add(BATCH, losing(2 + harm), losing(2.0), 3)
-    assert (tally.rows, tally.depth) == (48, 3)
-    assert tally.cost == pytest.approx(harms.mean() / 2)
-    assert tally.error == pytest.approx(harms.std(ddof=1) / np.sqrt(48) / 2)
+        metrics.add(BATCH, losing(2 + harm), losing(2.0), 3)
+    assert (metrics.rows, metrics.depth) == (48, 3)
+    assert metrics.cost == pytest.approx(harms.mean() / 2)
+    assert metrics.error == pytest.approx(harms.std(ddof=1) / np.sqrt(48) / 2)
 
 
 @pytest.mark.parametrize(
@@ -91,12 +94,12 @@ def test_the_search_finds_the_depth_that_trying_everything_finds(least):
     found = search.Search(passes, [(BATCH, losing(1.0))] * 2, True, 0.01).finalists((0, 1))
     every = [Policy(loops) for loops in range(1, 8)] + [
         Policy(8, readout.name, threshold, delay)
-        for readout, ladder in search.ladders(passes, BATCH).items()
-        for threshold in ladder
+        for readout, grid in search.threshold_grids(passes, BATCH).items()
+        for threshold in grid
         for delay in (0, 1)
     ]
     best = min(depth for depth, harm in map(passes.outcome, every) if not harm)
-    assert found[0].tally.depth == pytest.approx(best) and found[-1].policy == Policy(7)
+    assert found[0].metrics.depth == pytest.approx(best) and found[-1].policy == Policy(7)
 
 
 @pytest.mark.parametrize(
@@ -114,10 +117,10 @@ def test_advice_is_the_shallowest_that_is_faster_if_it_holds(
 ):
     passes = Scripted({"gate": [verified_from], "top1": [verified_from]})
     monkeypatch.setattr(advice, "_speed_up", lambda *_: speed_ups.pop(0))
-    tally, stream = Tally(False), SimpleNamespace(half=lambda *_: [BATCH], is_text=False)
-    tally.add(BATCH, losing(1.0), losing(1.0))
-    monkeypatch.setattr(search, "Tally", lambda _: Tally(is_text=True))
-    trials = [search.Trial(Policy(8, name, 0.5), tally) for name in ("top1", "gate")]
+    metrics, stream = RunningMetrics(False), SimpleNamespace(half=lambda *_: [BATCH], is_text=False)
+    metrics.add(BATCH, losing(1.0), losing(1.0))
+    monkeypatch.setattr(search, "RunningMetrics", lambda _: RunningMetrics(is_text=True))
+    trials = [search.Trial(Policy(8, name, 0.5), metrics) for name in ("top1", "gate")]
     assert advice.advise(passes, stream, trials, 0.01).policy.readout == expected
 
 

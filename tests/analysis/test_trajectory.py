@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from loopjax import Trajectory, UserError
-from loopjax.analysis.trajectory import pareto_front
+from loopjax.analysis.thresholds import pareto_front
 
 # Four examples, which become right at loops 1, 2, 3 and never.
 RIGHT = np.array([[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0]], np.float32)

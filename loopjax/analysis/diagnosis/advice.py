@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from loopjax.analysis.diagnosis.examples import CHOOSING, VERIFYING, Examples
+from loopjax.analysis.diagnosis.metrics import RunningMetrics
 from loopjax.analysis.diagnosis.passes import Passes
-from loopjax.analysis.diagnosis.search import Trial, running_tally
-from loopjax.analysis.diagnosis.survey import row, tally_rows
-from loopjax.analysis.diagnosis.tally import Tally
+from loopjax.analysis.diagnosis.search import Trial, running_metrics
+from loopjax.analysis.diagnosis.survey import metric_rows, row
 from loopjax.generation.generate import generate
 from loopjax.generation.policy import Policy
 from loopjax.model.flops import exit_flops
@@ -31,7 +31,7 @@ class Measured(NamedTuple):
     """A policy, on one of the halves."""
 
     policy: Policy
-    tally: Tally
+    metrics: RunningMetrics
     # Over the full run's. None for a network whose FLOPs are not known.
     flops: float | None
     # The full run's time over the policy's, for `scoring` and for `generation`.
@@ -40,8 +40,8 @@ class Measured(NamedTuple):
     def rows(self, condition: str) -> Iterator[Row]:
         about = self.policy._asdict()
         about = {"max_loops": about.pop("loops")} | (about if self.policy.readout else {})
-        yield from tally_rows(condition, self.tally, **about)
-        values = {"cost_error": self.tally.error, "mean_depth": self.tally.depth}
+        yield from metric_rows(condition, self.metrics, **about)
+        values = {"cost_error": self.metrics.error, "mean_depth": self.metrics.depth}
         values |= {} if self.flops is None else {"flops_share": self.flops}
         values |= {f"{job}_speed_up": ratio for job, ratio in self.speed_ups.items()}
         yield from (row(condition, name, value, **about) for name, value in values.items())
@@ -74,13 +74,15 @@ def advise(passes: Passes, examples: Examples, trials: Sequence[Trial], toleranc
         return Advice(full, finalists, None)
     batches = examples.half(VERIFYING, passes.shards)
     pairs = ((batch, passes.under(batch, full)[0]) for batch in batches)
-    *_, tally = running_tally(passes, faster[0], pairs, examples.is_text)
-    verified = _timed(passes, examples, VERIFYING, faster[0], tally)
-    holds = tally.cost <= tolerance and max(verified.speed_ups.values()) > 1
+    *_, metrics = running_metrics(passes, faster[0], pairs, examples.is_text)
+    verified = _timed(passes, examples, VERIFYING, faster[0], metrics)
+    holds = metrics.cost <= tolerance and max(verified.speed_ups.values()) > 1
     return Advice(faster[0] if holds else full, finalists, verified)
 
 
-def _timed(passes: Passes, examples: Examples, half: int, policy: Policy, tally: Tally) -> Measured:
+def _timed(
+    passes: Passes, examples: Examples, half: int, policy: Policy, metrics: RunningMetrics
+) -> Measured:
     first = itertools.islice(examples.half(half, passes.shards), TIMED_BATCHES)
     batches = [_filled(batch) for batch in first]
     jobs = {"scoring": _score} | ({"generation": _generate} if examples.is_text else {})
@@ -88,8 +90,8 @@ def _timed(passes: Passes, examples: Examples, half: int, policy: Policy, tally:
         name: _speed_up(functools.partial(job, passes, batches), Policy(passes.loops), policy)
         for name, job in jobs.items()
     }
-    flops = flops_share(passes, policy, tally.depth, batches[0]["weights"].shape[-1])
-    return Measured(policy, tally, flops, speed_ups)
+    flops = flops_share(passes, policy, metrics.depth, batches[0]["weights"].shape[-1])
+    return Measured(policy, metrics, flops, speed_ups)
 
 
 def flops_share(passes: Passes, policy: Policy, depth: float, length: int) -> float | None:

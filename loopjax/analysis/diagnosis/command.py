@@ -70,10 +70,15 @@ def diagnose(
 ) -> Results:
     """Writes `report.html`, `results.csv` and `policy.json`, which `generate` and `evaluate` take.
 
-    `text` names files of text, or is token ids, or is None for a run folder's own synthetic task.
-    `tolerance` is the relative rise in loss that counts as safe, or on a task the fall in accuracy.
-    `loops` is the full depth, and `limit` counts windows or examples. `config`, `mesh`, `dtype` and
-    `param_dtype` are as for `load`.
+    Args:
+        model: A network, or anything that `load` takes.
+        text: Names of text files, or token ids, or None for a run folder's own synthetic task.
+        workdir: The folder to write.
+        tolerance: The relative rise in loss that counts as safe, or on a task the fall in accuracy.
+        loops: The full depth. None: as trained.
+        max_length: Tokens in a window of text.
+        limit: The most windows or examples to read.
+        config, mesh, dtype, param_dtype: As for `load`.
     """
     require(
         isinstance(tolerance, Real) and 0 <= float(tolerance) < 1,

@@ -117,14 +117,14 @@ class Report:
     def what_to_run(self, advice: Advice) -> None:
         none = "no policy is both safe and faster, so policy.json runs every loop."
         if advice.verified:
-            policy, tally, _, speed_ups = advice.verified
+            policy, metrics, _, speed_ups = advice.verified
             speeds = " and ".join(f"{ratio:.2f}x in {job}" for job, ratio in speed_ups.items())
             text = f"use {policy}, as policy.json says."
             text = text if advice.recommends else f"{none} The choice, {policy}, did not hold."
             text += (
-                f" On the half that did not choose it: {self._cost(tally.cost)}, where "
-                f"{self.allowed} is allowed, at a mean depth of {tally.depth:.2f} of {self.loops}. "
-                f"The speed-up is {speeds}."
+                f" On the half that did not choose it: {self._cost(metrics.cost)}, where "
+                f"{self.allowed} is allowed, at a mean depth of {metrics.depth:.2f} of "
+                f"{self.loops}. The speed-up is {speeds}."
             )
         elif advice.finalists:
             text = f"{none} Those that are within {self.allowed} are not {FASTER}x as fast."
@@ -141,9 +141,9 @@ class Report:
             self.page.table(header, map(self._cells, advice.finalists))
 
     def _cells(self, finalist: Measured) -> list[str]:
-        policy, tally, flops, speed_ups = finalist
+        policy, metrics, flops, speed_ups = finalist
         share = "not known" if flops is None else f"{flops:.0%}"
-        cells = [str(policy), f"{tally.depth:.2f}", self._cost(tally.cost), share]
+        cells = [str(policy), f"{metrics.depth:.2f}", self._cost(metrics.cost), share]
         return cells + [f"{ratio:.2f}x" for ratio in speed_ups.values()]
 
     def _answer(self, question: str, text: str) -> None:

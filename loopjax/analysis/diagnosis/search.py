@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loopjax.analysis.diagnosis.metrics import RunningMetrics
 from loopjax.analysis.diagnosis.passes import Passes
-from loopjax.analysis.diagnosis.tally import Tally
+from loopjax.analysis.thresholds import best_point, candidates
 from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import Readout
 from loopjax.model.network import Batch
@@ -27,10 +28,19 @@ Sample = Sequence[tuple[Batch, Prediction]]
 
 class Trial(NamedTuple):
     policy: Policy
-    tally: Tally
+    metrics: RunningMetrics
+
+    @property
+    def accuracy(self) -> float:
+        """Against the full run's, and on the safe side."""
+        return -(self.metrics.cost + MARGIN * self.metrics.error)
+
+    @property
+    def depth(self) -> float:
+        return self.metrics.depth
 
 
-def ladders(passes: Passes, batch: Batch) -> dict[Readout, list[float]]:
+def threshold_grids(passes: Passes, batch: Batch) -> dict[Readout, list[float]]:
     """Each readout's thresholds, from the most eager to the most careful."""
     shares, found = np.linspace(0, 1, THRESHOLDS + 2)[1:-1], {}
     recorded = passes.readouts and passes.model.shares_prefix
@@ -39,21 +49,20 @@ def ladders(passes: Passes, batch: Batch) -> dict[Readout, list[float]]:
         if scores is None:  # each layer has scores of its own
             values = shares if readout.name == "gate" else np.geomspace(1e-8, 2, THRESHOLDS)
         else:
-            own = scores[..., index][np.isfinite(scores[..., index])]
-            values = np.quantile(own, shares) if own.size else own
+            values = np.array(candidates(scores[..., index], THRESHOLDS)[1:-1])
         found[readout] = sorted({float(f"{value:.7g}") for value in values}, reverse=readout.falls)
     return found
 
 
-def running_tally(
+def running_metrics(
     passes: Passes, policy: Policy, sample: Iterable[tuple[Batch, Prediction]], is_text: bool
-) -> Iterator[Tally]:
-    """The one tally, after each batch."""
-    tally = Tally(is_text)
+) -> Iterator[RunningMetrics]:
+    """The same object, after each batch."""
+    metrics = RunningMetrics(is_text)
     for batch, full in sample:
         own, depths = passes.under(batch, policy)
-        tally.add(batch, own, full, depths)
-        yield tally
+        metrics.add(batch, own, full, depths)
+        yield metrics
 
 
 class Search:
@@ -68,42 +77,39 @@ class Search:
         loops, found = self.passes.loops, list[Trial]()
         budgets = (self._try(Policy(budget), loops) for budget in range(1, loops))
         found += itertools.islice(filter(self._is_safe, budgets), 1)
-        thresholds = ladders(self.passes, self.sample[0][0])
+        grids = threshold_grids(self.passes, self.sample[0][0])
         for reads_logits in (False, True):
-            ceiling, best = found[-1].tally.depth if found else loops, None
-            for delay, readout in itertools.product(delays, thresholds):
+            best = found[-1] if found else None
+            for delay, readout in itertools.product(delays, grids):
+                ceiling = best.depth if best else loops
                 if readout.reads_logits == reads_logits and 1 + readout.compares + delay < ceiling:
-                    ladder = [Policy(loops, readout.name, t, delay) for t in thresholds[readout]]
-                    best = self._bisect(ladder, ceiling) or best
-                    ceiling = best.tally.depth if best else ceiling
-            found += [best] if best else []
+                    grid = [Policy(loops, readout.name, t, delay) for t in grids[readout]]
+                    best = best_point(self._bisect(grid, ceiling), accuracy=-self.tolerance) or best
+            found += [best] if best and best not in found else []
         return found[::-1]
 
-    def _bisect(self, ladder: list[Policy], ceiling: float) -> Trial | None:
-        """The most eager that is safe, if it is shallower than `ceiling`."""
-        low, high, best = 0, len(ladder), None
+    def _bisect(self, grid: list[Policy], ceiling: float) -> Iterator[Trial]:
+        """Trials shallower than `ceiling`, which close in on the most eager that is safe."""
+        low, high = 0, len(grid)
         while low < high:
             middle = (low + high) // 2
-            trial = self._try(ladder[middle], ceiling)
-            if trial.tally.depth >= ceiling:
-                if self._is_hopeless(trial.tally):
-                    break
-                high = middle
-            elif self._is_safe(trial):
-                high, best, ceiling = middle, trial, trial.tally.depth
-            else:
-                low = middle + 1
-        return best
+            trial = self._try(grid[middle], ceiling)
+            if trial.depth < ceiling:
+                yield trial
+                ceiling = trial.depth if self._is_safe(trial) else ceiling
+            elif self._is_hopeless(trial.metrics):
+                return
+            low, high = (middle + 1, high) if trial.depth < ceiling else (low, middle)
 
     def _try(self, policy: Policy, ceiling: float) -> Trial:
-        for tally in running_tally(self.passes, policy, self.sample, self.is_text):
-            too_deep = tally.depth >= min(1.03 * ceiling, self.passes.loops)
-            if tally.rows >= ROWS_TO_JUDGE and (too_deep or self._is_hopeless(tally)):
+        for metrics in running_metrics(self.passes, policy, self.sample, self.is_text):
+            too_deep = metrics.depth >= min(1.03 * ceiling, self.passes.loops)
+            if metrics.rows >= ROWS_TO_JUDGE and (too_deep or self._is_hopeless(metrics)):
                 break
-        return Trial(policy, tally)
+        return Trial(policy, metrics)
 
-    def _is_hopeless(self, tally: Tally) -> bool:
-        return not tally.cost - HOPELESS * tally.error <= self.tolerance
+    def _is_hopeless(self, metrics: RunningMetrics) -> bool:
+        return not metrics.cost - HOPELESS * metrics.error <= self.tolerance
 
     def _is_safe(self, trial: Trial) -> bool:
-        return trial.tally.cost + MARGIN * trial.tally.error <= self.tolerance
+        return trial.accuracy >= -self.tolerance

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from loopjax.analysis.answers import arrival_loops
+from loopjax.analysis.diagnosis.metrics import RunningMetrics, judged
 from loopjax.analysis.diagnosis.motion import MEASURES, fate
 from loopjax.analysis.diagnosis.passes import Passes
-from loopjax.analysis.diagnosis.tally import Tally, judged
 from loopjax.backend import compute_dtype
 from loopjax.model.network import Batch
 from loopjax.model.predictions import Prediction
@@ -55,8 +55,10 @@ class Survey:
         self.deepest = self.loops * (1 if self.no_retention else REACH)
         self.delays = [] if self.no_reuse else delays_to_try(self.loops)
         self.forms = (CACHED, FROZEN, EXITED) if passes.config else (CACHED, FROZEN)
-        self.by_loop = [Tally(is_text) for _ in range(self.deepest)]
-        self.stopped: dict[tuple[str, int], Tally] = collections.defaultdict(lambda: Tally(is_text))
+        self.by_loop = [RunningMetrics(is_text) for _ in range(self.deepest)]
+        self.stopped: dict[tuple[str, int], RunningMetrics] = collections.defaultdict(
+            lambda: RunningMetrics(is_text)
+        )
         self._arrivals, self._lost = np.zeros(self.loops), np.zeros(self.deepest)
         self._motion, self._right = {name: np.zeros(self.deepest) for name in MEASURES}, 0.0
 
@@ -64,8 +66,8 @@ class Survey:
         """Returns the predictions at every depth."""
         every, motion = self.passes.survey(batch, self.deepest)
         full = at_depth(every, self.loops)
-        for loop, tally in enumerate(self.by_loop, 1):
-            tally.add(batch, at_depth(every, loop), full)
+        for loop, metrics in enumerate(self.by_loop, 1):
+            metrics.add(batch, at_depth(every, loop), full)
         right = batch["weights"] * judged(batch, full.right)
         self._right += right.sum(dtype=np.float64)
         self._lost += (right * ~judged(batch, every.right)).reshape(self.deepest, -1).sum(1)
@@ -94,8 +96,8 @@ class Survey:
         return safe
 
     def rows(self, tolerance: float) -> Iterator[Row]:
-        for loop, tally in enumerate(self.by_loop, 1):
-            yield from tally_rows(PLAIN, tally, loop=loop)
+        for loop, metrics in enumerate(self.by_loop, 1):
+            yield from metric_rows(PLAIN, metrics, loop=loop)
         shares = self._arrivals / self._arrivals.sum()
         for loop, share in enumerate(shares, 1):
             yield row(PLAIN, "arrival_share", share, loop=loop)
@@ -105,9 +107,9 @@ class Survey:
             for loop, share in enumerate(lost, self.loops):
                 yield row(PLAIN, "lost_share", share, loop=loop)
             yield row(PLAIN, "retains", lost.max() <= LOST)
-        for (form, delay), tally in self.stopped.items():
-            yield from tally_rows(form, tally, delay=delay)
-            yield row(form, "mean_depth", tally.depth, delay=delay)
+        for (form, delay), metrics in self.stopped.items():
+            yield from metric_rows(form, metrics, delay=delay)
+            yield row(form, "mean_depth", metrics.depth, delay=delay)
         for form in self.forms if self.delays else ():
             safe = self.safe_delay(form, tolerance)
             yield row(form, "safe_delay", math.nan if safe is None else safe)
@@ -141,6 +143,6 @@ def row(condition: str, metric: str, value: object, **coordinates: object) -> Ro
     return {"condition": condition, "seed": 0, "metric": metric, "value": number, **coordinates}
 
 
-def tally_rows(condition: str, tally: Tally, **coordinates: object) -> Iterator[Row]:
+def metric_rows(condition: str, metrics: RunningMetrics, **coordinates: object) -> Iterator[Row]:
     for metric in ("loss", "accuracy", "cost"):
-        yield row(condition, metric, getattr(tally, metric), **coordinates)
+        yield row(condition, metric, getattr(metrics, metric), **coordinates)

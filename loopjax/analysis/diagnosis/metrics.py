@@ -21,7 +21,7 @@ def judged(batch: Batch, right: Any) -> Bool[np.ndarray, "*depths batch position
     return np.broadcast_to(whole, right.shape)
 
 
-class Tally:
+class RunningMetrics:
     """The `cost` is the relative rise in loss on text, and the fall in accuracy on a task.
 
     A model that has solved its task has almost no loss, so there a ratio would mean nothing.
