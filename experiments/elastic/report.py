@@ -207,7 +207,7 @@ def _geometry(results: Results, page: Page) -> None:
         for axes, name in zip(all_axes, names, strict=True):
             image = figures.heat_map(axes, alignment.where(condition=name), "loop", "other_loop")
             image.set_clim(np.nanmin([*alignment.values(), 0.9]), 1)
-            axes.set(title=name, ylabel="loop")
+            axes.set(title=name, ylabel="Loop")
         figure.colorbar(image, ax=all_axes, label="CKA", aspect=30)
         page.figure("cka", figure, "Near 1 throughout means that the loops change little.")
     page.table(

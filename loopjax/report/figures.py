@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from loopjax.report.names import in_words
 from loopjax.report.results import Results
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -53,17 +54,22 @@ def curves(axes: Axes, results: Results, x: str, percent: bool) -> dict[str, Lin
             ys = [good.where(**{x: value}).values() for value in xs]
             style: Any = {"color": colour, "marker": MARKERS[turn % len(MARKERS)], "markersize": 3}
             style["linestyle"] = "--" if turn % 2 else "-"
+            style["markersize"] *= 2 if len(xs) == 1 else 1
             (entries[condition],) = axes.plot(xs, [np.mean(y) for y in ys], **style)
             low, high = [min(y) for y in ys], [max(y) for y in ys]
             axes.fill_between(xs, low, high, color=colour, alpha=0.15, linewidth=0)
+            if len(xs) == 1:  # a band would have no width
+                axes.vlines(xs, low, high, color=colour)
         for seed in set(own.distinct("seed")) - set(good.distinct("seed")):
             points = sorted((row[x], row["value"]) for row in own.where(seed=seed).rows)
             (entries[f"{condition}, did not learn"],) = axes.plot(
                 *zip(*points, strict=True), color=colour, linestyle=":", linewidth=1.2
             )
-    axes.set_xlabel(x)
+    axes.set_xlabel(in_words(x))
     axes.grid(alpha=0.2)
-    if all(isinstance(value, int) for value in results.distinct(x)):
+    if "flops" in x:
+        axes.xaxis.set_major_formatter(EngFormatter())
+    elif all(isinstance(value, int) for value in results.distinct(x)):
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if percent:
         axes.set_ylim(-0.03, 1.03)
@@ -84,7 +90,7 @@ def heat_map(axes: Axes, results: Results, x: str, y: str) -> Any:
     for row in results.rows:
         cells.setdefault((row[x], row[y]), []).append(row["value"])
     means = [[np.mean(cells.get((i, j), np.nan)) for i in xs] for j in ys]
-    axes.set(xlabel=x, ylabel=y)
+    axes.set(xlabel=in_words(x), ylabel=in_words(y))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True))
     return axes.pcolormesh(xs, ys, means, vmin=0, vmax=1, shading="nearest", cmap="viridis")

@@ -14,7 +14,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from loopjax.report import figures, markup
-from loopjax.report.results import Results
+from loopjax.report.names import in_words
+from loopjax.report.results import COST_COLUMNS, Results
 from loopjax.storage.outputs import PNG_SOFTWARE, require_own_figure
 from loopjax.storage.paths import write_whole
 
@@ -34,7 +35,13 @@ def has_study_report(folder: Path) -> bool:
 
 
 class Page:
-    """Everything given to a page is shown as text, never as markup."""
+    """Everything given to a page is shown as text, never as markup.
+
+    Args:
+        title: Its heading.
+        results: What it reports.
+        folder: Where it writes `report.html` and `figures/`.
+    """
 
     def __init__(self, title: str, results: Results, folder: Path) -> None:
         self._title, self._results, self._folder = title, results, folder
@@ -45,6 +52,12 @@ class Page:
             for run in results.runs
             if run.status in ("did not learn", "diverged")
         ]
+        if extended := [run.extended_from for run in results.runs if run.extended_from]:
+            self.finding(
+                f"{len(extended)} of {len(results.runs)} runs were extended from "
+                f"{' and '.join(map(str, sorted(set().union(*extended))))} steps, so their "
+                "learning rate did not follow the schedule of a run planned at this length."
+            )
 
     def finding(self, text: str) -> None:
         """A statement for the top of the page and for the terminal."""
@@ -69,7 +82,7 @@ class Page:
             [name, *(part.where(condition=name).summary(style) for part in columns.values())]
             for name in self._results.distinct("condition")
         )
-        self.table(["condition", *columns], rows)
+        self.table(["Condition", *columns], rows)
 
     def figure(self, name: str, figure: Figure, caption: str = "") -> None:
         """Shows a Matplotlib figure, and saves it as `figures/NAME.png`."""
@@ -138,12 +151,19 @@ class Page:
     def _article(self) -> str:
         runs = self._results.runs
         counts = collections.Counter(run.status for run in runs)
-        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+        statuses = ", ".join(f"{count} {status}" for status, count in counts.items())
+        known = [key for key in COST_COLUMNS if any(getattr(run.cost, key) for run in runs)]
+        header = ("condition", "seed", "status", "devices", *known)
+        cells = ([*run[:4], *(_count(getattr(run.cost, key)) for key in known)] for run in runs)
         return markup.packaged(
             "article.html",
             title=escape(self._title),
-            note="" if self._results.config is None else STUDY_NOTE.format(tally),
+            note="" if self._results.config is None else STUDY_NOTE.format(statuses),
             findings="".join(f"<li>{escape(text)}</li>" for text in self.statements),
             body="\n".join(self._parts),
-            runs=markup.table(("condition", "seed", "status", "devices"), (r[:4] for r in runs)),
+            runs=markup.table([*map(in_words, header)], cells),
         )
+
+
+def _count(value: float | None) -> str:
+    return "" if value is None else format(value, "," if isinstance(value, int) else ".3g")

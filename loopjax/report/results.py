@@ -16,7 +16,26 @@ from loopjax.storage.paths import write_whole
 Row = Mapping[str, Any]
 
 COLUMNS = ("condition", "seed", "metric", "value")
+COST_COLUMNS = ("parameters", "flops_per_token", "training_flops")
 ROWS_SHOWN = 20
+
+
+class Cost(NamedTuple):
+    """None is unknown. `flops_per_token` is at the trained depth, `loops`."""
+
+    parameters: int | None = None
+    flops_per_token: float | None = None
+    training_flops: float | None = None
+    loops: int = 0
+    flops_per_loop: float = 0.0
+
+    def cells(self, row: Row) -> dict[str, Any]:
+        """At the row's mean exit `depth`, or else at its `loop`, or else at the trained depth."""
+        cells = {key: getattr(self, key) for key in COST_COLUMNS if getattr(self, key) is not None}
+        depth = row.get("depth", row.get("loop"))
+        if self.flops_per_token is not None and isinstance(depth, int | float):
+            cells["flops_per_token"] += (depth - self.loops) * self.flops_per_loop
+        return cells
 
 
 class RunStatus(NamedTuple):
@@ -26,16 +45,25 @@ class RunStatus(NamedTuple):
     status: str
     hardware: str = ""
     cause: str = ""
+    cost: Cost = Cost()
+    # The steps at which it had finished before.
+    extended_from: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Results:
-    """`rows` are those of `results.csv`. `config` is the study's, before any condition."""
+    """What a study or a diagnosis measured.
+
+    Args:
+        rows: Dicts of `condition`, `seed`, `metric`, `value` and any coordinates.
+        runs: What became of each run, and what it cost.
+        config: The study's, before any condition.
+        article: The report of these rows, as HTML, for a notebook to show.
+    """
 
     rows: Sequence[Row]
     runs: Sequence[RunStatus]
     config: Any
-    # The report of these rows, as HTML, for a notebook to show.
     article: str = dataclasses.field(default="", compare=False)
 
     def where(self, **cells: Any) -> "Results":
@@ -46,6 +74,14 @@ class Results:
         """Without the runs that diverged or did not learn."""
         good = {(run.condition, run.seed) for run in self.runs if run.status == "finished"}
         return self._keeping([r for r in self.rows if (r["condition"], r["seed"]) in good])
+
+    def with_costs(self) -> "Results":
+        """With the cells `parameters`, `flops_per_token` and `training_flops`, where known."""
+        costs = {run[:2]: run.cost for run in self.runs}
+        cells = (costs.get((row["condition"], row["seed"]), Cost()).cells(row) for row in self.rows)
+        own = set(self.coordinates())  # a study's own column of such a name keeps its meaning
+        added = ({key: cell for key, cell in each.items() if key not in own} for each in cells)
+        return self._keeping([{**row, **more} for row, more in zip(self.rows, added, strict=True)])
 
     def distinct(self, column: str) -> list[Any]:
         """A column's values, in the order of their first rows."""
@@ -77,10 +113,11 @@ class Results:
         return list(dict.fromkeys(key for row in self.rows for key in row if key not in COLUMNS))
 
     def write_csv(self, path: Path) -> None:
-        columns, text = [*COLUMNS, *self.coordinates()], io.StringIO()
+        whole, text = self.with_costs(), io.StringIO()
+        columns = list(dict.fromkeys([*COLUMNS, *self.coordinates(), *whole.coordinates()]))
         writer = csv.writer(text)
         writer.writerow(map(_inert, columns))
-        writer.writerows([_inert(row.get(key, "")) for key in columns] for row in self.rows)
+        writer.writerows([_inert(row.get(key, "")) for key in columns] for row in whole.rows)
         write_whole(path, text.getvalue())
 
     def _keeping(self, rows: Sequence[Row]) -> "Results":

@@ -30,7 +30,8 @@ ROUNDING, MULTIPLES = 0.005, (256, 128, 64, 32, 16, 8, 4, 2, 1)
 def same_parameters(config: Any) -> dict[str, Any]:
     """Overrides that run each block once, with a feed-forward width that matches the parameters.
 
-    `config` is anything that `load_config` takes. This function is itself a study's condition.
+    Args:
+        config: Anything that `load_config` takes, so this function is itself a study's condition.
     """
     run, model = _parsed(config)
     return _matched(run, model, model.groups * model.blocks, _parameters, "parameters")
@@ -39,7 +40,8 @@ def same_parameters(config: Any) -> dict[str, Any]:
 def same_flops(config: Any) -> dict[str, Any]:
     """Overrides that give each block pass its own weights, and match a forward pass's FLOPs.
 
-    `config` is anything that `load_config` takes. This function is itself a study's condition.
+    Args:
+        config: Anything that `load_config` takes, so this function is itself a study's condition.
     """
     run, model = _parsed(config)
     require(model.block is None, "The FLOPs of a block of your own (model.block) are not known.")

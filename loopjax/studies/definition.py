@@ -26,7 +26,14 @@ STUDY_KEYS = ("seeds", "conditions", "measure")
 
 
 class Run(NamedTuple):
-    """One condition at one seed. `config` trained it; `options` are the study's `measure.*`."""
+    """One condition at one seed.
+
+    Args:
+        condition, seed: Which run it is.
+        config: What trained it.
+        options: The study's `measure.*` keys.
+        folder: Its run folder.
+    """
 
     condition: str
     seed: int
@@ -50,22 +57,27 @@ def logged_scores(model: Network, run: Run) -> Iterable[Row]:
 class Study:
     """A training config, conditions that override its keys, and what to measure and show.
 
-    A condition is a dict of dotted keys, or a function from the config to one.
-    `measure(model, run)` gives rows: dicts of `metric`, `value` and any coordinates. A row of
-    the metric `learned` with value 0 marks a run that did not learn. `report(results, page)` draws.
-    docs/studies.md has examples.
+    Args:
+        config: Anything that `load_config` takes.
+        conditions: By name, a dict of dotted keys, or a function from the config to one.
+        seeds: How many runs each condition has.
+        title: The report's.
+        default_conditions: Those that run unless others are asked for. Empty: all of them.
+        options: The `measure.*` keys, with their defaults.
+        measure: `measure(model, run)` gives rows: dicts of `metric`, `value` and any coordinates.
+            A row of the metric `learned` with value 0 marks a run that did not learn.
+        report: `report(results, page)` draws. docs/studies.md has examples.
+        check: `check(config, options)` refuses, before any training, what would fail after it.
     """
 
     config: Any
     conditions: Mapping[str, Condition]
     seeds: int = 1
     title: str = "Study"
-    # The conditions that run unless others are asked for. Empty: all of them.
     default_conditions: tuple[str, ...] = ()
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    measure: Callable[[Network, Run], Iterable[Row]] = logged_scores
+    measure: Callable[[Any, Run], Iterable[Row]] = logged_scores
     report: Callable[[Results, Page], None] = report_metrics
-    # Given the config and the options before any training, to refuse what would fail after it.
     check: Callable[[ConfigDict, ConfigDict], None] | None = None
 
     def __post_init__(self) -> None:

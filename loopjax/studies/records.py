@@ -26,6 +26,7 @@ from loopjax.studies.definition import Design, Run
 
 FORMAT = Format("loopjax.result", 1, "a loopjax result")
 FILE = "result.json"
+STEPS = "train.steps"
 
 # These change how a run is carried out, and not what it finds.
 INCIDENTAL = (
@@ -53,7 +54,11 @@ def stored_runs(workdir: Path) -> list[tuple[str, int]]:
 
 
 def write_record(run: Run, status: str, rows: Iterable[Row] = (), **details: Any) -> None:
-    """`status` is `started`, `finished` or `diverged`."""
+    """`status` is `started`, `finished` or `diverged`. What a shorter run measured is kept."""
+    old = _read(run.folder / FILE) or {}
+    earlier = old.get("earlier", {})
+    if steps := _shorter(old, run):
+        earlier[str(steps)] = {key: old.get(key) for key in ("options", "cost", "rows")}
     record = {
         **FORMAT.marked(),
         "condition": run.condition,
@@ -64,9 +69,20 @@ def write_record(run: Run, status: str, rows: Iterable[Row] = (), **details: Any
         "settings": _settings(run),
         "options": as_json(run.options.to_dict()),
         "rows": [_plain(row) for row in rows],
+        "earlier": earlier,
     }
     run.folder.mkdir(parents=True, exist_ok=True)
     write_whole(run.folder / FILE, json.dumps(record) + "\n")
+
+
+def finished_earlier(run: Run) -> int | None:
+    """The steps at which the run has finished, if it is now asked for more."""
+    return _shorter(_read(run.folder / FILE) or {}, run)
+
+
+def _shorter(record: Record, run: Run) -> int | None:
+    steps = record["settings"][STEPS] if record.get("status") == "finished" else None
+    return steps if steps and steps < run.config.train.steps else None
 
 
 def digests_of(run: Run) -> dict[str, str]:
@@ -80,12 +96,16 @@ def digests_of(run: Run) -> dict[str, str]:
 
 def ended_record(run: Run) -> Record | None:
     """The run's record, unless work is left. Raises UserError if it had other settings."""
-    record = _read(run.folder / FILE)
-    if not record or (
-        record["status"] == "started" and not RunFolder(run.folder).latest_checkpoint()
-    ):
+    if not (record := _read(run.folder / FILE)):
         return None
     saved = WHEN_ABSENT | record["settings"]
+    reached = saved.pop(STEPS)
+    if record["status"] == "started":
+        if not (latest := RunFolder(run.folder).latest_checkpoint()):
+            return None
+        # A run ends with a validation, so it can end at a checkpoint only if it has done so before.
+        was_end = latest.name in (str(reached), *record.get("earlier", ()))
+        reached = int(latest.name) + (not was_end)
     changes = [
         f"{key} was {saved[key]!r} and is now {value!r}"
         for key, value in _settings(run).items()
@@ -96,8 +116,15 @@ def ended_record(run: Run) -> Record | None:
         f"{run.folder} belongs to a study with other settings: {'; '.join(changes[:4])}. "
         "Restore them, name another folder, or delete that run.",
     )
+    require(
+        reached <= run.config.train.steps,
+        f"{run.folder} has trained too long for train.steps={run.config.train.steps}. "
+        f"Set it to {reached} or more, or name another folder.",
+    )
     options = as_json(run.options.to_dict())
-    measured_alike = all(record["options"].get(key, v) == v for key, v in options.items())
+    measured_alike = not _shorter(record, run) and all(
+        record["options"].get(key, v) == v for key, v in options.items()
+    )
     ended = record["status"] == "diverged" or (record["status"] == "finished" and measured_alike)
     return record if ended else None
 

@@ -15,11 +15,12 @@ from loopjax.memory import explaining_memory
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel import hosts
 from loopjax.report.page import REPORT_FILES, Page, has_study_report
-from loopjax.report.results import Results, RunStatus
+from loopjax.report.results import Cost, Results, RunStatus
 from loopjax.runs.folder import RunFolder
 from loopjax.storage.outputs import require_nothing_lost
 from loopjax.storage.paths import as_path, owning
 from loopjax.studies import records
+from loopjax.studies.costs import cost_of
 from loopjax.studies.definition import Design, Run, Study, find_study
 from loopjax.studies.same_data import require_data_unchanged, require_same_data
 from loopjax.training.trainer import Diverged
@@ -38,9 +39,15 @@ def study(
     *,
     report_only: bool = False,
 ) -> Results:
-    """Runs a `Study`, or one named as `mealy:small` or `path/to/file.py[:size]`, in `workdir`.
+    """Runs a study, and writes `results.csv` and `report.html` for every run in its folder.
 
-    It writes `results.csv` and `report.html` for every run in the folder. Called again, it resumes.
+    Called again, it resumes. With a greater `train.steps`, it extends the runs that have finished.
+
+    Args:
+        source: A `Study`, or one named as `mealy:small` or `path/to/file.py[:size]`.
+        workdir: The study's folder.
+        overrides: Dotted training keys, or `seed`, `seeds`, `conditions` and `measure.*`.
+        report_only: Whether to report the runs in the folder, and train nothing.
     """
     with contextlib.ExitStack() as held:
         with hosts.together():
@@ -52,6 +59,7 @@ def study(
                 held.enter_context(owning(folder))
                 _collect(design, folder)  # refuses a folder of other settings before any work
                 todo = [n for n, run in enumerate(runs) if not records.ended_record(run)]
+                _note_shorter(design, folder, [] if report_only else design.asked)
         hosts.require_same(
             {"The list of runs": design.asked, "--report-only": report_only},
             "Run the same command on every host, or pass --num-processes 1 for separate studies.",
@@ -79,13 +87,29 @@ def _check(design: Design, folder: Path, report_only: bool) -> None:
     require_nothing_lost(folder, REPORT_FILES, "a study", is_study)
 
 
+def _note_shorter(design: Design, folder: Path, asked: list[tuple[str, int]]) -> None:
+    for run in _stored(design, folder):
+        if run[:2] not in asked and (steps := records.finished_earlier(run)):
+            log.warning(
+                f"{run.condition}, seed {run.seed} finished at {steps} steps, so it is left out of "
+                f"the report until it is run with train.steps={run.config.train.steps}."
+            )
+
+
 def _carry_out(design: Design, run: Run, folder: Path) -> None:
     """All hosts train. The first measures its own copy, so a measure is written for one host."""
-    details = {"hardware": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
+    details: dict[str, Any] = {"hardware": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
     with hosts.together():
         if hosts.is_first():
             require_data_unchanged(_stored(design, folder), run)
             RunFolder(run.folder).require_free()
+            if steps := records.finished_earlier(run):
+                kept = RunFolder(run.folder).latest_checkpoint()
+                how = "from its checkpoint" if kept else "from step 0, as it has no checkpoint"
+                log.info(
+                    f"Extending it from {steps} to {run.config.train.steps} steps, {how}. "
+                    f"What it measured at {steps} stays in its {records.FILE}."
+                )
             records.write_record(run, "started")
     try:
         model = hosts.own_copy(train(run.config, run.folder))
@@ -97,6 +121,7 @@ def _carry_out(design: Design, run: Run, folder: Path) -> None:
             if "cause" in details:
                 records.write_record(run, "diverged", DIVERGED_ROWS, **details)
             else:
+                details["cost"] = cost_of(model, run)._asdict()
                 records.write_record(run, "finished", design.study.measure(model, run), **details)
             _collect(design, folder).write_csv(folder / "results.csv")
 
@@ -124,9 +149,10 @@ def _collect(design: Design, folder: Path) -> Results:
         ]
         failed = any(row["metric"] == "learned" and not row["value"] for row in own)
         status = "did not learn" if failed and record["status"] == "finished" else record["status"]
-        statuses.append(
-            RunStatus(condition, seed, status, record["hardware"], record.get("cause", ""))
-        )
+        hardware, cause, cost = record["hardware"], record.get("cause", ""), record.get("cost", {})
+        earlier = map(int, record.get("earlier", ()))
+        shorter = tuple(steps for steps in earlier if steps < record["settings"][records.STEPS])
+        statuses.append(RunStatus(condition, seed, status, hardware, cause, Cost(**cost), shorter))
         rows += own
     require_same_data(_stored(design, folder))
     return Results(rows, statuses, design.config)

@@ -1,11 +1,16 @@
 import csv
 import json
+import math
+import re
 import shutil
 
+import jax
 import pytest
 
 import loopjax
 from loopjax import Study, UserError
+from loopjax.report.generic import report_metrics
+from loopjax.report.results import RunStatus
 from loopjax.studies import runner
 from loopjax.training.trainer import Diverged
 
@@ -49,8 +54,49 @@ def test_runs_are_paired_resumed_and_remeasured(tmp_path, trained):
 
     again = loopjax.study(make_study(), tmp_path, {"seed": 3, "measure.scale": 100})
     assert again.where(metric="score").values() == [103, 104, 203, 204]
-    with pytest.raises(UserError, match=r"train\.steps was 10 and is now 20"):
-        loopjax.study(make_study(), tmp_path, {"seed": 3, "train.steps": 20})
+    with pytest.raises(UserError, match=r"train\.batch_size was \d+ and is now 2\b"):
+        loopjax.study(make_study(), tmp_path, {"seed": 3, "train.batch_size": 2})
+
+
+def test_runs_of_two_lengths_are_never_pooled(tmp_path, trained, capsys):
+    loopjax.study(make_study(), tmp_path, {"seeds": 1})
+    longer = {"seeds": 1, "train.steps": 20}
+    results = loopjax.study(make_study(), tmp_path, longer | {"conditions": "slow"})
+    assert results.distinct("condition") == ["slow"] and len(trained) == 3
+    said = capsys.readouterr().err
+    assert "as it has no checkpoint" in said and "finished at 10 steps, so it is left out" in said
+    with pytest.raises(UserError, match="Set it to 20 or more"):
+        loopjax.study(make_study(), tmp_path, {"seeds": 1})
+    assert len(loopjax.study(make_study(), tmp_path, longer).distinct("condition")) == 2
+
+
+@pytest.mark.parametrize(
+    ("metric", "scores", "said"),
+    [
+        (
+            "valid/loss",
+            [[3, 4], [1, 2]],
+            "Validation loss is lowest for b, at 1.5 .* Each of its 2",
+        ),
+        ("accuracy", [[2, 5], [1, 3]], "Accuracy is highest for a, .* overlap those of b"),
+        ("accuracy", [[2], [1]], "may be chance"),
+        ("accuracy", [[1, 1], [1, 1]], "They tie"),
+        ("accuracy", [[5, 4, math.nan], [1, 2]], "leaves out 1 of its runs"),
+        ("score", [[3, 4], [1, 2]], "^$"),
+    ],
+)
+def test_the_best_condition_is_named_no_more_surely_than_seeds_allow(
+    tmp_path, metric, scores, said
+):
+    rows = [
+        {"condition": name, "seed": seed, "metric": metric, "value": value}
+        for name, values in zip("ab", scores, strict=True)
+        for seed, value in enumerate(values)
+    ]
+    runs = [RunStatus(row["condition"], row["seed"], "finished") for row in rows]
+    results = loopjax.Results(rows, runs, None)
+    report_metrics(results, page := loopjax.Page("", results, tmp_path))
+    assert re.search(said, "".join(page.statements))
 
 
 def test_runs_from_two_machines_are_reported_together(tmp_path, trained):
@@ -121,7 +167,7 @@ def test_foreign_files_newer_formats_and_bad_rows_are_refused(tmp_path, trained)
         loopjax.study(make_study(), tmp_path / "a")
 
 
-def test_a_sweep_in_a_users_file_reports_validation_by_depth(tmp_path, small_run):
+def test_a_sweep_in_a_users_file_has_depths_and_costs_and_can_be_extended(tmp_path, small_run):
     (tmp_path / "sweep.py").write_text(
         "import loopjax\ndef get_study():\n    return loopjax.Study('lm:smoke', {'base': {}})\n"
     )
@@ -129,3 +175,30 @@ def test_a_sweep_in_a_users_file_reports_validation_by_depth(tmp_path, small_run
     last = loopjax.read_metrics(tmp_path / "out" / "runs" / "base" / "seed_0")[-1]
     by_loop = results.where(metric="valid/bits_per_byte_by_loop").values()
     assert by_loop == [last[f"valid/bits_per_byte_at_{loop}"] for loop in (1, 2, 3)]
+
+    folder = tmp_path / "out" / "runs" / "base" / "seed_0"
+    model, train = loopjax.load(folder), results.config.train
+    config, length = model.config, train.length or model.config.context
+    # A multiply and an add for each weight of a matrix, and for half of the attention scores.
+    matrices = sum(x.size for x in jax.tree.leaves(model.groups) if x.ndim == 2)
+    loop = 2 * (matrices + config.blocks * config.width * length)
+    head = 2 * config.width * config.vocab_size
+    table = list(csv.DictReader((tmp_path / "out" / "results.csv").read_text().splitlines()))
+    assert list(table[0])[:5] == ["condition", "seed", "metric", "value", "loop"]
+    for row in table:
+        assert int(row["parameters"]) == sum(x.size for x in jax.tree.leaves(model))
+        assert float(row["flops_per_token"]) == head + loop * int(row["loop"] or 3)
+        tokens = 10 * train.batch_size * length
+        assert float(row["training_flops"]) == 3 * tokens * (head + 3 * loop)
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "<th>Validation bits per byte</th>" in page and "quality_by_training_flops" in page
+
+    logged = loopjax.read_metrics(folder)
+    longer = loopjax.study(tmp_path / "sweep.py", tmp_path / "out", small_run | {"train.steps": 15})
+    *_, last = rows = loopjax.read_metrics(folder)
+    assert rows[: len(logged)] == logged and last["step"] == 15  # with their timings
+    assert longer.where(metric="valid/loss").values() == [last["valid/loss"]]
+    assert longer.runs[0].cost.training_flops == 1.5 * results.runs[0].cost.training_flops
+    kept = json.loads((folder / "result.json").read_text())["earlier"]["10"]["rows"]
+    assert [row["value"] for row in kept] == results.values()
+    assert "1 of 1 runs were extended from 10 steps" in longer.article

@@ -1,0 +1,14 @@
+"""What a metric's name says: its title in words, and which way is better."""
+
+# 1 if more is better, and -1 if less is. A report ranks by the first that a study has.
+DIRECTIONS = dict(bits_per_byte=-1, accuracy=1, acc_norm=1, acc=1, loss=-1, perplexity=-1)
+_WORDS = {"valid": "validation", "acc": "accuracy", "flops": "FLOPs"}
+
+
+def in_words(key: str) -> str:
+    """`valid/bits_per_byte` is "Validation bits per byte". A name with capitals or spaces stays."""
+    if not key.islower() or " " in key:
+        return key
+    parts = key.replace("acc_norm", "normalised_acc").replace("/", "_").split("_")
+    text = " ".join(_WORDS.get(part, part) for part in parts)
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,46 @@
+"""A trained run's parameters and FLOPs."""
+
+import functools
+
+from loopjax.config.run import TASKS, RunConfig, parse_config
+from loopjax.model.flops import forward_flops
+from loopjax.model.network import Network
+from loopjax.model.parameters import count_parameters
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.report.results import Cost, Row
+from loopjax.runs.metrics import read_metrics
+from loopjax.studies.definition import Run
+
+
+def cost_of(model: Network, run: Run) -> Cost:
+    """Training is counted from the depths that the run logged, so a drawn depth counts as drawn."""
+    parameters = count_parameters(model)
+    if not isinstance(model, LoopedTransformer) or model.config.block is not None:
+        return Cost(parameters)
+    config, rows = parse_config(run.config), read_metrics(run.folder)
+    flops, lengths = functools.partial(forward_flops, model.config), _lengths(model, config, rows)
+    training, done = 0.0, 0
+    for row, length in zip(rows, lengths, strict=True):
+        passes = [row["loops"]]
+        if "shortcut_loops" in row:  # a prefix of the full pass costs only its head
+            passes.append(0 if model.shares_prefix else row["shortcut_loops"])
+        for loops in passes:
+            backward = 2 * flops(length, min(loops, config.depth.gradient_loops or loops))
+            training += (row["step"] - done) * length * (flops(length, loops) + backward)
+        done = row["step"]
+    trained, deeper = (flops(max(lengths), model.loops + more) for more in (0, 1))
+    training *= config.train.batch_size
+    return Cost(parameters, float(trained), training, model.loops, deeper - trained)
+
+
+def _lengths(model: LoopedTransformer, config: RunConfig, rows: list[dict]) -> list[int]:
+    """Of the sequences at each logged step. A curriculum's grow."""
+    if config.task.kind == "text":
+        return [config.train.length or model.config.context] * len(rows)
+    task = config.task.make(TASKS, batch_size=config.train.batch_size, seed=config.seed)
+
+    def length(row: Row) -> int:
+        task.stage = row.get("stage", 0)
+        return task.batch(row["step"] - 1)["inputs"].shape[1]
+
+    return list(map(length, rows))
