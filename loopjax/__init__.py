@@ -1,60 +1,82 @@
 """Looped transformers in JAX. The names listed here are the whole public interface."""
 
+import ast
 import importlib
 import logging
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loopjax.terminal import printable
 
-# Imported on first use: JAX, Flax and Orbax take seconds, and `loopjax --help` needs none of them.
-_EXPORTS = {
-    "analysis.answers": ("answers_by_loop", "arrival_loops", "frontier_loops"),
-    "analysis.geometry": ("anisotropy", "cka", "curvature", "entropy"),
-    "analysis.trajectory": ("Trajectory", "record"),
-    "api": ("train",),
-    "config.names": ("default_config", "load_config"),
-    "data.prepare": ("prepare",),
-    "tasks.task": ("Task",),
-    "analysis.diagnosis.command": ("diagnose",),
-    "errors": ("UserError",),
-    "evaluation.evaluate": ("evaluate",),
-    "generation.generate": ("generate",),
-    "model.attention": ("Attention",),
-    "model.block": ("Block",),
-    "model.config": ("ModelConfig",),
-    "recurrence.edits": ("Freeze", "Reset", "Swap"),
-    "halting.gates": ("exit_distribution", "exit_loops"),
-    "recurrence.loop": ("loop",),
-    "model.network": ("Network",),
-    "recurrence.observers": ("Capture", "Fold", "Trace"),
-    "recurrence.plan": ("Plan",),
-    "model.transformer": ("LoopedTransformer",),
-    "parallel.cluster": ("join_hosts",),
-    "parallel.mesh": ("make_mesh",),
-    "planning.command": ("plan",),
-    "pretrained.export": ("export",),
-    "pretrained.loading": ("load",),
-    "report.page": ("Page",),
-    "report.results": ("Results",),
-    "studies.definition": ("Run", "Study"),
-    "analysis.readout_comparison": ("compare_readouts",),
-    "studies.runner": ("study",),
-    "studies.baselines": ("same_flops", "same_parameters"),
-    "runs.metrics": ("read_metrics",),
-}
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-__all__ = sorted(_HOMES)
+if TYPE_CHECKING:  # `NAME as NAME` tells editors and type checkers that a name is public.
+    # isort: off
+    from loopjax.analysis.answers import (
+        answers_by_loop as answers_by_loop,
+        arrival_loops as arrival_loops,
+        frontier_loops as frontier_loops,
+    )
+    from loopjax.analysis.diagnosis.command import diagnose as diagnose
+    from loopjax.analysis.geometry import (
+        anisotropy as anisotropy,
+        cka as cka,
+        curvature as curvature,
+        entropy as entropy,
+    )
+    from loopjax.analysis.readout_comparison import compare_readouts as compare_readouts
+    from loopjax.analysis.trajectory import Trajectory as Trajectory, record as record
+    from loopjax.api import train as train
+    from loopjax.config.names import default_config as default_config, load_config as load_config
+    from loopjax.data.prepare import prepare as prepare
+    from loopjax.errors import UserError as UserError
+    from loopjax.evaluation.evaluate import evaluate as evaluate
+    from loopjax.generation.generate import generate as generate
+    from loopjax.halting.gates import (
+        exit_distribution as exit_distribution,
+        exit_loops as exit_loops,
+    )
+    from loopjax.model.attention import Attention as Attention
+    from loopjax.model.block import Block as Block
+    from loopjax.model.config import ModelConfig as ModelConfig
+    from loopjax.model.network import Network as Network
+    from loopjax.model.transformer import LoopedTransformer as LoopedTransformer
+    from loopjax.parallel.cluster import join_hosts as join_hosts
+    from loopjax.parallel.mesh import make_mesh as make_mesh
+    from loopjax.planning.command import plan as plan
+    from loopjax.pretrained.export import export as export
+    from loopjax.pretrained.loading import load as load
+    from loopjax.recurrence.edits import Freeze as Freeze, Reset as Reset, Swap as Swap
+    from loopjax.recurrence.loop import loop as loop
+    from loopjax.recurrence.observers import Capture as Capture, Fold as Fold, Trace as Trace
+    from loopjax.recurrence.plan import Plan as Plan
+    from loopjax.report.page import Page as Page
+    from loopjax.report.results import Results as Results
+    from loopjax.runs.metrics import read_metrics as read_metrics
+    from loopjax.studies.baselines import (
+        same_flops as same_flops,
+        same_parameters as same_parameters,
+    )
+    from loopjax.studies.definition import Run as Run, Study as Study
+    from loopjax.studies.runner import study as study
+    from loopjax.tasks.task import Task as Task
+else:
+    # Each import above is carried out on first use: JAX, Flax and Orbax take seconds to import,
+    # and `loopjax --help` needs none of them.
+    _HOMES = {
+        alias.asname: node.module
+        for node in ast.walk(ast.parse(__spec__.loader.get_source(__name__)))
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+        if alias.asname
+    }
+    __all__ = sorted(_HOMES)
 
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'loopjax' has no attribute '{name}'")
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'loopjax' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"loopjax.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__
 
 
 class _StandardError(logging.StreamHandler):

@@ -52,7 +52,7 @@ def _models(reference: Path, dtype: str) -> Iterator[tuple[str, Any, np.ndarray]
     real = loopjax.LoopedTransformer(dataclasses.replace(REAL_HEADS, dtype=dtype), nnx.Rngs(0))  # type: ignore[arg-type]
     models = {name: loopjax.load(reference / name, dtype=dtype) for name in OUTPUTS}
     for name, model in (models | {"real heads": real}).items():
-        config = model.config  # type: ignore[attr-defined]
+        config = model.config  # type: ignore[union-attr]
         shape = (2, min(config.context, 141))
         yield name, model, np.random.default_rng(0).integers(0, config.vocab_size, shape)
 
@@ -74,7 +74,8 @@ def cache(reference: Path, scratch: Path) -> Iterator[Row]:
                 decoded = _last_logits(model, ids, loopjax.Plan.fixed(model.loops))
             yield _compared(name, dtype, [(decoded, model(ids).logits[:, -decoded.shape[1] :])])
     for name, model, ids in _models(reference, "float32"):
-        prompts, write = ids[:, :-8], functools.partial(loopjax.generate, model, stop_tokens=())
+        prompts = ids[:, :-8].tolist()
+        write = functools.partial(loopjax.generate, model, stop_tokens=())
         new = np.array(write(prompts, 8))
         greedy = np.argmax(model(np.hstack([prompts, new])).logits[:, -9:-1], -1)
         yield _row(f"{name}, tokens that are not the full pass's", (new != greedy).sum(), 0)
@@ -106,7 +107,7 @@ def exits(reference: Path, scratch: Path) -> Iterator[Row]:
     for name, model, ids in _models(reference, "float32"):
         if model.config.gate == "none":
             continue
-        prompts, rule = ids[:, :-8], dict[str, Any](readout="gate", threshold=0.7)
+        prompts, rule = ids[:, :-8].tolist(), dict[str, Any](readout="gate", threshold=0.7)
         written = loopjax.generate(model, prompts, 8, stop_tokens=(), return_depths=True, **rule)
         new, depths = np.array([w.output for w in written]), np.array([w.depths for w in written])
         whole = model(np.hstack([prompts, new]), **rule)

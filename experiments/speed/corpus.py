@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import loopjax
 from loopjax.data.tokenizer import Tokenizer
 from loopjax_experiments.speed.sides import Job
@@ -31,7 +33,7 @@ def prepare(scratch: Path, file: str, source: str) -> Job:
     def job() -> list[int]:
         shutil.rmtree(out, ignore_errors=True)
         store = loopjax.prepare(scratch / file, out, tokenizer=tokenizer)
-        return [len(store) - store.documents, *store.tokens[:COMPARED_TOKENS].tolist()]
+        return [len(store) - store.documents, *np.asarray(store.tokens[:COMPARED_TOKENS]).tolist()]
 
     return job
 

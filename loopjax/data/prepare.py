@@ -37,13 +37,17 @@ def prepare(
     format: str | None = None,
     special_tokens: bool = False,
 ) -> TokenStore:
-    """Writes the sources' tokens to `out`, a folder that is new, empty or an earlier store.
+    """Tokenizes text once, for training. A store made alike from unchanged files is kept.
 
-    `tokenizer` is 'bytes', 'bpe:SIZE', a hub name or a path. `field` is the field or column that
-    holds the text, and `separator` divides plain text into documents. `format` is 'text', 'jsonl',
-    'json', 'csv', 'tsv', 'parquet' or 'arrow', for files whose suffix does not say. With
-    `special_tokens`, such text as `<|im_start|>` becomes its token. A store that was
-    made in the same way from files that have not changed since is kept.
+    Args:
+        sources: Files, folders, globs or `tfds:NAME`.
+        out: A folder that is new, empty or an earlier store.
+        tokenizer: 'bytes', 'bpe:SIZE', a hub name or a path.
+        field: The field or column that holds the text.
+        separator: Divides plain text into documents. None: one document a file.
+        workers: Threads that tokenize. None: one a core.
+        format: 'text', 'jsonl', 'json', 'csv', 'tsv', 'parquet' or 'arrow', if no suffix says.
+        special_tokens: Whether such text as `<|im_start|>` becomes its token.
     """
     require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}.")
     out = as_path(out)

@@ -24,8 +24,11 @@ def join_hosts(
 ) -> None:
     """Joins the other processes of this job, if it has any. Call it before any other use of JAX.
 
-    A TPU pod and a SLURM step need no arguments. `num_processes=1` stays alone. A process that is
-    silent for `peer_timeout` seconds is taken for dead, which ends the others.
+    Args:
+        coordinator: The first process's HOST:PORT. A TPU pod and a SLURM step need no arguments.
+        num_processes: How many there are. With 1, this one stays alone.
+        process_id: This one's number, from 0.
+        peer_timeout: Seconds of silence after which a process is taken for dead, ending the others.
     """
     import jax  # the command line's help reads this module, and must not wait for JAX
 

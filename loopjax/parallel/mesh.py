@@ -111,7 +111,12 @@ def count_slices(devices: Sequence[Any] | None = None) -> int:
 
 
 def make_mesh(shape: Shape, devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh with Auto axes, so that a user's block needs no sharding annotations."""
+    """A mesh with Auto axes, so that a user's block needs no sharding annotations.
+
+    Args:
+        shape: The sizes of the axes (data, fsdp, tensor).
+        devices: Those to lay out. None: all of them.
+    """
     devices = jax.devices() if devices is None else devices
     return Mesh(device_grid(shape, devices), AXES)
 

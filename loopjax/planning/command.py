@@ -39,12 +39,20 @@ def plan(
 ) -> dict[str, Any]:
     """Compiles a job for devices such as `v5e-256` or `h100-8`, and says whether it fits.
 
-    `job` is `train`, `generate` or `score`. For the last two, `config` may also be a model's
-    folder, and the later arguments apply: `length` counts prompt and new tokens together, and
-    `mesh` is (data, fsdp, tensor). `memory` is a device's, in GB, in place of the real one's.
-
     It needs no accelerator, data or network, and leaves this process's JAX as it is.
     docs/planning.md describes the keys of the result.
+
+    Args:
+        config: As for `train`. To generate or score, it may also be a model's folder.
+        topology: The devices.
+        overrides: Dotted config keys and their values.
+        job: `train`, `generate` or `score`. The arguments after `memory` are for the last two.
+        memory: A device's, in GB, in place of the real one's.
+        batch_size: Rows at once. None: what memory allows.
+        length: Tokens in a row, prompt and new ones together.
+        loops: The depth. None: as trained.
+        dtype, param_dtype: As for `load`.
+        mesh: The sizes of (data, fsdp, tensor).
     """
     if job not in JOBS:
         raise unknown("job", job, JOBS)
