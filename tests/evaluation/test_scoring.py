@@ -14,6 +14,7 @@ from loopjax.evaluation.benchmarks import Request
 from loopjax.evaluation.packing import pack
 from loopjax.evaluation.scoring import Scorer
 from loopjax.evaluation.windows import Window, document_windows, encode_requests, fitted
+from loopjax.model import chunks
 
 REQUESTS = [
     *(Request("Q: sky?\nA:", choice) for choice in (" blue", " black", " b", " é")),
@@ -48,7 +49,7 @@ def test_scores_equal_a_plain_pass_for_each_request_and_depth(random_model, full
 
 def test_a_mesh_and_small_batches_and_chunks_change_nothing(random_model, full_logits, monkeypatch):
     monkeypatch.setattr(scoring, "TOKENS_PER_SHARD", 1)
-    monkeypatch.setattr(scoring, "LOGITS_PER_CHUNK", 1000)
+    monkeypatch.setattr(chunks, "LOGITS_PER_CHUNK", 1000)
     assert_plain_scores(full_logits, random_model("ouro", (1, 2, 2)), [2, 3], random_model("ouro"))
 
 
