@@ -3,8 +3,7 @@
 from ml_collections import ConfigDict
 
 from loopjax import default_config
-from loopjax.config import pick_variant
-from loopjax.config.overrides import override
+from loopjax.config import override, pick_variant
 
 SHARED = {
     "init.source": "HuggingFaceTB/SmolLM2-135M",

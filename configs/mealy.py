@@ -4,8 +4,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from loopjax import default_config
-from loopjax.config import pick_variant
-from loopjax.config.overrides import override
+from loopjax.config import override, pick_variant
 from loopjax.tasks import mealy
 
 SHARED = {

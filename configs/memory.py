@@ -6,8 +6,7 @@ from collections.abc import Callable
 from ml_collections import ConfigDict
 
 from loopjax import same_flops, same_parameters
-from loopjax.config import Condition, family_config
-from loopjax.config.overrides import override
+from loopjax.config import Condition, family_config, override
 
 SHARED = {
     "objective.kind": "ponder",

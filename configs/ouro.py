@@ -8,8 +8,7 @@ and data are ours. They stand in for a recipe of several stages, and have not be
 from ml_collections import ConfigDict
 
 from loopjax import default_config
-from loopjax.config import pick_variant
-from loopjax.config.overrides import override
+from loopjax.config import override, pick_variant
 
 SHARED = {
     "objective.kind": "gate",

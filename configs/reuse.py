@@ -2,8 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from loopjax.config import pick_variant
-from loopjax.config.overrides import override
+from loopjax.config import override, pick_variant
 from loopjax_configs import lm
 
 NARROW = {

@@ -1,11 +1,12 @@
 """Training as users call it: the trainer, joined to the layers above it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from loopjax.config.names import load_config
 from loopjax.config.run import RunConfig, parse_config
+from loopjax.errors import require
 from loopjax.memory import explaining_memory
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import without_mesh
@@ -18,19 +19,34 @@ from loopjax.training.opening import digests_of_data
 @without_mesh()
 @explaining_memory(SMALLER_STEP)
 def train(
-    config: Any, workdir: str | os.PathLike, overrides: Mapping[str, Any] | None = None
+    config: Any,
+    workdir: str | os.PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] = (),
 ) -> Network:
-    """Trains `config` (a name, a file or a `ConfigDict`) in `workdir`, and returns the model.
+    """Trains a model. Called again, it resumes from the last checkpoint.
 
-    Called again, it resumes from the last checkpoint.
+    Args:
+      config: A shipped name such as `lm:tiny`, `path/to/file.py[:variant]`, or a `ConfigDict`.
+      workdir: The run's folder, on a disk or in a bucket.
+      overrides: Values by dotted key, such as `{"train.steps": 100}`.
+      callbacks: Functions that the first host calls with each row of metrics that it logs.
+
+    Returns:
+      The model after the last step, with its tokenizer.
     """
+    require(
+        isinstance(callbacks, Sequence) and all(map(callable, callbacks)),
+        f"callbacks must be a list of functions that take a row of metrics, not {callbacks!r}.",
+    )
     run, start = _settled(config, workdir, overrides)
     evaluate = None
     if run.eval.tasks:
         from loopjax.evaluation.evaluate import training_evaluator
 
         evaluate = training_evaluator(run.eval)
-    return trainer.train(run, workdir, start, evaluate)
+    return trainer.train(run, workdir, start, evaluate, callbacks)
 
 
 def data_digests(config: Any, workdir: str | os.PathLike) -> dict[str, str]:

@@ -94,6 +94,19 @@ def accept_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub name")
     add("--config", metavar="FILE.py", help="the config that trained it, if it has your own code")
+    add(
+        "--step",
+        type=kept_step,
+        metavar="N",
+        help="a step whose checkpoint the run has kept, or best (default: the newest)",
+    )
+    add("--averaged", action="store_true", help="the run's weight average, not its last weights")
+
+
+def kept_step(text: str) -> int | str:
+    if text != "best" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"'{text}' is neither a step nor 'best'")
+    return text if text == "best" else int(text)
 
 
 def accept_dtypes(parser: argparse._ActionsContainer) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 import loopjax
-from loopjax.cli.eval import add_model_arguments
+from loopjax.cli.eval import add_model_arguments, model_of
 from loopjax.errors import require
 
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from loopjax.data.files import read_json_value
-    from loopjax.parallel.placement import mesh_with_shape
+    from loopjax.runs.saved import saved_task_config
     from loopjax.storage.paths import as_path
 
     text = args.text
@@ -38,16 +38,16 @@ def run(args: argparse.Namespace) -> None:
             isinstance(text, list) and not any(isinstance(item, str) for item in text),
             f"{args.tokens} should hold a list of token ids, or a list of such lists.",
         )
+    model = model_of(args)
+    if text is None and "config" not in model:  # A loaded model does not know its run's task.
+        own = args.config and loopjax.load_config(args.config)
+        model["config"] = saved_task_config(args.model, own)
     loopjax.diagnose(
-        args.model,
-        text,
-        args.workdir,
+        **model,
+        text=text,
+        workdir=args.workdir,
         tolerance=args.tolerance,
         loops=args.loops,
         max_length=args.max_length,
         limit=args.limit,
-        config=args.config,
-        mesh=mesh_with_shape(args.mesh),
-        dtype=args.dtype,
-        param_dtype=args.param_dtype,
     )

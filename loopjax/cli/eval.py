@@ -52,13 +52,23 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     accept_dtypes(parser)
 
 
-def run(args: argparse.Namespace) -> None:
-    from loopjax.parallel.hosts import is_first
+def model_of(args: argparse.Namespace) -> dict[str, Any]:
+    """Arguments that name the model. Where they can, they leave loading until after the checks."""
     from loopjax.parallel.placement import mesh_with_shape
 
+    given = {name: getattr(args, name) for name in ("config", "dtype", "param_dtype")}
+    given["mesh"] = mesh_with_shape(args.mesh)
+    if args.step is None and not args.averaged:
+        return {"model": args.model, **given}
+    return {"model": loopjax.load(args.model, step=args.step, averaged=args.averaged, **given)}
+
+
+def run(args: argparse.Namespace) -> None:
+    from loopjax.parallel.hosts import is_first
+
     rows = loopjax.evaluate(
-        args.model,
-        args.task,
+        **model_of(args),
+        tasks=args.task,
         loops=args.loops,
         schedule=args.schedule,
         format=args.format,
@@ -67,14 +77,10 @@ def run(args: argparse.Namespace) -> None:
         limit=args.limit,
         seed=args.seed,
         max_length=args.max_length,
-        config=args.config,
-        mesh=mesh_with_shape(args.mesh),
         readout=args.readout,
         threshold=args.threshold,
         delay=args.delay,
         policy=args.policy,
-        dtype=args.dtype,
-        param_dtype=args.param_dtype,
         batch_size=args.batch_size,
     )
     if is_first():

@@ -12,4 +12,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    loopjax.export(args.model, args.out, config=args.config)
+    loopjax.export(args.model, args.out, config=args.config, step=args.step, averaged=args.averaged)

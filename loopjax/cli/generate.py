@@ -50,8 +50,8 @@ def run(args: argparse.Namespace) -> None:
         prompt = [{"role": r, "content": text} for r, text in roles.items() if text is not None]
         echo = ""
     mesh = args.mesh and mesh_with_shape(args.mesh)
-    types = {"dtype": args.dtype, "param_dtype": args.param_dtype}
-    model = language_model(loopjax.load(args.model, config=args.config, mesh=mesh, **types))
+    weights = {name: getattr(args, name) for name in ("dtype", "param_dtype", "step", "averaged")}
+    model = language_model(loopjax.load(args.model, config=args.config, mesh=mesh, **weights))
     count = args.max_new_tokens
     if count is None:
         room = model.config.context - len(prompt_ids(model, prompt))

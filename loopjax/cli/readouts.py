@@ -3,7 +3,7 @@
 import argparse
 
 import loopjax
-from loopjax.cli.eval import add_scoring_arguments
+from loopjax.cli.eval import add_scoring_arguments, model_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,12 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from loopjax.parallel.placement import mesh_with_shape
-
     loopjax.compare_readouts(
-        args.model,
-        args.task,
-        args.workdir,
+        **model_of(args),
+        task=args.task,
+        workdir=args.workdir,
         readouts=args.readouts and args.readouts.split(","),
         accuracy=args.accuracy,
         depth=args.depth,
@@ -37,8 +35,4 @@ def run(args: argparse.Namespace) -> None:
         shots=args.shots,
         limit=args.limit,
         max_length=args.max_length,
-        config=args.config,
-        mesh=mesh_with_shape(args.mesh),
-        dtype=args.dtype,
-        param_dtype=args.param_dtype,
     )

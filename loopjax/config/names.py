@@ -24,8 +24,11 @@ CONFIG_PACKAGE = "loopjax_configs"
 
 
 def default_config() -> ConfigDict:
-    """Every key of a training run, at its default."""
+    """Makes a config to start from.
 
+    Returns:
+      Every key of a training run, at its default.
+    """
     return as_config(parse_config({}).to_dict())
 
 
@@ -67,9 +70,14 @@ def load_config(
     source: str | os.PathLike | Mapping[str, Any] | ConfigDict,
     overrides: Mapping[str, Any] | None = None,
 ) -> ConfigDict:
-    """A copy of a config, or one named as `lm:tiny` or `path/to/file.py[:variant]`.
+    """Finds a config and completes it.
 
-    `overrides` maps dotted keys to values. Keys that the config leaves out take their defaults.
+    Args:
+      source: A config, a shipped name such as `lm:tiny`, or `path/to/file.py[:variant]`.
+      overrides: Values by dotted key, such as `{"train.steps": 100}`.
+
+    Returns:
+      A copy, in which keys that the source leaves out have their defaults.
     """
     if isinstance(source, str | os.PathLike):
         source = module_config(*find_module(os.fspath(source), CONFIG_PACKAGE, "get_config"))
@@ -85,6 +93,15 @@ def load_config(
 
 
 def pick_variant(variants: Mapping[str, T], name: str) -> T:
+    """Looks up a config's variant, and refuses a name that it lacks.
+
+    Args:
+      variants: Each variant by its name.
+      name: The one that was asked for.
+
+    Returns:
+      That variant.
+    """
     if name not in variants:
         raise unknown("size", name, variants)
     return variants[name]
@@ -96,7 +113,17 @@ def family_config(
     sizes: Mapping[str, Mapping[str, Any]],
     relatives: Mapping[str, Condition],
 ) -> ConfigDict:
-    """The variant `SIZE`, or `SIZE_NAME` for one of its relatives."""
+    """Makes one of a family of configs.
+
+    Args:
+      variant: `SIZE`, or `SIZE_NAME` for one of that size's relatives.
+      shared: The dotted keys that all of them set.
+      sizes: The dotted keys of each size.
+      relatives: The dotted keys of each relative, or a function from a size's config to them.
+
+    Returns:
+      The whole config.
+    """
     size, _, name = variant.partition("_")
     config = override(default_config(), {**shared, **pick_variant(sizes, size)})
     if name and name not in relatives:

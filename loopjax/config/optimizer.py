@@ -1,9 +1,12 @@
 """The optimizer's settings."""
 
+import contextlib
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Literal
 
-from loopjax.errors import require
+from loopjax.errors import UserError, require
 from loopjax.settings import Settings
 
 
@@ -11,7 +14,8 @@ from loopjax.settings import Settings
 class OptimizerConfig(Settings):
     section = "optimizer"
 
-    kind: Literal["adamw", "muon"] = "adamw"
+    # An optimizer of Optax by name, or a function from the schedule to a transformation.
+    kind: str | Callable = "adamw"
     learning_rate: float = 1e-3
     schedule: Literal["cosine", "wsd"] = "cosine"
     warmup_steps: int = 100
@@ -25,11 +29,38 @@ class OptimizerConfig(Settings):
     clip: float | None = 1.0
     frozen: tuple[str, ...] = ()
     only: tuple[str, ...] = ()
+    rates: tuple[str, ...] = ()  # Each is PATTERN=MULTIPLIER.
     # Adam moves a value by about the rate at each step, which is slow for one that starts at -7.
     step_scale_boost: float = 1.0
+    average_decay: float | None = None
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.kind, "__name__", self.kind))
+
+    @property
+    def multipliers(self) -> list[tuple[str, float]]:
+        return [_multiplier(rate) for rate in self.rates]
 
     def check(self) -> None:
         self.at_least(0, "learning_rate", "warmup_steps", "eps", "weight_decay", "step_scale_boost")
         for name in ("decay_share", "final_share", "b1", "b2", "muon_momentum"):
             require(0 <= getattr(self, name) <= 1, f"optimizer.{name} must lie in [0, 1].")
         require(self.clip is None or self.clip > 0, "optimizer.clip must be positive, or None.")
+        require(
+            self.average_decay is None or 0 < self.average_decay < 1,
+            "optimizer.average_decay must lie between 0 and 1, such as 0.999, or be None.",
+        )
+        for rate in self.rates:
+            _multiplier(rate)
+
+
+def _multiplier(rate: str) -> tuple[str, float]:
+    pattern, _, number = rate.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if pattern and 0 <= float(number) < math.inf:
+            return pattern.strip(), float(number)
+    raise UserError(
+        "Each of optimizer.rates is a pattern and a multiplier from 0, as 'embedding=10', "
+        f"not {rate!r}."
+    )

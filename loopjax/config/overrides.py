@@ -13,28 +13,48 @@ from loopjax.errors import unknown
 
 _SOURCE_KEYS = ("data.train", "data.valid")
 # Text that may be empty, which `None` also says.
-_OPTIONAL_KEYS = (*_SOURCE_KEYS, "data.tokenizer", "data.separator", "data.format", "init.source")
+_OPTIONAL_KEYS = (
+    *(*_SOURCE_KEYS, "data.tokenizer", "data.separator", "data.format", "init.source"),
+    *("train.teacher", "train.keep_best"),
+)
 TEXT_KEYS = (*_OPTIONAL_KEYS, "data.field")
 
 
 def as_config(values: Mapping[str, Any] | ConfigDict) -> ConfigDict:
-    """A deep copy. Types are checked when a config is used, by key, rather than on assignment."""
+    """Makes a config whose types are checked when it is used, by key, rather than on assignment.
+
+    Args:
+      values: A nested dict or a `ConfigDict`.
+
+    Returns:
+      A deep copy.
+    """
     plain = values.to_dict() if isinstance(values, ConfigDict) else dict(values)
     return ConfigDict(copy.deepcopy(plain), type_safe=False)
 
 
 def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
-    """A copy with dotted keys set. Text is read as a Python literal unless the key holds text."""
+    """Sets keys in a copy of a config.
+
+    Args:
+      config: The config, which is left as it is.
+      overrides: Values by dotted key. Text is read as a Python literal unless the key holds text.
+
+    Returns:
+      The changed copy.
+    """
     config = as_config(config)
     for key, value in overrides.items():
         *parents, last = key.split(".")
         section = config
         for parent in parents:
             section = section.get(parent) if isinstance(section, ConfigDict) else None
-        # A task's or objective's options depend on its kind, and are checked when it is made.
-        open_ended = parents[-1:] in (["task"], ["objective"])
+        # The options of a task, objective or cell depend on its kind, and are checked later.
+        open_ended = parents[-1:] in (["task"], ["objective"], ["options"])
         if not isinstance(section, ConfigDict) or not (last in section or open_ended):
             raise unknown("config key", key, _dotted_keys(config))
+        if key.endswith("optimizer.rates") and isinstance(value, Mapping):
+            value = tuple(f"{k}={v}" for k, v in value.items())  # A ConfigDict's keys have no dots.
         holds_text = isinstance(section.get(last), str) or key.endswith(TEXT_KEYS)
         if isinstance(value, str):
             value = _text(key, value) if holds_text else _literal(value)

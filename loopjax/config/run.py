@@ -43,11 +43,26 @@ class TrainConfig(Settings):
     log_every: int = 50
     validate_every: int | None = None
     checkpoint_every: int = 500
-    keep_checkpoints: int = 3
+    keep_checkpoints: int | None = 3  # None keeps all.
+    keep_best: str = ""  # A metric of validation, whose best checkpoint is kept as well.
+    validate_loops: tuple[int, ...] = ()  # Depths to validate at, beside those of training.
+    teacher: str = ""  # A model to load, freeze and hand to the objective.
     profile_steps: tuple[int, ...] = ()  # The first and the last to trace.
 
     def check(self) -> None:
-        self.at_least(1, *(name for name in vars(self) if name != "profile_steps"))
+        self.at_least(1, *(name for name, value in vars(self).items() if isinstance(value, int)))
+        require(
+            all(1 <= depth <= MOST_LOOPS for depth in self.validate_loops),
+            f"train.validate_loops must be depths from 1 to {MOST_LOOPS:,}.",
+        )
+        require(
+            not self.keep_best or self.keep_best.startswith(("valid/", "eval/")),
+            f"train.keep_best is a metric of validation, as 'valid/loss', not {self.keep_best!r}.",
+        )
+        require(
+            not self.keep_best or self.validate_every,
+            "train.keep_best has nothing to choose from without train.validate_every. Set that.",
+        )
         traced = list(self.profile_steps)
         require(
             len(traced) <= 2 and sorted([1, *traced, self.steps]) == [1, *traced, self.steps],

@@ -57,49 +57,45 @@ def gathered(parameters: Parameters, mesh: Mesh) -> Parameters:
     }
 
 
-Gradient = Callable[[Parameters, PyTree, PyTree], tuple[Parameters, PyTree]]
+Gradient = Callable[[tuple[Parameters, ...], PyTree, Any], tuple[Parameters, Any, PyTree]]
 
 
 def gather_once(gradient: Gradient, trained: list[str], mesh: Mesh) -> Gradient:
-    """Runs `gradient(parameters, rows, shared) -> (gradients, sums)` on each device's own rows.
+    """Runs `gradient(models, rows, shared) -> (gradients, sums, rows)` on each device's own rows.
 
-    Weights are gathered before it and gradients reduced after it, by construction. Left to place
-    those collectives, the TPU compiler repeats them in every iteration of the loop.
+    Weights are gathered before it, and the first model's gradients reduced after it, by
+    construction. Left to place those collectives, the TPU compiler repeats them in every iteration.
     """
 
-    def sharded(parameters: Parameters, rows: PyTree, shared: PyTree) -> tuple[Parameters, PyTree]:
-        layouts = {name: parameter_spec(name, p.shape, mesh) for name, p in parameters.items()}
-        specs = {name: _keeping("fsdp", layout) for name, layout in layouts.items()}
-        split_axis = {name: spec.index("fsdp") for name, spec in specs.items() if "fsdp" in spec}
+    def sharded(models: tuple[Parameters, ...], rows: PyTree, shared: Any) -> Any:
+        layouts = tuple({n: parameter_spec(n, p.shape, mesh) for n, p in m.items()} for m in models)
+        specs = jax.tree.map(lambda layout: _keeping("fsdp", layout), layouts)
 
-        def gather(name: str, value: jax.Array) -> jax.Array:
-            if name in split_axis:
-                value = jax.lax.all_gather(value, "fsdp", axis=split_axis[name], tiled=True)
-            return jax.lax.with_sharding_constraint(value, _keeping("tensor", layouts[name]))
+        def gather(value: jax.Array, layout: PartitionSpec) -> jax.Array:
+            if "fsdp" in layout:
+                value = jax.lax.all_gather(value, "fsdp", axis=layout.index("fsdp"), tiled=True)
+            return jax.lax.with_sharding_constraint(value, _keeping("tensor", layout))
 
-        def reduce(name: str, value: jax.Array) -> jax.Array:
-            if name not in split_axis:
+        def reduce(value: jax.Array, layout: PartitionSpec) -> jax.Array:
+            if "fsdp" not in layout:
                 return jax.lax.psum(value, BATCH_AXES)
-            part = jax.lax.psum_scatter(
-                value, "fsdp", scatter_dimension=split_axis[name], tiled=True
-            )
+            axis = layout.index("fsdp")
+            part = jax.lax.psum_scatter(value, "fsdp", scatter_dimension=axis, tiled=True)
             return jax.lax.psum(part, "data")
 
-        def local(
-            parameters: Parameters, rows: PyTree, shared: PyTree
-        ) -> tuple[Parameters, PyTree]:
-            whole = {name: gather(name, value) for name, value in parameters.items()}
-            gradients, sums = gradient(whole, rows, shared)
-            reduced = {name: reduce(name, value) for name, value in gradients.items()}
-            return reduced, jax.lax.psum(sums, BATCH_AXES)
+        def local(models: tuple[Parameters, ...], rows: PyTree, shared: Any) -> Any:
+            gradients, sums, rows = gradient(jax.tree.map(gather, models, layouts), rows, shared)
+            reduced = {name: reduce(value, layouts[0][name]) for name, value in gradients.items()}
+            return reduced, jax.lax.psum(sums, BATCH_AXES), rows
 
+        by_row = PartitionSpec(BATCH_AXES)
         return jax.shard_map(
             local,
             mesh=mesh,
-            in_specs=(specs, PartitionSpec(BATCH_AXES), PartitionSpec()),
-            out_specs=({name: specs[name] for name in trained}, PartitionSpec()),
+            in_specs=(specs, by_row, PartitionSpec()),
+            out_specs=({name: specs[0][name] for name in trained}, PartitionSpec(), by_row),
             axis_names=set(BATCH_AXES),
             check_vma=False,
-        )(parameters, rows, shared)
+        )(models, rows, shared)
 
     return sharded

@@ -7,7 +7,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from loopjax.errors import UserError, require
 from loopjax.model.network import Network
@@ -26,21 +26,32 @@ log = logging.getLogger("loopjax")
 
 @without_mesh()
 def export(
-    model: Network | str | os.PathLike, out: str | os.PathLike, *, config: Any = None
+    model: Network | str | os.PathLike,
+    out: str | os.PathLike,
+    *,
+    config: Any = None,
+    step: int | Literal["best"] | None = None,
+    averaged: bool = False,
 ) -> None:
-    """Writes `model`, or what `loopjax.load(model, config=config)` gives, to a new or empty folder.
+    """Writes a model in the layout of the released family that it fits, or else in loopjax's own.
 
-    The layout is that of the released family that the model fits, or else loopjax's own.
+    Args:
+      model: A model, or anything that `loopjax.load` reads.
+      out: A new or empty folder.
+      config: The config that trained it, if it has your own block or cell.
+      step: Which of a run's kept checkpoints: a step, or `"best"`. By default it is the newest.
+      averaged: Whether to write the run's weight average.
     """
     folder = local_path(out)
     require(
-        config is None or not isinstance(model, Network),
-        "config= has no effect on a model that is already loaded. Leave it out.",
+        not isinstance(model, Network) or (config is None and step is None and not averaged),
+        "step=, averaged= or config= has no effect on a model that is already loaded. "
+        "Leave it out.",
     )
     with _staged(folder) as staging:
-        model_type = _write(
-            model if isinstance(model, Network) else load(model, config=config), staging
-        )
+        if not isinstance(model, Network):
+            model = load(model, config=config, step=step, averaged=averaged)
+        model_type = _write(model, staging)
     log.info("Exported to %s in the '%s' layout.", folder, model_type)
 
 

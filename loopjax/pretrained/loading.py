@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import re
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -41,29 +41,48 @@ def load(
     mesh: Mesh | None = None,
     dtype: Any = None,
     param_dtype: Any = None,
+    step: int | Literal["best"] | None = None,
+    averaged: bool = False,
 ) -> Network:
-    """The model in a run folder, an export or a Hugging Face folder, or with that hub name.
+    """Reads a trained model, with its tokenizer.
 
-    It is sharded over `mesh`, or else lies on one device. A model with the user's own block or
-    network needs the `config` that trained it.
+    Args:
+      source: A run folder, an export, a Hugging Face folder or a hub name.
+      config: The config that trained it, if it has your own block, cell or network.
+      mesh: The mesh to shard it over. By default it lies on one device.
+      dtype: What matrices are multiplied in: float32, bfloat16, or auto, which is bfloat16 on an
+        accelerator. By default it is the model's own setting.
+      param_dtype: What they are held in: float32, or bfloat16 for half the memory.
+      step: Which of a run's kept checkpoints: a step, or `"best"` by `train.keep_best`. By default
+        it is the newest.
+      averaged: Whether to read the weight average of a run with `optimizer.average_decay`.
 
-    `dtype` is what matrices are multiplied in: float32, bfloat16, or auto, which is bfloat16 on an
-    accelerator. By default it is the model's own setting. `param_dtype` is what they are held in:
-    float32, or bfloat16 for half the memory.
+    Returns:
+      The model.
     """
     keep_compiled_programs()
-    saved = open_model(source, None if config is None else load_config(config))
+    saved = open_model(source, None if config is None else load_config(config), step, averaged)
     return saved.load(mesh, dtype, param_dtype)
 
 
-def open_model(source: str | os.PathLike, config: Any = None) -> Saved:
+def open_model(
+    source: str | os.PathLike,
+    config: Any = None,
+    step: int | str | None = None,
+    averaged: bool = False,
+) -> Saved:
     """Finds every fault that can be found without reading the weights."""
     files = ModelFiles(source)
     fields = read_json(files.config)
     if fields.get("format") == FORMAT:
         if files.folder is None:
             raise UserError(f"{files.name} is a run folder on the hub. Download it, then load it.")
-        return open_run(files.folder, config)
+        return open_run(files.folder, config, step, averaged)
+    require(
+        step is None and not averaged,
+        f"{files.name} is not a run folder, so it has one set of weights. "
+        "Leave out step and averaged.",
+    )
     require(  # safetensors maps its files into memory.
         not in_bucket(files.name),
         f"{files.name} is not a run folder, and other models are read only from a disk. "

@@ -1,4 +1,4 @@
-"""Asynchronous Orbax checkpoints of parameters, moments and the run's progress."""
+"""Asynchronous Orbax checkpoints of named trees of arrays, and of the run's progress."""
 
 import contextlib
 import json
@@ -6,20 +6,18 @@ import logging
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
+from jaxtyping import PyTree
 
 from loopjax.errors import UserError, require
-from loopjax.model.parameters import Parameters
 from loopjax.parallel import hosts
 from loopjax.runs.checksums import checksums
 from loopjax.storage.paths import in_bucket, remove_folder
-from loopjax.training.step import TrainState
 
 # Orbax renames a checkpoint once it is whole. In a bucket it adds a file instead.
 UNFINISHED_SUFFIX, COMMIT_FILE = ".orbax-checkpoint-tmp", "commit_success.txt"
@@ -56,8 +54,49 @@ def _crc(progress: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(progress, sort_keys=True).encode())
 
 
-def _restore(
-    path: Path, partial: bool = False, **targets: Any
+def holds(path: Path, part: str) -> bool:
+    return (path / part).exists()
+
+
+def _by_path(tree: PyTree) -> dict[str, Any]:
+    """Arrays or their shapes by dotted path, so that no container's type is ever saved."""
+
+    def plain(x: Any) -> Any:
+        if not _is_key(x):
+            return x
+        if isinstance(x, jax.Array):
+            return jax.random.key_data(x)
+        return jax.eval_shape(jax.random.key_data, x).update(sharding=x.sharding)
+
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".") or "value": plain(leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def restore(
+    path: Path, abstract: Mapping[str, PyTree], partial: bool = False
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The parts that `abstract` gives the shapes and shardings of, and the progress."""
+    targets = {part: _by_path(tree) for part, tree in abstract.items()}
+    arrays, progress = read(path, {part: flat for part, flat in targets.items() if flat}, partial)
+
+    def typed(wanted: Any, found: jax.Array) -> jax.Array:
+        return jax.random.wrap_key_data(found) if _is_key(wanted) else found
+
+    def rebuilt(part: str) -> PyTree:
+        leaves, structure = jax.tree.flatten(abstract[part])
+        return structure.unflatten(map(typed, leaves, (arrays[part][n] for n in targets[part])))
+
+    return {part: rebuilt(part) for part in abstract}, progress
+
+
+def read(
+    path: Path, targets: Mapping[str, PyTree], partial: bool = False
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arrays, read straight into their shards and then verified, and the progress."""
     import orbax.checkpoint as ocp
@@ -92,16 +131,6 @@ def _spans_hosts(abstract: Any) -> bool:
     return not all(leaf.sharding.is_fully_addressable for leaf in jax.tree.leaves(abstract))
 
 
-def restore_parameters(path: Path, abstract: Parameters, partial: bool = False) -> Parameters:
-    return _restore(path, partial, parameters=abstract)[0]["parameters"]
-
-
-def restore_state(path: Path, abstract: TrainState) -> tuple[TrainState, dict[str, Any]]:
-    arrays, progress = _restore(path, parameters=abstract.parameters, moments=abstract.moments)
-    step = jax.device_put(np.int32(progress["step"]), abstract.step.sharding)
-    return TrainState(step, arrays["parameters"], arrays["moments"]), progress
-
-
 def _has_no_traceback(record: logging.LogRecord) -> bool:
     """Each of Orbax's threads logs a failed save, which is then raised once."""
     return not record.exc_info
@@ -114,7 +143,7 @@ class CheckpointWriter:
     thread, which then deletes the older checkpoints.
     """
 
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: Path, keep: int | None) -> None:
         import orbax.checkpoint as ocp
 
         self.folder, self.keep, self.step = folder, keep, 0
@@ -129,10 +158,13 @@ class CheckpointWriter:
         self.background = futures.ThreadPoolExecutor(1)
         self.saving = self.background.submit(lambda: None)
 
-    def save(self, step: int, state: TrainState, progress: dict[str, Any]) -> None:
+    def save(
+        self, step: int, parts: Mapping[str, PyTree], progress: dict[str, Any], best: Sequence[int]
+    ) -> None:
+        """Of the steps in `best`, the first that has a checkpoint is kept whatever its age."""
         import orbax.checkpoint as ocp
 
-        arrays = {"parameters": state.parameters, "moments": state.moments}
+        arrays = {name: flat for name, tree in parts.items() if (flat := _by_path(tree))}
         progress = {"step": step, **progress}
         progress["checksums"] = checksums(arrays) | {"progress": _crc(progress)}
         items: dict[str, Any] = {name: ocp.args.StandardSave(t) for name, t in arrays.items()}
@@ -141,7 +173,7 @@ class CheckpointWriter:
             self.step = step
             args = ocp.args.Composite(**items, progress=ocp.args.JsonSave(progress))
             self.writer.save(self.folder / str(step), args=args)
-        self.saving = self.background.submit(self._finish)
+        self.saving = self.background.submit(self._finish, best)
 
     def check(self) -> None:
         """Raises if the save in the background has failed, without waiting for it."""
@@ -160,10 +192,14 @@ class CheckpointWriter:
                 "and run the same command to go on."
             ) from error
 
-    def _finish(self) -> None:
+    def _finish(self, best: Sequence[int]) -> None:
         self.writer.wait_until_finished()
+        if self.keep is None or not hosts.is_first():
+            return
+        steps = saved_steps(self.folder)
+        spared = next((step for step in best if step in steps), None)
         # An old checkpoint first stops counting as whole, as a kill may leave it half deleted.
-        for step in saved_steps(self.folder)[: -self.keep] if hosts.is_first() else ():
+        for step in sorted(set(steps[: -self.keep]) - {spared}):
             path = self.folder / str(step)
             if in_bucket(path):
                 (path / COMMIT_FILE).unlink()

@@ -5,18 +5,24 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from ml_collections import ConfigDict
+
+from loopjax.config.optimizer import OptimizerConfig
 from loopjax.config.run import RunConfig
 from loopjax.data.files import parse_json
 from loopjax.errors import UserError, require, require_version
-from loopjax.model.config import EXECUTION
+from loopjax.model.config import EXECUTION, ModelConfig
 from loopjax.runs.checkpoints import saved_steps
+from loopjax.runs.metrics import steps_by_merit
 from loopjax.storage.outputs import require_nothing_lost
 from loopjax.storage.paths import as_path, write_whole
 
-FORMAT, VERSION = "loopjax.run", 1
+# Version 2 saves the optimizer's state by path. A resumed folder may hold checkpoints of both.
+FORMAT, VERSION, EARLIER_VERSIONS = "loopjax.run", 2, (1,)
 # Of the training data, and of the validation data, which earlier records lack.
 DIGESTS = ("data_fingerprint", "valid_fingerprint")
 # What a run writes, or would read as its tokenizer's. It only ever adds to its other folders.
@@ -38,13 +44,13 @@ MAY_CHANGE = (
 MAY_NOT_CHANGE = (
     "train.batch_size",
     "train.length",
+    "train.teacher",
     "optimizer.kind",
+    "optimizer.average_decay",
     "optimizer.frozen",
     "optimizer.only",
     "data.mask_documents",
 )
-# What a saved run that lacks one of these keys was trained with.
-WHEN_ABSENT = {"reuse.share": 0.0}
 
 log = logging.getLogger("loopjax")
 
@@ -53,6 +59,8 @@ def as_json(values: Any) -> Any:
     """A user's code is recorded by its name alone: a folder never makes us import anything."""
 
     def describe(value: Any) -> Any:
+        if isinstance(value, ConfigDict):
+            return value.to_dict()
         if callable(value):
             return {"python": getattr(value, "__qualname__", type(value).__qualname__)}
         if isinstance(value, os.PathLike):
@@ -71,6 +79,12 @@ def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+# What a saved run that lacks one of these keys was trained with.
+WHEN_ABSENT = {"reuse.share": 0.0, "train.teacher": ""} | flatten(
+    as_json({"model": vars(ModelConfig()), "optimizer": vars(OptimizerConfig())})
+)
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = as_path(path).resolve()  # Orbax rejects relative paths
@@ -80,6 +94,24 @@ class RunFolder:
     def latest_checkpoint(self) -> Path | None:
         steps = saved_steps(self.checkpoints)
         return self.checkpoints / str(steps[-1]) if steps else None
+
+    def checkpoint(self, step: int | str | None) -> Path:
+        """The newest, that of a step, or the `best` by `train.keep_best`."""
+        steps = saved_steps(self.checkpoints)
+        require(steps, f"{self.path} has no checkpoint yet. Train it first.")
+        kept = f"It has kept these steps: {', '.join(map(str, steps))}."
+        if step == "best":
+            metric = self.record()["config"]["train"].get("keep_best")
+            require(metric, f"{self.path} has no best step, as train.keep_best was not set. {kept}")
+            best = [step for step in steps_by_merit(self.path, metric) if step in steps]
+            require(best, f"No checkpoint of {self.path} has been scored on {metric} yet. {kept}")
+            step = best[0]
+        require(
+            step is None or (isinstance(step, Integral) and step is not True and step in steps),
+            f"{self.path} has no checkpoint of step {step!r}. {kept} "
+            "Choose one, or train with train.keep_checkpoints=None to keep all.",
+        )
+        return self.checkpoints / str(step or steps[-1])
 
     def record(self) -> dict[str, Any]:
         try:
@@ -92,7 +124,8 @@ class RunFolder:
             isinstance(record, dict) and record.get("format") == FORMAT,
             f"{self.path} holds something other than a loopjax run. Name another folder.",
         )
-        require_version(self.path, "run", record.get("version"), VERSION)
+        if record.get("version") not in EARLIER_VERSIONS:
+            require_version(self.path, "run", record.get("version"), VERSION)
         return record
 
     def require_free(self) -> None:
@@ -105,7 +138,10 @@ class RunFolder:
         self.require_free()
         if self.latest_checkpoint() is None:
             return {}
-        saved = WHEN_ABSENT | flatten(self.record()["config"])
+        saved = flatten(self.record()["config"])
+        for key, default in WHEN_ABSENT.items():
+            if not (key.startswith("model.") and "model.kind" in saved):  # a user's own network
+                saved.setdefault(key, default)
         new = flatten(as_json(config.to_dict()))
         if new.get("model.vocab_size") == 0:  # to come from the tokenizer, which is compared later
             del new["model.vocab_size"]

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import logging
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,12 +16,20 @@ from loopjax.runs.logs import open_log
 from loopjax.storage.paths import as_path, write_whole
 
 FILE = "metrics.jsonl"
+LOWER_IS_BETTER = ("loss", "bits_per_byte", "perplexity")
 
 log = logging.getLogger("loopjax")
 
 
 def read_metrics(run: str | os.PathLike) -> list[dict[str, Any]]:
-    """The rows of a run's `metrics.jsonl`, without a last line that a crash cut short."""
+    """Reads a run's `metrics.jsonl`.
+
+    Args:
+      run: The run's folder.
+
+    Returns:
+      A row for each logged step, without a last one that a crash cut short.
+    """
     path = as_path(run) / FILE
     require(path.is_file(), f"{run} has no {FILE}.")
     lines = path.read_bytes().splitlines(keepends=True)
@@ -28,6 +37,13 @@ def read_metrics(run: str | os.PathLike) -> list[dict[str, Any]]:
         lines.pop()
     numbered = enumerate(map(bytes.strip, lines), 1)
     return [_row(line, path, number) for number, line in numbered if line]
+
+
+def steps_by_merit(run: str | os.PathLike, metric: str) -> list[int]:
+    """The steps that logged `metric`, the best first."""
+    sign = 1 if any(word in metric.rpartition("/")[2] for word in LOWER_IS_BETTER) else -1
+    rows = [row for row in read_metrics(run) if math.isfinite(row.get(metric, math.nan))]
+    return [row["step"] for row in sorted(rows, key=lambda row: sign * row[metric])]
 
 
 def _row(line: bytes, path: Path, number: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A saved network, opened but not yet read; and that of a run folder."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -21,9 +22,11 @@ from loopjax.model.network import Network
 from loopjax.model.parameters import Parameters, named_parameters, with_parameters
 from loopjax.parallel.mesh import make_mesh, require_auto_axes
 from loopjax.parallel.sharding import laid_out
-from loopjax.runs.checkpoints import restore_parameters
-from loopjax.runs.folder import FORMAT, RunFolder
+from loopjax.runs.checkpoints import holds, restore
+from loopjax.runs.folder import FORMAT, RunFolder, as_json
 from loopjax.tasks.task import Task
+
+log = logging.getLogger("loopjax")
 
 SMALLER_WEIGHTS = "Add --param-dtype bfloat16, or split the model over devices with --mesh."
 # Weights to be held in a smaller type are read in parts, as all may not fit in the saved one.
@@ -64,23 +67,25 @@ def with_own_code(
     saved: Mapping[str, Any], config: Any, owner: object, section: str = "model"
 ) -> dict[str, Any]:
     """A saved section, with the classes that it only names taken from `config`."""
-    saved = dict(saved)
+    saved, own = dict(saved), None if config is None else config.get(section.rpartition(".")[2])
     for key, value in saved.items():
         if isinstance(value, dict) and "python" in value:
-            supplied = None if config is None else config.get(section, {}).get(key)
+            saved[key] = supplied = None if own is None else own.get(key)
             require(
                 callable(supplied),
                 f"{owner} uses your own code ({section}.{key} is {value['python']}), which a "
                 "folder cannot supply. Load it with the config that trained it: config=... in "
                 "Python, or --config FILE.py.",
             )
-            saved[key] = supplied
+            if (name := as_json(supplied)["python"]) != value["python"]:
+                log.warning(f"{owner} had {section}.{key}={value['python']}, and gets {name}.")
+        elif isinstance(value, dict):
+            saved[key] = with_own_code(value, own, owner, f"{section}.{key}")
     return saved
 
 
-def saved_task(path: Any, config: Any) -> Task:
-    """The synthetic task of the run folder at `path`, or else that of `config`."""
-    values = {} if config is None else {"seed": config.seed, "task": config.task.to_dict()}
+def saved_task_config(path: Any, config: Any) -> dict[str, Any]:
+    """The seed and task of the run folder at `path`, or else those of `config`."""
     folder = path and RunFolder(path)
     if (
         folder
@@ -88,8 +93,13 @@ def saved_task(path: Any, config: Any) -> Task:
         and read_json(folder.record_file).get("format") == FORMAT
     ):
         saved = folder.record()["config"]
-        values = {"seed": saved["seed"], "task": with_own_code(saved["task"], config, path, "task")}
-    run = parse_config(values)
+        return {"seed": saved["seed"], "task": with_own_code(saved["task"], config, path, "task")}
+    return {} if config is None else {"seed": config.seed, "task": config.task.to_dict()}
+
+
+def saved_task(path: Any, config: Any) -> Task:
+    """The synthetic task of the run folder at `path`, or else that of `config`."""
+    run = parse_config(saved_task_config(path, config))
     require(
         run.task.kind != "text",
         "There is nothing to read. Give a text or token ids, or else a run folder, or a config, "
@@ -115,12 +125,19 @@ def saved_tokenizer(folder: RunFolder) -> Tokenizer | None:
     return tokenizer.without_start() if is_early else tokenizer
 
 
-def open_run(path: str | os.PathLike, config: Any = None) -> Saved:
-    """The newest checkpoint's network."""
-    folder = RunFolder(path)
-    run, checkpoint = saved_config(folder, config), folder.latest_checkpoint()
-    if checkpoint is None:
-        raise UserError(f"{folder.path} has no checkpoint yet. Train it first.")
+def open_run(
+    path: str | os.PathLike,
+    config: Any = None,
+    step: int | str | None = None,
+    averaged: bool = False,
+) -> Saved:
+    """The network of a checkpoint, by default the newest."""
+    folder, weights = RunFolder(path), "average" if averaged else "parameters"
+    run, checkpoint = saved_config(folder, config), folder.checkpoint(step)
+    require(
+        not averaged or holds(checkpoint, weights),
+        f"{folder.path} has no averaged weights. Train a run with optimizer.average_decay set.",
+    )
     skeleton = jax.eval_shape(lambda: run.make_network(nnx.Rngs(0)))
     if tokenizer := saved_tokenizer(folder):
         skeleton.tokenizer = tokenizer
@@ -133,7 +150,7 @@ def open_run(path: str | os.PathLike, config: Any = None) -> Saved:
         names = sorted(wanted, key=lambda name: wanted[name].size)
         for part in (names[first::count] for first in range(count)):
             as_saved: Any = {name: wanted[name].update(dtype=types[name]) for name in part}
-            saved = restore_parameters(checkpoint, as_saved, partial=count > 1)
+            saved = restore(checkpoint, {weights: as_saved}, partial=count > 1)[0][weights]
             for name, finite in jax.device_get(_are_finite(saved)).items():
                 if not finite:
                     raise not_finite(name, checkpoint)

@@ -23,6 +23,7 @@ from loopjax.storage.paths import owning
 from loopjax.tasks.task import Task
 from loopjax.tasks.text import TextData
 from loopjax.training.footprint import require_room_to_start
+from loopjax.training.resuming import explain_schedule
 from loopjax.training.step import Learner
 
 log = logging.getLogger("loopjax")
@@ -44,11 +45,12 @@ def opened(
         with hosts.together():
             if hosts.is_first():
                 held.enter_context(owning(folder.path))
-                folder.changes(config)
+                changes = folder.changes(config)
                 config, task = _make_task(config, folder, tokenizer)
                 learner = Learner(config, mesh)
                 require_room_to_start(learner)
-                _adopt(folder, config, task)
+                _require_same_ids(learner, task)
+                _adopt(folder, config, task, changes)
         with hosts.together():
             if not hosts.is_first():
                 require(folder.record_file.exists(), f"{folder.path} is empty. {SHARED_FOLDER}")
@@ -75,14 +77,26 @@ def _digests(task: Task) -> dict[str, str]:
     return dict(zip(DIGESTS, (task.fingerprint, valid), strict=True))
 
 
-def _adopt(folder: RunFolder, config: RunConfig, task: Task) -> None:
+def _require_same_ids(learner: Learner, task: Task) -> None:
+    theirs = learner.teacher and learner.teacher.skeleton.tokenizer
+    require(
+        not (theirs and isinstance(task.tokenizer, Tokenizer))
+        or task.tokenizer.ending_like(theirs) == theirs,
+        f"train.teacher={learner.config.train.teacher} has another tokenizer than this run, so it "
+        "cannot read these ids. Set data.tokenizer to the teacher.",
+    )
+
+
+def _adopt(folder: RunFolder, config: RunConfig, task: Task, changes: dict[str, Any]) -> None:
     latest, steps = folder.latest_checkpoint(), config.train.steps
     require(
         not latest or int(latest.name) <= steps,
         f"{latest} is already past train.steps={steps}. Raise it, or name another folder.",
     )
     folder.adopt(config, _digests(task))
-    if task.tokenizer and not latest:
+    if latest:
+        explain_schedule(config, changes, int(latest.name))
+    elif task.tokenizer:
         task.tokenizer.save(folder.path)
 
 

@@ -1,45 +1,49 @@
-"""AdamW or Muon, with a schedule, clipping and frozen parameters.
-
-Moments are held under our own names and handed to Optax at each update, so that checkpoints do
-not depend on how a release of Optax nests its state.
-"""
+"""The optimizer as one Optax chain: clipping, the chosen kind, and rates by parameter pattern."""
 
 import fnmatch
-from collections.abc import Iterable
+import inspect
+import logging
+from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import optax
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from loopjax.config.optimizer import OptimizerConfig
-from loopjax.errors import require, unknown
+from loopjax.errors import UserError, require, unknown
 from loopjax.model.parameters import Parameters
 
-Moments = dict[str, Parameters]
+log = logging.getLogger("loopjax")
 
 # Brings an orthogonalised update to about the size of Adam's, so that one rate serves both.
 MUON_UPDATE_RMS = 0.2
+# A named kind is given those of these settings that it has arguments for.
+HYPERPARAMETERS = ("b1", "b2", "eps", "muon_momentum", "weight_decay")
 
 
-def trained_names(config: OptimizerConfig, names: Iterable[str]) -> list[str]:
+def _matching(key: str, pattern: str, names: Collection[str]) -> list[str]:
+    if found := fnmatch.filter(names, pattern):
+        return found
+    raise unknown(f"parameter in optimizer.{key},", pattern, names)
+
+
+def trained_names(config: OptimizerConfig, names: Collection[str]) -> list[str]:
     """The names that a pattern in `only` matches, if it has any, and none in `frozen` does."""
-    names = list(names)
-
-    def matching(key: str) -> set[str]:
-        for pattern in getattr(config, key):
-            if not fnmatch.filter(names, pattern):
-                raise unknown(f"parameter in optimizer.{key},", pattern, names)
-        return {name for pattern in getattr(config, key) for name in fnmatch.filter(names, pattern)}
-
-    trained = (matching("only") or set(names)) - matching("frozen")
+    only, frozen = (
+        {name for pattern in getattr(config, key) for name in _matching(key, pattern, names)}
+        for key in ("only", "frozen")
+    )
+    trained = (only or set(names)) - frozen
     require(trained, "optimizer.frozen leaves nothing to train.")
     return [name for name in names if name in trained]
 
 
-def learning_rate(config: OptimizerConfig, step: Int[Array, ""], steps: int) -> Float[Array, ""]:
+def learning_rate(
+    config: OptimizerConfig, step: Int[ArrayLike, ""], steps: int
+) -> Float[Array, ""]:
     """The rate of the update that follows `step` finished steps."""
-    import optax
-
     peak, warmup = config.learning_rate, config.warmup_steps
     if config.schedule == "cosine":
         decay = optax.cosine_decay_schedule(peak, max(1, steps - warmup), config.final_share)
@@ -50,51 +54,98 @@ def learning_rate(config: OptimizerConfig, step: Int[Array, ""], steps: int) -> 
     return jnp.where(step < warmup, peak * (step + 1) / max(1, warmup), decay(step - warmup))
 
 
-def _uses_muon(config: OptimizerConfig, name: str, value: Array) -> bool:
-    is_matrix = name.endswith(".kernel") and value.ndim == 2 and min(value.shape) > 1
-    return config.kind == "muon" and is_matrix and not name.startswith("head.")
+def make_optimizer(
+    config: OptimizerConfig, steps: int, trained: Parameters
+) -> optax.GradientTransformation:
+    """For the parameters `trained`, which may be mere shapes."""
 
+    def scaled(pattern: str, multiplier: float) -> optax.GradientTransformation:
+        mask = {name: fnmatch.fnmatch(name, pattern) for name in trained}
+        return optax.masked(optax.scale(multiplier), mask)
 
-def zero_moments(config: OptimizerConfig, trained: Parameters) -> Moments:
-    first = {name: jnp.zeros_like(value) for name, value in trained.items()}
-    second = {n: jnp.zeros_like(v) for n, v in trained.items() if not _uses_muon(config, n, v)}
-    return {"first": first, "second": second}
-
-
-def update(
-    config: OptimizerConfig,
-    trained: Parameters,
-    gradients: Parameters,
-    moments: Moments,
-    step: Int[Array, ""],
-    rate: Float[Array, ""],
-) -> tuple[Parameters, Moments]:
-    import optax
-
-    if config.clip is not None:
-        gradients, _ = optax.clip_by_global_norm(config.clip).update(gradients, optax.EmptyState())
-
-    def part(tree: Parameters, *, muon: bool) -> Parameters:
-        return {name: value for name, value in tree.items() if (name in moments["second"]) != muon}
-
-    directions, adam = optax.scale_by_adam(config.b1, config.b2, config.eps).update(
-        part(gradients, muon=False),
-        optax.ScaleByAdamState(step, part(moments["first"], muon=False), moments["second"]),
+    for pattern, _ in config.multipliers:
+        _matching("rates", pattern, trained)
+    # Links that a resumed run may change hold no arrays, and never move the kind from its place.
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
+        _of_kind(config, lambda step: learning_rate(config, step, steps)),
+        *(scaled(pattern, multiplier) for pattern, multiplier in config.multipliers),
+        scaled("*.step_scales", config.step_scale_boost),
     )
-    first = adam.mu
-    if matrices := part(gradients, muon=True):
-        axes = dict.fromkeys(matrices, optax.contrib.MuonDimensionNumbers())
-        muon = optax.contrib.scale_by_muon(beta=config.muon_momentum, weight_dimension_numbers=axes)
-        state = muon.init(matrices)._replace(count=step, mu=part(moments["first"], muon=True))
-        with jax.default_matmul_precision("highest"):  # Accelerators would round its products.
-            orthogonal, state = muon.update(matrices, state)
-        directions |= {n: MUON_UPDATE_RMS * max(u.shape) ** 0.5 * u for n, u in orthogonal.items()}
-        first |= state.mu
+    try:
+        jax.eval_shape(lambda p: optimizer.update(p, optimizer.init(p), p), trained)
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"optimizer.kind={config.name} cannot make an update from gradients and parameters "
+            f"alone ({error}). Choose another, or give a function that sets it up."
+        ) from error
+    return optimizer
 
-    def moved(name: str, value: Array) -> Array:
-        decay = config.weight_decay * value if value.ndim >= 2 else 0.0
-        boost = config.step_scale_boost if name.endswith(".step_scales") else 1.0
-        return value - boost * rate * (directions[name] + decay)
 
-    new = {name: moved(name, value) for name, value in trained.items()}
-    return new, {"first": first, "second": adam.nu}
+def _of_kind(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
+    offered = {name: getattr(config, name) for name in HYPERPARAMETERS}
+    offered |= dict.fromkeys(("mask", "weight_decay_mask"), _decayed)
+    make = config.kind if callable(config.kind) else _named(config.kind)
+    read = () if callable(config.kind) else inspect.signature(make).parameters
+    neutral = vars(OptimizerConfig(weight_decay=0))
+    for name in HYPERPARAMETERS:
+        if name not in read and offered[name] != neutral[name]:
+            log.warning(
+                f"optimizer.{name}={offered[name]} has no effect: optimizer.kind={config.name} "
+                f"does not read it. Set it to {neutral[name]}."
+            )
+    optimizer = make(schedule, **{name: offered[name] for name in offered if name in read})
+    require(
+        isinstance(optimizer, optax.GradientTransformation),
+        f"optimizer.kind={config.name} must return an optax.GradientTransformation, not a "
+        f"{type(optimizer).__name__}.",
+    )
+    return optimizer
+
+
+def _named(kind: str) -> Callable[..., Any]:
+    known = {
+        name: value
+        for name, value in (vars(optax.contrib) | vars(optax)).items()
+        if inspect.isfunction(value)
+        and not name.startswith("scale_by")
+        and list(inspect.signature(value).parameters)[:1] == ["learning_rate"]
+    } | {"muon": _muon}
+    if kind not in known:
+        raise unknown("optimizer.kind", kind, known)
+    return known[kind]
+
+
+def _decayed(parameters: Parameters) -> dict[str, bool]:
+    return {name: value.ndim >= 2 for name, value in parameters.items()}
+
+
+def _muon(
+    schedule: optax.Schedule,
+    b1: float,
+    b2: float,
+    eps: float,
+    muon_momentum: float,
+    weight_decay: float,
+) -> optax.GradientTransformation:
+    """Muon for hidden matrices and AdamW for the rest. Optax's own gives both Nesterov momentum."""
+
+    def label(name: str, value: Array) -> str:
+        is_matrix = name.endswith(".kernel") and value.ndim == 2 and min(value.shape) > 1
+        return "muon" if is_matrix and not name.startswith("head.") else "adam"
+
+    def axes(updates: Any) -> Any:
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), updates)
+
+    muon = optax.chain(
+        optax.contrib.scale_by_muon(beta=muon_momentum, weight_dimension_numbers=axes),
+        optax.stateless_with_tree_map(lambda u, _: MUON_UPDATE_RMS * max(u.shape) ** 0.5 * u),
+    )
+    return optax.chain(
+        optax.partition(
+            {"muon": muon, "adam": optax.scale_by_adam(b1, b2, eps)},
+            lambda parameters: {name: label(name, x) for name, x in parameters.items()},
+        ),
+        optax.add_decayed_weights(weight_decay, _decayed),
+        optax.scale_by_learning_rate(schedule),
+    )

@@ -1,34 +1,54 @@
 """The compiled training step, and the sharded state that it updates."""
 
-import functools
+import inspect
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from loopjax.backend import BATCH_AXES
 from loopjax.config.run import RunConfig
-from loopjax.errors import require
+from loopjax.errors import UserError, require
 from loopjax.model.network import Batch, Network
 from loopjax.model.parameters import Parameters, named_parameters, with_parameters
-from loopjax.parallel.sharding import Gradient, gather_once, parameter_shardings
+from loopjax.parallel.sharding import Gradient, gather_once, parameter_spec
+from loopjax.pretrained.loading import open_model
 from loopjax.recurrence.plan import Count
-from loopjax.training import optimizer
 from loopjax.training.depth import draw_plan
 from loopjax.training.objectives import make_objective
 from loopjax.training.objectives.terms import Terms
+from loopjax.training.optimizer import learning_rate, make_optimizer, trained_names
 from loopjax.training.reuse import with_stops
 
 INIT_STREAM, STEP_STREAM = 0, 1
 
 
 class TrainState(NamedTuple):
+    """A part that a run does not use is empty. A checkpoint holds each under its name here."""
+
     step: Int[Array, ""]
     parameters: Parameters
-    moments: optimizer.Moments
+    optimizer: optax.OptState
+    average: Parameters
+    teacher: Parameters
+    # The objective's, with a row for each example. None until there is a batch to shape it.
+    carry: PyTree = None
+
+
+class Shared(NamedTuple):
+    """What all examples of a step have in common."""
+
+    batch: Batch
+    key: PRNGKeyArray
+    step: Int[Array, ""]
+
+    def joined(self, rows: Batch) -> Batch:
+        return {**rows, **self.batch, "keys": jax.random.wrap_key_data(rows["keys"])}
 
 
 def step_keys(seed: Count, step: Count) -> PRNGKeyArray:
@@ -41,33 +61,40 @@ class Learner:
     """Everything that is compiled for one config on one mesh. Call it under `jax.set_mesh`."""
 
     def __init__(self, config: RunConfig, mesh: Mesh) -> None:
-        self.config, self.mesh = config, mesh
-        self.objective = make_objective(config.objective)
+        self.config, self.mesh, source = config, mesh, config.train.teacher
+        self.objective: Any = make_objective(config.objective)
+        self.has_carry = hasattr(self.objective, "initial_carry")
+        _require_arguments(self.objective, carry=self.has_carry, teacher=bool(source))
+        self.teacher = open_model(source, config.to_dict()) if source else None
         self.skeleton: Network = jax.eval_shape(lambda: config.make_network(nnx.Rngs(0)))
         shapes = named_parameters(self.skeleton)
-        self.trained = optimizer.trained_names(config.optimizer, shapes)
+        self.trained = trained_names(config.optimizer, shapes)
+        self.optimizer = make_optimizer(config.optimizer, config.train.steps, self._trained(shapes))
 
-        abstract = jax.eval_shape(self._state_from, shapes)
-        replicated = NamedSharding(mesh, PartitionSpec())
-        self.shardings = TrainState(
-            replicated,  # type: ignore[arg-type]
-            parameter_shardings(shapes, mesh),  # type: ignore[arg-type]
-            {name: parameter_shardings(part, mesh) for name, part in abstract.moments.items()},  # type: ignore[misc]
-        )
+        def layout(path: tuple, x: jax.ShapeDtypeStruct) -> NamedSharding:
+            """That of the parameter which `x` is, or is kept for."""
+            keys = [part.key for part in path if isinstance(part, jax.tree_util.DictKey)]
+            name = next((key for key in keys if key in shapes or key in taught), "")
+            return NamedSharding(mesh, parameter_spec(name, x.shape, mesh))
+
+        taught = named_parameters(self.teacher.skeleton) if self.teacher else {}
+        abstract = jax.eval_shape(self._state_from, shapes, taught)
+        self.shardings: Any = jax.tree.map_with_path(layout, abstract)
         self.abstract_state: TrainState = jax.tree.map(
-            lambda x, layout: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout),
-            abstract,
-            self.shardings,
+            lambda x, layout: x.update(sharding=layout), abstract, self.shardings
         )
-        self.step = jax.jit(
-            self._step, donate_argnums=0, out_shardings=(self.shardings, replicated)
-        )
+        self.by_row = by_row = NamedSharding(mesh, PartitionSpec(BATCH_AXES))
+        layouts = self.shardings._replace(carry=by_row), NamedSharding(mesh, PartitionSpec())
+        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=layouts)
+        self.first_carry = jax.jit(self._first_carry, out_shardings=by_row)
 
     def first_state(self, parameters: Parameters | None = None) -> TrainState:
         """State born sharded, from the seed or from given parameters, which it consumes."""
         if parameters is None:
             parameters = self.drawn(self.shardings.parameters)
-        return jax.jit(self._state_from, donate_argnums=0, out_shardings=self.shardings)(parameters)
+        teacher = named_parameters(self.teacher.load(self.mesh)) if self.teacher else {}
+        make = jax.jit(self._state_from, donate_argnums=(0, 1), out_shardings=self.shardings)
+        return make(parameters, teacher)
 
     def network(self, parameters: Parameters) -> Network:
         return with_parameters(self.skeleton, parameters)
@@ -83,77 +110,154 @@ class Learner:
         layouts = {name: self.shardings.parameters[name] for name in names}
         return jax.jit(draw, out_shardings=layouts)(self.config.seed) if names else {}
 
-    def _state_from(self, parameters: Parameters) -> TrainState:
-        trained = {name: parameters[name] for name in self.trained}
-        moments = optimizer.zero_moments(self.config.optimizer, trained)
-        return TrainState(jnp.zeros((), jnp.int32), parameters, moments)
+    def _trained(self, parameters: Parameters) -> Parameters:
+        return {name: parameters[name] for name in self.trained}
 
-    def _step(
-        self, state: TrainState, batch: Batch, seed: Int[Array, ""]
-    ) -> tuple[TrainState, Terms]:
-        import optax
+    def _state_from(self, parameters: Parameters, teacher: Parameters) -> TrainState:
+        optimizer = _strongly_typed(self.optimizer.init(self._trained(parameters)))
+        average = jax.tree.map(jnp.copy, parameters) if self.config.optimizer.average_decay else {}
+        return TrainState(jnp.zeros((), jnp.int32), parameters, optimizer, average, teacher)
 
+    def _inputs(
+        self, step: Int[Array, ""], batch: Batch, seed: Int[Array, ""]
+    ) -> tuple[Batch, Shared, Array]:
+        """What has a row for each example, what does not, and whether the depth was clipped."""
         config = self.config
-        plan_key, rows_key, shared_key = step_keys(seed, state.step)
+        plan_key, rows_key, shared_key = step_keys(seed, step)
         plan, clipped = draw_plan(config.depth, self.skeleton.loops, plan_key, batch.get("loops"))
         rows = {name: value for name, value in batch.items() if value.ndim}
         scalars = {name: value for name, value in batch.items() if not value.ndim}
         # A key for each example makes noise independent of the mesh and of the micro-batches.
         rows["keys"] = jax.random.key_data(jax.random.split(rows_key, config.train.batch_size))
+        return rows, Shared({**scalars, "plan": plan}, shared_key, step), clipped
 
+    def _first_carry(self, state: TrainState, batch: Batch, seed: Int[Array, ""]) -> PyTree:
+        rows, shared, _ = self._inputs(state.step, batch, seed)
+        carry = self.objective.initial_carry(self.network(state.parameters), shared.joined(rows))
+        size = self.config.train.batch_size
+        require(
+            all(jnp.shape(x)[:1] == (size,) for x in jax.tree.leaves(carry)),
+            f"Each array of an objective's carry needs a row for each of the {size} examples, so "
+            f"that devices and micro-batches can share it out. It is {_shapes(carry)}.",
+        )
+        return _strongly_typed(carry)
+
+    def _step(
+        self, state: TrainState, batch: Batch, seed: Int[Array, ""]
+    ) -> tuple[TrainState, Terms]:
+        config, carry = self.config, state.carry
+        rows, shared, clipped = self._inputs(state.step, batch, seed)
+        if self.has_carry and carry is None:  # as in planning, which has only `abstract_state`
+            carry = self._first_carry(state, batch, seed)
         gradient: Gradient = self._summed_gradient
         if config.mesh.gather_once and self.mesh.shape["data"] * self.mesh.shape["fsdp"] > 1:
             gradient = gather_once(gradient, self.trained, self.mesh)
-        shared = {**scalars, "plan": plan}, shared_key, state.step
-        sums, terms = gradient(state.parameters, rows, shared)
+        sums, terms, carry = gradient((state.parameters, state.teacher), (rows, carry), shared)
         weight = terms["loss"][1]
         gradients = jax.tree.map(lambda total: total / jnp.where(weight > 0, weight, 1), sums)
 
-        rate = optimizer.learning_rate(config.optimizer, state.step, config.train.steps)
-        trained = {name: state.parameters[name] for name in self.trained}
-        trained, moments = optimizer.update(
-            config.optimizer, trained, gradients, state.moments, state.step, rate
-        )
+        trained = self._trained(state.parameters)
+        with jax.default_matmul_precision("highest"):  # Accelerators would round Muon's matmuls.
+            updates, optimizer = self.optimizer.update(gradients, state.optimizer, trained)
+        trained = optax.apply_updates(trained, updates)
+        average, step = state.average, state.step + 1
+        if decay := config.optimizer.average_decay:
+            # Corrected for its start, as Adam's averages are, so the first weights have no part.
+            share = (1 - decay) / -jnp.expm1(step * jnp.log1p(decay - 1))
+            average = average | {
+                name: (average[name] + share * (value - average[name])).astype(value.dtype)
+                for name, value in trained.items()
+            }
+
         gauges = {
-            "learning_rate": rate,
+            "learning_rate": learning_rate(config.optimizer, state.step, config.train.steps),
             "gradient_norm": optax.tree.norm(gradients),
             "parameter_norm": optax.tree.norm(trained),
-            "loops": plan.loops,
+            "loops": shared.batch["plan"].loops,
         }
         if config.depth.kind == "poisson":
             gauges["depth_clipped"] = clipped
         terms |= {name: (jnp.float32(value), jnp.float32(1)) for name, value in gauges.items()}
-        return TrainState(state.step + 1, state.parameters | trained, moments), terms
+        parameters = state.parameters | trained
+        return TrainState(step, parameters, optimizer, average, state.teacher, carry), terms
+
+    def _terms(
+        self, model: Network, teacher: Parameters, batch: Batch, carry: PyTree, key: PRNGKeyArray
+    ) -> tuple[Terms, PyTree]:
+        """The one call of the objective."""
+        extras = {"carry": carry} if self.has_carry else {}
+        if self.teacher:
+            extras["teacher"] = with_parameters(self.teacher.skeleton, teacher)
+        terms = self.objective(model, batch, key, **extras)
+        if self.has_carry:
+            require(
+                isinstance(terms, tuple) and len(terms) == 2,
+                "An objective with initial_carry must return (terms, carry).",
+            )
+            terms, carry = terms
+            require(
+                (after := _shapes(carry)) == (before := _shapes(extras["carry"])),
+                f"An objective must return a carry like the one it got, {before}, not {after}.",
+            )
+        require(
+            isinstance(terms, dict)
+            and "loss" in terms
+            and all(isinstance(term, tuple) and len(term) == 2 for term in terms.values()),
+            "An objective must return {'loss': (sum, weight), ...}.",
+        )
+        return jax.tree.map(jnp.float32, terms), _strongly_typed(carry)
 
     def _summed_gradient(
-        self, parameters: Parameters, rows: Batch, shared: tuple[Batch, PRNGKeyArray, Array]
-    ) -> tuple[Parameters, Terms]:
-        """The gradient of the summed loss, and the objective's terms, over all micro-batches."""
+        self, models: tuple[Parameters, ...], examples: tuple[Batch, PyTree], shared: Shared
+    ) -> tuple[Parameters, Terms, PyTree]:
+        """The summed loss's gradient, and the objective's terms and carry, of all micro-batches."""
+        parameters, teacher = models
 
-        def loss(trained: Parameters, rows: Batch) -> tuple[Array, Terms]:
-            batch: Batch = {**rows, **shared[0], "keys": jax.random.wrap_key_data(rows["keys"])}
+        def loss(trained: Parameters, rows: Batch, carry: PyTree) -> tuple[Array, tuple]:
             model = self.network(parameters | trained)
-            batch = with_stops(self.config.reuse, model, batch, shared[2])
-            terms = self.objective(model, batch, shared[1])
-            require(
-                isinstance(terms, dict)
-                and "loss" in terms
-                and all(isinstance(term, tuple) and len(term) == 2 for term in terms.values()),
-                "An objective must return {'loss': (sum, weight), ...}.",
-            )
-            terms = jax.tree.map(jnp.float32, terms)
-            return terms["loss"][0], terms
+            batch = with_stops(self.config.reuse, model, shared.joined(rows), shared.step)
+            terms, carry = self._terms(model, teacher, batch, carry, shared.key)
+            return terms["loss"][0], (terms, carry)
 
-        trained = {name: parameters[name] for name in self.trained}
-        gradient = functools.partial(jax.grad(loss, has_aux=True), trained)
+        def gradient(part: tuple[Batch, PyTree]) -> tuple[tuple[Parameters, Terms], PyTree]:
+            sums, (terms, carry) = jax.grad(loss, has_aux=True)(self._trained(parameters), *part)
+            return (sums, terms), carry
+
+        def accumulate(total: Any, part: tuple[Batch, PyTree]) -> tuple[Any, PyTree]:
+            sums, carry = gradient(part)
+            return jax.tree.map(jnp.add, total, sums), carry
+
         count = self.config.train.micro_batches
         if count == 1:
-            return gradient(rows)
-
-        def accumulate(total: Any, part: Batch) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, total, gradient(part)), None
-
+            total, carry = gradient(examples)
+            return *total, carry
         # Taking every count-th row leaves each device's rows on that device.
-        parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), rows)
-        shapes = jax.eval_shape(gradient, jax.tree.map(lambda x: x[0], parts))
-        return jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, shapes), parts)[0]
+        parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), examples)
+        shapes, _ = jax.eval_shape(gradient, jax.tree.map(lambda x: x[0], parts))
+        total, carry = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, shapes), parts)
+        return *total, jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), carry)
+
+
+def _shapes(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: f"{jax.typeof(x).dtype}{list(jnp.shape(x))}", tree)
+
+
+def _strongly_typed(tree: PyTree) -> PyTree:
+    """A checkpoint keeps no weak types, and a resumed run must compute as the first did."""
+    return jax.tree.map(
+        lambda x: jnp.array(x, jax.typeof(x).dtype) if jax.typeof(x).weak_type else x, tree
+    )
+
+
+def _require_arguments(objective: Any, **given: bool) -> None:
+    names = [name for name in given if given[name]]
+    try:
+        inspect.signature(objective, follow_wrapped=False).bind(0, 0, 0, **dict.fromkeys(names))
+    except ValueError:  # It has no signature to read.
+        return
+    except TypeError as error:
+        raise UserError(
+            f"The objective cannot be called with ({', '.join(['model, batch, key', *names])}): "
+            f"{error}. It must take `teacher` when train.teacher is set, and `carry` when it has "
+            "a method initial_carry, and need neither otherwise."
+        ) from None

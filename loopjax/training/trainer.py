@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, Protocol
 
@@ -14,15 +14,15 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from loopjax.compilation import keep_compiled_programs
 from loopjax.config.run import RunConfig
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.errors import UserError
+from loopjax.errors import UserError, unknown
 from loopjax.model.network import Batch, Network
 from loopjax.model.parameters import Parameters, count_parameters
 from loopjax.parallel import hosts
 from loopjax.parallel.batches import own_rows, place_batch
 from loopjax.parallel.mesh import count_slices, make_mesh
-from loopjax.runs.checkpoints import CheckpointWriter, restore_state
+from loopjax.runs.checkpoints import CheckpointWriter, restore
 from loopjax.runs.folder import RunFolder
-from loopjax.runs.metrics import MetricsWriter, Window
+from loopjax.runs.metrics import MetricsWriter, Window, steps_by_merit
 from loopjax.tasks.task import Task, require_rows
 from loopjax.tasks.text import TextData
 from loopjax.training.footprint import require_room_to_step
@@ -31,6 +31,7 @@ from loopjax.training.objectives.terms import Terms
 from loopjax.training.opening import opened
 from loopjax.training.profiling import Profiler
 from loopjax.training.progress import Progress
+from loopjax.training.resuming import restore_state
 from loopjax.training.signals import StopRequest
 from loopjax.training.step import Learner, TrainState
 from loopjax.training.validation import Validator
@@ -52,6 +53,7 @@ class Start(Protocol):
 
 
 Evaluator = Callable[[Network], dict[str, float]]
+Callback = Callable[[dict[str, Any]], object]
 
 
 def train(
@@ -59,6 +61,7 @@ def train(
     workdir: str | os.PathLike,
     start: Start | None = None,
     evaluate: Evaluator | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Network:
     """Trains to `train.steps`, going on from the folder's last checkpoint if it has one."""
     keep_compiled_programs()
@@ -75,13 +78,13 @@ def train(
         )
         with jax.set_mesh(learner.mesh):
             if latest := folder.latest_checkpoint():
-                state, saved = restore_state(latest, learner.abstract_state)
+                state, saved = restore_state(latest, learner)
                 log.info("Resuming from step %d of %d.", saved["step"], settings.steps)
             else:
                 state = learner.first_state(start.parameters(learner) if start else None)
                 saved = {"step": 0, "stage": task.stage, "window": {}}
             if saved["step"] < settings.steps:
-                state = _run(learner, task, folder, state, saved, evaluate)
+                state = _run(learner, task, folder, state, saved, evaluate, callbacks)
     return _model(learner, task, state)
 
 
@@ -98,6 +101,7 @@ def _run(
     state: TrainState,
     saved: dict[str, Any],
     evaluate: Evaluator | None,
+    callbacks: Sequence[Callback],
 ) -> TrainState:
     settings, first = learner.config.train, saved["step"]
     task.stage, window = saved["stage"], Window(saved["window"])
@@ -128,6 +132,8 @@ def _run(
             with jax.profiler.StepTraceAnnotation("step", step_num=step):
                 placed = place_batch(batch, mesh, settings.batch_size)
                 if step == first + 1:
+                    if learner.has_carry:
+                        state = _with_carry(learner, folder, first, state, placed, seed)
                     require_room_to_step(learner, state, placed, seed)
                 state, terms = learner.step(state, placed, seed)
             unread.append((step, terms))
@@ -139,6 +145,7 @@ def _run(
             validating = last or step % (settings.validate_every or settings.steps) == 0
             logging_row = validating or step % settings.log_every == 0
             saving = last or stopping or step % settings.checkpoint_every == 0
+            saving |= validating and bool(settings.keep_best)
             # Reading a step late keeps the device busy; a row or a save waits for its own step.
             while len(unread) > (0 if logging_row or saving else 1):
                 window.add(_finite(*unread.pop(0), folder))
@@ -146,21 +153,53 @@ def _run(
                 row = window.take_means()
                 row |= progress.speeds(row) | ({"stage": task.stage} if task.stage else {})
                 if validating:
-                    size = settings.batch_size // settings.micro_batches
-                    scores = validate(state.parameters, task.validation_batches(size))
-                    _report(step, scores, folder)
-                    row |= scores | (evaluate(_model(learner, task, state)) if evaluate else {})
+                    row |= _validated(step, state, validate, learner, task, folder)
+                    row |= evaluate(_model(learner, task, state)) if evaluate else {}
                 if metrics:
                     metrics.write(step, row)
                 progress.restart_clock()
             if saving:
                 if metrics:  # a resumed run takes the rows up to its checkpoint as written
                     metrics.flush()
-                checkpoints.save(step, state, {"stage": task.stage, "window": dict(window.totals)})
+                metric = settings.keep_best
+                best = steps_by_merit(folder.path, metric) if metrics and metric else []
+                parts = {name: part for name, part in state._asdict().items() if name != "step"}
+                position = {"stage": task.stage, "window": dict(window.totals)}
+                checkpoints.save(step, parts, position, best)
+            # These follow the save, so that an error in them loses no training.
+            if validating and settings.keep_best and settings.keep_best not in row:
+                raise unknown("metric in train.keep_best,", settings.keep_best, row)
+            for callback in callbacks if logging_row and metrics else ():
+                callback({"step": step, **row})
             if stopping:
                 log.info("Stopping at step %d. Run the same command to go on.", step)
                 break
     return state
+
+
+def _with_carry(
+    learner: Learner, folder: RunFolder, step: int, state: TrainState, batch: Batch, seed: Any
+) -> TrainState:
+    if not step:
+        return state._replace(carry=learner.first_carry(state, batch, seed))
+    shapes = jax.eval_shape(learner.first_carry, state, batch, seed)
+    wanted = jax.tree.map(lambda x: x.update(sharding=learner.by_row), shapes)
+    return state._replace(**restore(folder.checkpoint(step), {"carry": wanted})[0])
+
+
+def _validated(
+    step: int,
+    state: TrainState,
+    validate: Validator,
+    learner: Learner,
+    task: Task,
+    folder: RunFolder,
+) -> dict[str, float]:
+    size = learner.config.train.batch_size // learner.config.train.micro_batches
+    scores = validate(state.parameters, task.validation_batches(size))
+    _report(step, scores, folder)
+    averaged = validate(state.average, task.validation_batches(size)) if state.average else {}
+    return scores | {k.replace("valid/", "valid/averaged/"): v for k, v in averaged.items()}
 
 
 def _advance(task: Task, step: int, learner: Learner, state: TrainState) -> None:

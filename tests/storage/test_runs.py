@@ -33,7 +33,7 @@ def test_a_run_in_a_bucket_resumes_to_the_bits_of_a_local_one(
     # As if the last save had been killed: some of its objects are missing, and one is stale.
     last = f"{FOLDER}/checkpoints/10"
     for name in list(store.objects):
-        if name == f"{last}/commit_success.txt" or name.startswith(f"{last}/moments/d/"):
+        if name == f"{last}/commit_success.txt" or name.startswith(f"{last}/optimizer/d/"):
             del store.objects[name], store.generations[name]
     store.put(f"{last}/parameters/stale", b"")
     with pytest.raises(AssertionError):

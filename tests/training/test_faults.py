@@ -102,8 +102,8 @@ def change_progress(checkpoint):
 
 DAMAGE = {
     "a flipped bit": flip_bits,
-    "a file cut short": lambda path: largest_file(path / "moments").write_bytes(b"ab"),
-    "a missing part": lambda path: shutil.rmtree(path / "moments"),
+    "a file cut short": lambda path: largest_file(path / "optimizer").write_bytes(b"ab"),
+    "a missing part": lambda path: shutil.rmtree(path / "optimizer"),
     "another step": change_progress,
 }
 
