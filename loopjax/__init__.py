@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # `NAME as NAME` tells editors and type checkers that a name 
         arrival_loops as arrival_loops,
         frontier_loops as frontier_loops,
     )
+    from loopjax.analysis.checks.command import check as check
     from loopjax.analysis.diagnosis.command import diagnose as diagnose
     from loopjax.analysis.geometry import (
         anisotropy as anisotropy,
@@ -36,7 +37,9 @@ if TYPE_CHECKING:  # `NAME as NAME` tells editors and type checkers that a name 
     )
     from loopjax.model.attention import Attention as Attention
     from loopjax.model.block import Block as Block
+    from loopjax.model.cell import Cell as Cell
     from loopjax.model.config import ModelConfig as ModelConfig
+    from loopjax.model.iteration import Iteration as Iteration
     from loopjax.model.network import Network as Network
     from loopjax.model.transformer import LoopedTransformer as LoopedTransformer
     from loopjax.parallel.cluster import join_hosts as join_hosts

@@ -103,6 +103,15 @@ def accept_model(parser: argparse.ArgumentParser) -> None:
     add("--averaged", action="store_true", help="the run's weight average, not its last weights")
 
 
+def accept_cache_sharing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache-sharing",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        metavar="none|first|N",
+        help="all loops read the first one's keys and values, or take N slots in turn",
+    )
+
+
 def kept_step(text: str) -> int | str:
     if text != "best" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"'{text}' is neither a step nor 'best'")

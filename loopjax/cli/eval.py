@@ -6,6 +6,7 @@ from typing import Any
 
 import loopjax
 from loopjax.cli import (
+    accept_cache_sharing,
     accept_dtypes,
     accept_hosts,
     accept_mesh,
@@ -50,6 +51,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     accept_model(parser)
     accept_mesh(parser, "a copy of the model on every device")
     accept_dtypes(parser)
+    accept_cache_sharing(parser)
 
 
 def model_of(args: argparse.Namespace) -> dict[str, Any]:
@@ -58,9 +60,10 @@ def model_of(args: argparse.Namespace) -> dict[str, Any]:
 
     given = {name: getattr(args, name) for name in ("config", "dtype", "param_dtype")}
     given["mesh"] = mesh_with_shape(args.mesh)
-    if args.step is None and not args.averaged:
+    chosen = {name: getattr(args, name) for name in ("step", "averaged", "cache_sharing")}
+    if chosen == {"step": None, "averaged": False, "cache_sharing": None}:
         return {"model": args.model, **given}
-    return {"model": loopjax.load(args.model, step=args.step, averaged=args.averaged, **given)}
+    return {"model": loopjax.load(args.model, **chosen, **given)}
 
 
 def run(args: argparse.Namespace) -> None:

@@ -4,7 +4,14 @@ import argparse
 import sys
 
 import loopjax
-from loopjax.cli import accept_dtypes, accept_mesh, accept_model, accept_readout, accept_schedule
+from loopjax.cli import (
+    accept_cache_sharing,
+    accept_dtypes,
+    accept_mesh,
+    accept_model,
+    accept_readout,
+    accept_schedule,
+)
 from loopjax.errors import require
 from loopjax.terminal import printable
 
@@ -16,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     accept_model(parser)
     accept_mesh(parser, "one device")
     accept_dtypes(parser)
+    accept_cache_sharing(parser)
     add("--prompt", required=True, metavar="TEXT", help="the text to continue")
     add("--chat", action="store_true", help="reply to the prompt, in the model's chat template")
     add("--system", metavar="TEXT", help="the system message of a --chat")
@@ -50,7 +58,8 @@ def run(args: argparse.Namespace) -> None:
         prompt = [{"role": r, "content": text} for r, text in roles.items() if text is not None]
         echo = ""
     mesh = args.mesh and mesh_with_shape(args.mesh)
-    weights = {name: getattr(args, name) for name in ("dtype", "param_dtype", "step", "averaged")}
+    names = ("dtype", "param_dtype", "step", "averaged", "cache_sharing")
+    weights = {name: getattr(args, name) for name in names}
     model = language_model(loopjax.load(args.model, config=args.config, mesh=mesh, **weights))
     count = args.max_new_tokens
     if count is None:

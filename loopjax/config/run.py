@@ -160,7 +160,12 @@ class RunConfig:
             raise unknown("config key", f"task.{name}", [f"data.{key}" for key in vars(self.data)])
         model = self.transformer
         if model is None:
-            raise UserError("Text needs the transformer. Use model.block for a block of your own.")
+            raise UserError("Text needs the transformer. Put your own code in model.cell.")
+        require(
+            model.visibility == "causal",
+            f"Text is trained to predict each next token, which model.visibility="
+            f"'{model.visibility}' would let it see. Use 'causal', or a task of your own.",
+        )
         length = self.train.length or model.context
         require(
             length <= model.context,

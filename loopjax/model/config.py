@@ -19,8 +19,6 @@ EXECUTION = ("dtype", "attention", "remat")
 PLAIN = {
     "loops": 1,
     "groups": 1,
-    "cell": None,
-    "cache_sharing": "none",
     "injection": "none",
     "modulation": "none",
     "gate": "none",
@@ -215,11 +213,14 @@ class ModelConfig(Settings):
         """Whether a short run is the start of a long one, so that one pass gives every depth."""
         return self.every_state_answers and self.cache_budget is None
 
-    def plain(self, **changes: Any) -> "ModelConfig":
-        """With nothing in the loop but the blocks, which run once."""
+    @property
+    def plain_settings(self) -> dict[str, Any]:
+        """Changes that leave nothing in the loop but the blocks, and run those once."""
         kept = getattr(self.block, "default_options", {})
         options = {name: value for name, value in self.options.items() if name in kept}
-        return dataclasses.replace(self, **PLAIN | {"state_std": 0.0, "options": options} | changes)
+        without_cell = {"cell": None, "options": options} if self.cell else {}
+        unshared = {} if self.cache_sharing == "none" else {"cache_sharing": "none"}
+        return PLAIN | {"state_std": 0.0} | without_cell | unshared
 
     def block_passes(self, loops: float) -> float:
         return self.prelude + self.groups * self.blocks * loops + self.coda

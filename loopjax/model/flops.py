@@ -19,7 +19,7 @@ def forward_flops(config: ModelConfig, length: int, loops: float) -> float:
     cell = profile(config, length)
     iteration = 2 * block * cell.shipped_passes + cell.flops
     if config.block and config.prelude + config.coda:
-        block = profile(config.plain(blocks=1), length).flops / 2
+        block = profile(replace(config, **config.plain_settings, blocks=1), length).flops / 2
     ends = block * (config.prelude + config.coda) + width * config.classes
     return 2 * ends + iteration * config.groups * loops
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -18,6 +17,7 @@ from loopjax.data.store import TokenStore
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
+from loopjax.pretrained.files import names_a_model
 from loopjax.storage.paths import in_bucket, local_path
 from loopjax.tasks.mealy_task import MealyTask
 from loopjax.tasks.task import require_rows
@@ -39,7 +39,7 @@ def planned_run(config: Any, overrides: Mapping[str, Any]) -> tuple[RunConfig, S
 
 def planned_model(source: Any, overrides: Mapping[str, Any]) -> ModelConfig:
     """Of a config, or of a model's folder, in which only config.json is read."""
-    if _names_a_model(source):
+    if names_a_model(source):
         from loopjax.pretrained.loading import model_settings
 
         require(not overrides, f"{source} is a model, and has no config keys to set.")
@@ -50,12 +50,6 @@ def planned_model(source: Any, overrides: Mapping[str, Any]) -> ModelConfig:
     if not isinstance(model, ModelConfig):
         raise UserError("A network of your own does not generate or score text. Plan its training.")
     return model
-
-
-def _names_a_model(source: Any) -> bool:
-    if not isinstance(source, str) or re.search(r"\.py(:\w*)?$", source):
-        return False
-    return "/" in source or (local_path(source) / "config.json").exists()
 
 
 @contextlib.contextmanager

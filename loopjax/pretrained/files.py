@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loopjax.data.hub import FolderFiles, HubError, HubFiles
 from loopjax.errors import UserError, require
-from loopjax.storage.paths import as_path, in_bucket
+from loopjax.storage.paths import as_path, in_bucket, local_path
 
 CONFIG_FILE = "config.json"
 # Where an export is assembled, inside its own folder.
@@ -63,3 +63,11 @@ def _no_folder(path: Path) -> str:
     nearest = difflib.get_close_matches(path.name, siblings, n=1)
     hint = f" Did you mean {path.parent / nearest[0]}?" if nearest else ""
     return f"The folder {path} does not exist.{hint}"
+
+
+def names_a_model(source: object) -> bool:
+    """As against a config."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    if name is None or re.search(r"\.py(:\w*)?$", name):
+        return False
+    return "/" in name or (local_path(name) / CONFIG_FILE).exists()

@@ -18,6 +18,7 @@ from loopjax.data.files import read_json
 from loopjax.data.tokenizer import SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
+from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Network
 from loopjax.model.parameters import named_parameters
 from loopjax.model.transformer import LoopedTransformer
@@ -43,6 +44,7 @@ def load(
     param_dtype: Any = None,
     step: int | Literal["best"] | None = None,
     averaged: bool = False,
+    cache_sharing: Literal["none", "first"] | int | None = None,
 ) -> Network:
     """Reads a trained model, with its tokenizer.
 
@@ -56,12 +58,17 @@ def load(
       step: Which of a run's kept checkpoints: a step, or `"best"` by `train.keep_best`. By default
         it is the newest.
       averaged: Whether to read the weight average of a run with `optimizer.average_decay`.
+      cache_sharing: Which keys and values each iteration reads, if not as in training: its own
+        (`"none"`), the `"first"` one's, or those of a slot modulo this number.
 
     Returns:
       The model.
     """
     keep_compiled_programs()
     saved = open_model(source, None if config is None else load_config(config), step, averaged)
+    if cache_sharing is not None:
+        require(isinstance(saved.settings, ModelConfig), "cache_sharing is for the transformer.")
+        saved = saved._replace(skeleton=reconfigured(saved.skeleton, cache_sharing=cache_sharing))
     return saved.load(mesh, dtype, param_dtype)
 
 

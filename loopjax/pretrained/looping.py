@@ -9,7 +9,8 @@ from loopjax.model.config import PLAIN, ModelConfig
 
 def with_loop(config: ModelConfig, first: int, last: int) -> ModelConfig:
     """Layers `first` to `last`, both included and counted from 0, as the loop."""
-    looped = [f"{key}={vars(config)[key]!r}" for key in PLAIN if vars(config)[key] != PLAIN[key]]
+    plain = PLAIN | {"cell": None}
+    looped = [f"{key}={vars(config)[key]!r}" for key in plain if vars(config)[key] != plain[key]]
     require(
         not looped,
         f"init.loop_layers needs a plain transformer, and init.source has {', '.join(looped)}. "

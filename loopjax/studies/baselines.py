@@ -11,9 +11,10 @@ from loopjax.config.depth import DepthConfig
 from loopjax.config.names import load_config
 from loopjax.config.run import RunConfig, parse_config
 from loopjax.errors import UserError, require
-from loopjax.model.config import PLAIN, ModelConfig
+from loopjax.model.config import ModelConfig
 from loopjax.model.flops import forward_flops
 from loopjax.model.parameters import count_parameters
+from loopjax.model.profile import profile
 from loopjax.model.transformer import LoopedTransformer
 
 # A fixed depth ignores `sigma`, and stored studies record it as the user set it.
@@ -44,13 +45,14 @@ def same_flops(config: Any) -> dict[str, Any]:
         config: Anything that `load_config` takes, so this function is itself a study's condition.
     """
     run, model = _parsed(config)
-    require(model.block is None, "The FLOPs of a block of your own (model.block) are not known.")
     model = dataclasses.replace(model, loops=model.loops + run.depth.extra)
 
     def flops(config: ModelConfig) -> float:
         return forward_flops(config, run.train.length or config.context, config.loops)
 
-    return _matched(run, model, model.groups * model.blocks * model.loops, flops, "FLOPs")
+    return _matched(
+        run, model, model.groups * profile(model).block_passes * model.loops, flops, "FLOPs"
+    )
 
 
 def _parsed(config: Any) -> tuple[RunConfig, ModelConfig]:
@@ -76,7 +78,7 @@ def _parameters(config: ModelConfig) -> float:
 def _matched(
     run: RunConfig, model: ModelConfig, blocks: int, cost: Callable[[ModelConfig], float], unit: str
 ) -> dict[str, Any]:
-    plain: dict[str, Any] = PLAIN | {"state_std": 0.0, "blocks": blocks}
+    plain = model.plain_settings | {"blocks": blocks}
     own, target = model.hidden_width, cost(model)
     at_own, wider = (cost(dataclasses.replace(model, **plain, ffn_width=n)) for n in (own, own + 1))
 

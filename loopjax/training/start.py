@@ -119,8 +119,10 @@ def _model(
             f"{init.source} is not.",
         )
         source = dataclasses.replace(source, gate=init.gate)
+    # No weight depends on these.
+    free = (*EXECUTION, *(key for key in ("visibility", "cache_sharing") if key in chosen))
     model = dataclasses.replace(
-        source, loops=loops, context=context, **{key: getattr(asked, key) for key in EXECUTION}
+        source, loops=loops, context=context, **{key: getattr(asked, key) for key in free}
     )
 
     given, explicit = vars(asked), explicit_settings(model)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from loopjax.backend import BATCH_AXES
 from loopjax.config.run import RunConfig
 from loopjax.errors import UserError, require
+from loopjax.model.controls import controlled
 from loopjax.model.network import Batch, Network
 from loopjax.model.parameters import Parameters, named_parameters, with_parameters
 from loopjax.parallel.sharding import Gradient, gather_once, parameter_spec
@@ -21,11 +22,12 @@ from loopjax.pretrained.loading import open_model
 from loopjax.recurrence.plan import Count
 from loopjax.training.depth import draw_plan
 from loopjax.training.objectives import make_objective
-from loopjax.training.objectives.terms import Terms
+from loopjax.training.objectives.terms import Terms, with_auxiliary_loss
 from loopjax.training.optimizer import learning_rate, make_optimizer, trained_names
 from loopjax.training.reuse import with_stops
 
 INIT_STREAM, STEP_STREAM = 0, 1
+ROW_KEYS = "loopjax.keys"
 
 
 class TrainState(NamedTuple):
@@ -48,7 +50,10 @@ class Shared(NamedTuple):
     step: Int[Array, ""]
 
     def joined(self, rows: Batch) -> Batch:
-        return {**rows, **self.batch, "keys": jax.random.wrap_key_data(rows["keys"])}
+        """What an objective is given. A task's own `keys` are data, and stay."""
+        data = {name: value for name, value in rows.items() if name != ROW_KEYS}
+        keys = jax.random.wrap_key_data(rows[ROW_KEYS])
+        return controlled({"keys": keys, **data, **self.batch}, keys=keys)
 
 
 def step_keys(seed: Count, step: Count) -> PRNGKeyArray:
@@ -62,6 +67,11 @@ class Learner:
 
     def __init__(self, config: RunConfig, mesh: Mesh) -> None:
         self.config, self.mesh, source = config, mesh, config.train.teacher
+        require(
+            not (config.transformer and config.transformer.cache_budget),
+            "Cache slots modulo a budget have no parallel pass, and are for inference only. Train "
+            "with model.cache_sharing 'none' or 'first', and give the budget to loopjax.load.",
+        )
         self.objective: Any = make_objective(config.objective)
         self.has_carry = hasattr(self.objective, "initial_carry")
         _require_arguments(self.objective, carry=self.has_carry, teacher=bool(source))
@@ -128,7 +138,7 @@ class Learner:
         rows = {name: value for name, value in batch.items() if value.ndim}
         scalars = {name: value for name, value in batch.items() if not value.ndim}
         # A key for each example makes noise independent of the mesh and of the micro-batches.
-        rows["keys"] = jax.random.key_data(jax.random.split(rows_key, config.train.batch_size))
+        rows[ROW_KEYS] = jax.random.key_data(jax.random.split(rows_key, config.train.batch_size))
         return rows, Shared({**scalars, "plan": plan}, shared_key, step), clipped
 
     def _first_carry(self, state: TrainState, batch: Batch, seed: Int[Array, ""]) -> PyTree:
@@ -205,6 +215,7 @@ class Learner:
             and all(isinstance(term, tuple) and len(term) == 2 for term in terms.values()),
             "An objective must return {'loss': (sum, weight), ...}.",
         )
+        terms = with_auxiliary_loss(model, batch, terms)
         return jax.tree.map(jnp.float32, terms), _strongly_typed(carry)
 
     def _summed_gradient(

@@ -1,62 +1,69 @@
-"""Validation loss and bits per byte at every depth."""
+"""Validation loss, bits per byte and accuracy at every depth."""
 
 import math
 from collections.abc import Iterable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from loopjax.model.by_depth import read_by_depth
 from loopjax.model.network import Batch, Network
 from loopjax.model.parameters import Parameters
+from loopjax.model.predictions import predict
+from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.sharding import gathered
-from loopjax.recurrence.observers import Trace
-from loopjax.recurrence.plan import Plan
 from loopjax.training.step import Learner
 
 
-def summed_loss_by_depth(model: Network, batch: Batch, deepest: int) -> Float[Array, " deepest"]:
-    """One pass where short runs are prefixes of long ones, and otherwise a pass for each depth."""
-
-    def total(state: PyTree) -> Float[Array, ""]:
-        return (model.losses(state, batch) * batch["weights"]).sum()
-
-    if model.shares_prefix:
-        return model.run(batch, Plan.fixed(deepest), observe=Trace(total)).observed
-    return jax.lax.map(
-        lambda loops: total(model.run(batch, Plan.fixed(loops, deepest)).state),
-        jnp.arange(1, deepest + 1),
-    )
+def weighted_sums(model: Network, state: PyTree, batch: Batch) -> dict[str, Float[Array, ""]]:
+    """A network with a loss of its own may have no classes to be right about."""
+    if type(model).losses in (Network.losses, LoopedTransformer.losses):
+        prediction = predict(model, state, batch)
+        values = {"loss": prediction.loss, "accuracy": prediction.right}
+    else:
+        values = {"loss": model.losses(state, batch)}
+    return {name: (value * batch["weights"]).sum() for name, value in values.items()}
 
 
 class Validator:
     def __init__(self, learner: Learner) -> None:
-        self.mesh, self.loops = learner.mesh, learner.skeleton.loops
-        deepest = max(self.loops, learner.config.depth.deepest(self.loops))
+        config, self.mesh, self.loops = learner.config, learner.mesh, learner.skeleton.loops
+        trained = range(1, max(self.loops, config.depth.deepest(self.loops)) + 1)
+        self.depths = sorted({*trained, *config.train.validate_loops})
+        deepest = self.depths[-1]
+        wanted = np.isin(np.arange(1, deepest + 1), self.depths)
 
-        def score(parameters: Parameters, batch: Batch) -> Float[Array, " deepest"]:
-            if learner.config.mesh.gather_once:
+        def score(parameters: Parameters, batch: Batch) -> dict[str, Float[Array, " deepest"]]:
+            if config.mesh.gather_once:
                 parameters = gathered(parameters, self.mesh)
-            return summed_loss_by_depth(learner.network(parameters), batch, deepest)
+            model = learner.network(parameters)
+
+            def read(state: PyTree) -> PyTree:
+                return weighted_sums(model, state, batch)
+
+            return read_by_depth(model, batch, deepest, read, None if wanted.all() else wanted)[0]
 
         self.score = jax.jit(score)
 
     def __call__(self, parameters: Parameters, batches: Iterable[Batch]) -> dict[str, float]:
-        """`valid/loss` and `valid/bits_per_byte` at the trained depth, and each as `..._at_N`."""
+        """Each metric at the trained depth as `valid/NAME`, and at depth N as `valid/NAME_at_N`."""
         sums, weight, size = [], 0.0, 0.0
         for batch in batches:
             sums.append(self.score(parameters, place_batch(batch, self.mesh)))
             weight += float(batch["weights"].sum())
             size += float(batch["bytes"].sum()) if "bytes" in batch else 0
             if len(sums) > 1:
-                sums[-2] = np.asarray(sums[-2])  # keeps the device at most one batch ahead
-        nats = np.atleast_1d(np.sum(sums, axis=0, dtype=np.float64)).tolist()
+                sums[-2] = jax.device_get(sums[-2])  # keeps the device at most one batch ahead
         metrics = {}
-        for name, divisor in (("loss", weight), ("bits_per_byte", size * math.log(2))):
-            if divisor:
-                values = [total / divisor for total in nats]
-                metrics[f"valid/{name}"] = values[self.loops - 1]
-                metrics |= {f"valid/{name}_at_{r}": value for r, value in enumerate(values, 1)}
+        for name, summed, divisor in (
+            ("loss", "loss", weight),
+            ("bits_per_byte", "loss", size * math.log(2)),
+            ("accuracy", "accuracy", weight),
+        ):
+            if divisor and summed in sums[0]:
+                values = np.sum([each[summed] for each in sums], 0, np.float64) / divisor
+                metrics[f"valid/{name}"] = float(values[self.loops - 1])
+                metrics |= {f"valid/{name}_at_{n}": float(values[n - 1]) for n in self.depths}
         return metrics

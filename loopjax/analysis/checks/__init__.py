@@ -1,0 +1,1 @@
+"""Faults that published looped models have shipped with, looked for in seconds."""

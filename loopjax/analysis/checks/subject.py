@@ -1,0 +1,126 @@
+"""The model that is checked, and the examples and the loss that it is checked with."""
+
+import dataclasses
+import fnmatch
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from loopjax.config.names import load_config
+from loopjax.config.run import TASKS, RunConfig, parse_config
+from loopjax.errors import UserError, require
+from loopjax.model.config import ModelConfig
+from loopjax.model.dtypes import reconfigured, with_dtypes
+from loopjax.model.network import Batch, Network
+from loopjax.model.parameters import named_parameters, with_parameters
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.pretrained.files import names_a_model
+from loopjax.pretrained.loading import load
+from loopjax.recurrence.plan import Plan
+from loopjax.training.objectives import make_objective
+from loopjax.training.start import start_from
+
+ROWS, LENGTH = 3, 12
+# The most that a config keeps of each size. A user's code may rely on its sizes, so it keeps more.
+SHIPPED = {"width": 16, "blocks": 2, "loops": 3, "context": LENGTH, "vocab_size": 32}
+OWN = {"width": 256, "loops": 8}
+ALWAYS = {"prelude": 1, "groups": 2, "coda": 1, "local_slots": 4, "global_slots": 4}
+EXACT: dict[str, Any] = {"dtype": "float32", "attention": "xla", "remat": "none"}
+
+
+class Subject(NamedTuple):
+    model: Network
+    batch: Batch
+    plan: Plan
+    # None where there is no config to name one.
+    objective: Any
+    trained: list[str]
+
+
+def subject_of(source: Any, overrides: Mapping[str, Any], frozen: Sequence[str]) -> Subject:
+    run, batch, truncated = None, None, None
+    if isinstance(source, Network | ModelConfig) or names_a_model(source):
+        require(not overrides, "A model has no config keys to set. Leave out the overrides.")
+        model = load(source) if isinstance(source, str | os.PathLike) else source
+    else:
+        run = parse_config(load_config(source, overrides))
+        if run.init.source:
+            with tempfile.TemporaryDirectory() as no_run_yet:
+                run = start_from(run, no_run_yet, overrides)[0]
+        model, batch = run.transformer or run.make_network(nnx.Rngs(0)), _task_batch(run)
+    if isinstance(model, ModelConfig):
+        model = LoopedTransformer(_shrunk(model, batch), nnx.Rngs(0))
+    if isinstance(model, LoopedTransformer):
+        model = reconfigured(with_dtypes(model, param_dtype="float32"), **EXACT)
+        batch = batch or _random_batch(model.config)
+    if batch is None:
+        raise UserError("A network of your own needs its task's examples. Check its config.")
+
+    loops = model.loops if isinstance(model, LoopedTransformer) else min(model.loops, 3)
+    if run and run.depth.kind == "fixed" and (kept := run.depth.gradient_loops):
+        trained_at = (run.transformer or model).loops + run.depth.extra
+        truncated = max(1, min(kept, loops - 1)) if kept < trained_at else None
+    every = named_parameters(model)
+    floats = {name: x for name, x in every.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    only, still = (run.optimizer.only, run.optimizer.frozen) if run else ((), ())
+    for pattern in frozen:
+        require(fnmatch.filter(floats, pattern), f"frozen='{pattern}' matches no parameter.")
+    trained = [n for n in floats if _in(n, only or ["*"]) and not _in(n, [*still, *frozen])]
+    objective = run and make_objective(run.objective)
+    plan = Plan.fixed(loops, gradient_loops=truncated)
+    return Subject(_without_zeros(model, floats), batch, plan, objective, trained)
+
+
+def _in(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+
+
+def _task_batch(run: RunConfig) -> Batch | None:
+    """Where a user's code may depend on its form. Shipped code takes any tokens."""
+    shipped = run.transformer and not run.transformer.own_code
+    if run.task.kind == "text" or (shipped and isinstance(run.objective.kind, str)):
+        return None
+    batch = run.task.make(TASKS, batch_size=ROWS, seed=run.seed).batch(0)
+    return {name: np.asarray(x) for name, x in batch.items() if name != "loops"}
+
+
+def _shrunk(config: ModelConfig, batch: Batch | None) -> ModelConfig:
+    most = ALWAYS | (OWN if config.own_code or batch else SHIPPED)
+    sizes: dict[str, Any] = {name: min(getattr(config, name), most[name]) for name in most}
+    known = sizes.get("vocab_size", config.vocab_size)
+    sizes["vocab_size"] = known or (int(batch["inputs"].max()) + 2 if batch else 32)
+    if config.width >= most["width"]:
+        grouped = config.key_heads < config.heads
+        sizes |= {"heads": 2, "kv_heads": 1 if grouped else None}
+        sizes |= {"head_size": None, "ffn_width": None}
+    if config.step_scale is not None:  # Its first value may all but silence the blocks.
+        sizes["step_scale"] = 0.0
+    return dataclasses.replace(config, **sizes, **EXACT)
+
+
+def _random_batch(config: ModelConfig) -> Batch:
+    rng, shape = np.random.default_rng(0), (ROWS, min(LENGTH, config.context))
+    *parts, classes = config.outputs or (config.vocab_size,)
+    return {
+        "inputs": rng.integers(0, config.vocab_size, shape, np.int32),
+        "targets": rng.integers(0, classes, (*shape, *parts), np.int32),
+        "weights": np.ones(shape, np.float32),
+        **({"prefix": np.full(ROWS, shape[1] // 3)} if config.visibility == "prefix" else {}),
+    }
+
+
+def _without_zeros(model: Network, floats: Mapping[str, jax.Array]) -> Network:
+    """A weight that starts at zero would hide whatever lies behind it."""
+    rng = np.random.default_rng(1)
+    moved = {
+        name: jnp.asarray(0.1 * rng.standard_normal(x.shape), x.dtype)
+        for name, x in floats.items()
+        if not np.any(x)
+    }
+    return with_parameters(model, named_parameters(model) | moved)
