@@ -35,7 +35,7 @@ INCIDENTAL = (
     "model.remat",
     "train.micro_batches",
     "train.*_every",
-    "train.keep_checkpoints",
+    "train.keep_*",
     "train.profile_steps",
 )
 
