@@ -90,7 +90,9 @@ def restore(
 
     def rebuilt(part: str) -> PyTree:
         leaves, structure = jax.tree.flatten(abstract[part])
-        return structure.unflatten(map(typed, leaves, (arrays[part][n] for n in targets[part])))
+        return jax.tree.unflatten(
+            structure, map(typed, leaves, (arrays[part][n] for n in targets[part]))
+        )
 
     return {part: rebuilt(part) for part in abstract}, progress
 

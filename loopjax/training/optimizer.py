@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float
 
 from loopjax.config.optimizer import OptimizerConfig
 from loopjax.errors import UserError, require, unknown
 from loopjax.model.parameters import Parameters
+from loopjax.recurrence.plan import Count
 
 log = logging.getLogger("loopjax")
 
@@ -40,9 +41,7 @@ def trained_names(config: OptimizerConfig, names: Collection[str]) -> list[str]:
     return [name for name in names if name in trained]
 
 
-def learning_rate(
-    config: OptimizerConfig, step: Int[ArrayLike, ""], steps: int
-) -> Float[Array, ""]:
+def learning_rate(config: OptimizerConfig, step: Count, steps: int) -> Float[Array, ""]:
     """The rate of the update that follows `step` finished steps."""
     peak, warmup = config.learning_rate, config.warmup_steps
     if config.schedule == "cosine":

@@ -70,6 +70,8 @@ def test_muon_moves_hidden_matrices_along_the_gradients_singular_vectors():
     start, gradients = draw(), draw()
     moved = moves(start, [gradients], kind="muon", weight_decay=0)
     np.testing.assert_allclose(moved["embedding"], -0.1 * np.sign(gradients["embedding"]), 1e-3)
+    vector = {"norm.gain": start["norm.gain"]}
+    assert moves(vector, [vector], kind="muon")["norm.gain"].all()  # with no matrix to train
     u, _, vt = np.linalg.svd(gradients["block.kernel"], full_matrices=False)
     gains = u.T @ moved["block.kernel"] @ vt.T / (-0.1 * 0.2 * 12**0.5)
     np.testing.assert_allclose(gains, np.eye(6), atol=0.35)

@@ -166,6 +166,11 @@ def test_a_mistake_is_named(tmp_path, teacher, change, message):
         loopjax.train(linear(distilling(teacher) | change), tmp_path)
 
 
+def test_a_teacher_with_another_tokenizer_is_refused(tmp_path, small_run):
+    with pytest.raises(UserError, match="has another tokenizer"):
+        loopjax.train("lm:smoke", tmp_path, small_run | distilling(RELEASED / "muon"))
+
+
 def backwards(model, batch, key):
     return {"loss": (-model.losses(model.run(batch, batch["plan"]).state, batch).sum(), ROWS)}
 
