@@ -28,13 +28,13 @@ def train(
     """Trains a model. Called again, it resumes from the last checkpoint.
 
     Args:
-      config: A shipped name such as `lm:tiny`, `path/to/file.py[:variant]`, or a `ConfigDict`.
-      workdir: The run's folder, on a disk or in a bucket.
-      overrides: Values by dotted key, such as `{"train.steps": 100}`.
-      callbacks: Functions that the first host calls with each row of metrics that it logs.
+        config: A shipped name such as `lm:tiny`, `path/to/file.py[:variant]`, or a `ConfigDict`.
+        workdir: The run's folder, on a disk or in a bucket.
+        overrides: Values by dotted key, such as `{"train.steps": 100}`.
+        callbacks: Functions that the first host calls with each row of metrics that it logs.
 
     Returns:
-      The model after the last step, with its tokenizer.
+        The model after the last step, with its tokenizer.
     """
     require(
         isinstance(callbacks, Sequence) and all(map(callable, callbacks)),

@@ -21,7 +21,7 @@ from loopjax.report.results import Row
 from loopjax.settings import Settings, build
 from loopjax.studies.benchmarks import benchmark_rows, check_benchmarks
 from loopjax.tasks.text import TextData
-from loopjax.training.objectives.last_loop import summed_loss
+from loopjax.training.objectives.last_loop import last_loop_terms
 from loopjax_experiments.elastic.schedules import every_schedule, is_coarse_first, label
 
 MOST_SCHEDULES = 2000
@@ -31,7 +31,10 @@ GEOMETRY = {
     "entropy": loopjax.entropy,
 }
 
-_summed_loss = jax.jit(summed_loss)
+
+@jax.jit
+def summed_loss(model: loopjax.Network, batch: dict, plan: loopjax.Plan) -> jax.Array:
+    return last_loop_terms(model, batch, plan)["loss"][0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +134,7 @@ def _schedules(
     with jax.set_mesh(mesh):
         for schedule in every_schedule(model.loops, budget):
             plan = loopjax.Plan.from_schedule([n / model.loops for n in schedule], model.loops)
-            losses[schedule] = sum(float(_summed_loss(model, b, plan)) for b in placed) / tokens
+            losses[schedule] = sum(float(summed_loss(model, b, plan)) for b in placed) / tokens
     for rank, schedule in enumerate(sorted(losses, key=losses.__getitem__), 1):
         at = {"loop": budget, "schedule": label(schedule), "rank": rank}
         yield {"metric": "schedule_loss", "value": losses[schedule], **at}

@@ -7,12 +7,12 @@ import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from loopjax.backend import AXES
+from loopjax.model.traced_flops import count_flops
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.topology import find_topology
 from loopjax.planning.compiling import has_splash
 from loopjax.planning.inputs import planned_run, settled
 from loopjax.planning.planner import step_shares, trace_step
-from loopjax.planning.work import count_flops
 from loopjax.training.step import Learner
 
 

@@ -117,9 +117,16 @@ def record(
     decide_at: Int[ArrayLike, "#batch"] | None = None,
     batch_size: int = 256,
 ) -> Trajectory:
-    """Runs every loop. The units are all tokens in order, or each row's position `decide_at`.
+    """Runs every loop, and keeps each readout's score and whether each answer was right.
 
-    `targets` has the right answer at each position of `tokens`.
+    Args:
+        model: A transformer whose short runs are the start of its long ones.
+        tokens: Ids as [rows, length].
+        targets: The right answer at each position of `tokens`.
+        readouts: Names or functions, by default all that the model supplies.
+        loops: The depth, by default the trained one.
+        decide_at: The one position of each row that is recorded. By default all are, in order.
+        batch_size: Rows at a time.
     """
     found, loops = recordable(model, readouts), model.loops if loops is None else loops
     assert isinstance(model, LoopedTransformer)

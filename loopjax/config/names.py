@@ -27,7 +27,7 @@ def default_config() -> ConfigDict:
     """Makes a config to start from.
 
     Returns:
-      Every key of a training run, at its default.
+        Every key of a training run, at its default.
     """
     return as_config(parse_config({}).to_dict())
 
@@ -73,11 +73,11 @@ def load_config(
     """Finds a config and completes it.
 
     Args:
-      source: A config, a shipped name such as `lm:tiny`, or `path/to/file.py[:variant]`.
-      overrides: Values by dotted key, such as `{"train.steps": 100}`.
+        source: A config, a shipped name such as `lm:tiny`, or `path/to/file.py[:variant]`.
+        overrides: Values by dotted key, such as `{"train.steps": 100}`.
 
     Returns:
-      A copy, in which keys that the source leaves out have their defaults.
+        A copy, in which keys that the source leaves out have their defaults.
     """
     if isinstance(source, str | os.PathLike):
         source = module_config(*find_module(os.fspath(source), CONFIG_PACKAGE, "get_config"))
@@ -96,11 +96,11 @@ def pick_variant(variants: Mapping[str, T], name: str) -> T:
     """Looks up a config's variant, and refuses a name that it lacks.
 
     Args:
-      variants: Each variant by its name.
-      name: The one that was asked for.
+        variants: Each variant by its name.
+        name: The one that was asked for.
 
     Returns:
-      That variant.
+        That variant.
     """
     if name not in variants:
         raise unknown("size", name, variants)
@@ -116,13 +116,13 @@ def family_config(
     """Makes one of a family of configs.
 
     Args:
-      variant: `SIZE`, or `SIZE_NAME` for one of that size's relatives.
-      shared: The dotted keys that all of them set.
-      sizes: The dotted keys of each size.
-      relatives: The dotted keys of each relative, or a function from a size's config to them.
+        variant: `SIZE`, or `SIZE_NAME` for one of that size's relatives.
+        shared: The dotted keys that all of them set.
+        sizes: The dotted keys of each size.
+        relatives: The dotted keys of each relative, or a function from a size's config to them.
 
     Returns:
-      The whole config.
+        The whole config.
     """
     size, _, name = variant.partition("_")
     config = override(default_config(), {**shared, **pick_variant(sizes, size)})

@@ -24,10 +24,10 @@ def as_config(values: Mapping[str, Any] | ConfigDict) -> ConfigDict:
     """Makes a config whose types are checked when it is used, by key, rather than on assignment.
 
     Args:
-      values: A nested dict or a `ConfigDict`.
+        values: A nested dict or a `ConfigDict`.
 
     Returns:
-      A deep copy.
+        A deep copy.
     """
     plain = values.to_dict() if isinstance(values, ConfigDict) else dict(values)
     return ConfigDict(copy.deepcopy(plain), type_safe=False)
@@ -37,11 +37,11 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
     """Sets keys in a copy of a config.
 
     Args:
-      config: The config, which is left as it is.
-      overrides: Values by dotted key. Text is read as a Python literal unless the key holds text.
+        config: The config, which is left as it is.
+        overrides: Values by dotted key. Text is read as a Python literal unless the key holds text.
 
     Returns:
-      The changed copy.
+        The changed copy.
     """
     config = as_config(config)
     if overrides.get("model.cell"):  # It takes the place of the config's injection.

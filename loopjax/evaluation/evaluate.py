@@ -60,14 +60,27 @@ def evaluate(
     param_dtype: Any = None,
     batch_size: int | None = None,
 ) -> list[Result]:
-    """Rows of `task`, `format`, `shots`, `loops`, `metric`, `value`, `stderr` and `items`.
+    """Scores a language model on text or on benchmarks, at each of several depths.
 
-    `tasks` and `examples` are `{name: path}` or a list of `NAME=PATH`. A number too large for a
-    float is None. `model` may be anything that `loopjax.load` reads, with its `config` and `mesh`.
-    With a `readout`, each token exits `delay` loops after it reaches `threshold`, and after `loops`
-    at the most. A `policy` file from `diagnose` gives all four.
-    A `schedule` of step sizes that sum to 1 takes the place of `loops`.
-    `dtype` and `param_dtype` are as for `load`. Each row records both, and `max_length`.
+    Args:
+        model: A model, or anything that `loopjax.load` reads.
+        tasks: `{name: path}`, or a list of `NAME=PATH`.
+        loops: One depth or several, by default the trained one.
+        schedule: Step sizes that sum to 1, in place of `loops`.
+        format: The form of the prompts: "harness" or "olmes".
+        shots, examples, seed: How many solved examples open a prompt, the files that they come
+            from, and the seed that draws them.
+        limit: The most items, or windows of text, that are read from each task.
+        max_length: The most tokens in a window.
+        config, mesh, dtype, param_dtype: As for `load`.
+        readout, threshold, delay: Each token leaves the loop `delay` loops after the readout, such
+            as "entropy", reaches the threshold, and after `loops` at the most.
+        policy: A file from `diagnose`, which gives those three and `loops`.
+        batch_size: Packed rows at a time. By default it follows the devices' memory.
+
+    Returns:
+        Rows of `task`, `format`, `shots`, `loops`, `metric`, `value`, `stderr` and `items`, with
+        the dtypes and `max_length`. A number too large for a float is None.
     """
     given = (loops, readout, threshold, delay)
     loops, readout, threshold, delay = with_policy(policy, given, schedule)

@@ -70,18 +70,28 @@ def generate(
     param_dtype: Any = None,
     stop: str | Sequence[str] | None = None,
 ) -> list[Any]:
-    """What follows each prompt: new ids for a list of ids, new text for a string or a chat.
+    """Continues each prompt, greedily unless `temperature`, `top_k` or `top_p` is given.
 
-    A chat is a list of messages, such as `[{"role": "user", "content": "Hello"}]`. An output ends
-    with the first of `stop_tokens`, by default the model's end tokens, or before the first of the
-    strings in `stop`.
+    Args:
+        model: A language model.
+        prompts: Each is a string, a list of ids, or a chat such as
+            `[{"role": "user", "content": "Hello"}]`.
+        max_new_tokens: The most that are added to each.
+        loops, schedule: The depth, by default the trained one, or step sizes that sum to 1.
+        temperature, top_k, top_p, seed: How tokens are sampled.
+        stop_tokens: An output ends with the first of these, by default the model's end tokens.
+        stop: Or it ends before the first of these strings.
+        speculate, lookahead: The depth of a draft, and the tokens drafted for each full pass.
+        batch_size: Prompts at a time. By default it follows the devices' memory.
+        on_output: Is called with `(index, so_far)` as an output grows, and ends it with True.
+        readout, threshold, delay: Each token leaves the loop `delay` loops after the readout, such
+            as "entropy", reaches the threshold, and after `loops` at the most.
+        policy: A file from `diagnose`, which gives those three and `loops`.
+        return_depths: Whether each output comes inside a `Generated`, with each token's depth.
+        dtype, param_dtype: As for `load`.
 
-    Greedy unless `temperature`, `top_k` or `top_p` is given. `speculate` is the depth at which
-    `lookahead` tokens are drafted for each full pass. `on_output(index, so_far)` is called as an
-    output grows, and ends it by returning True. With a `readout`, each token leaves the loop
-    `delay` loops after it reaches `threshold`; a `policy` file from `diagnose` gives those and
-    `loops`. With `return_depths`, each output comes inside a `Generated`. `batch_size` follows the
-    devices' memory unless it is given. `dtype` and `param_dtype` are as for `load`.
+    Returns:
+        For each prompt, the new text, or the new ids if it was a list of ids.
     """
     model = with_dtypes(language_model(model), dtype, param_dtype)
     require(not isinstance(prompts, str), "prompts is a list: write [text] for a single prompt.")

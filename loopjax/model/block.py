@@ -57,8 +57,8 @@ class Block(nnx.Module):
         if self.modulation is not None and context.condition is not None:
             signals = self.modulation.signals(context)
         return [
-            Residual(*pair, self.norms_sum, scale * gate, gain)
-            for pair, gate, gain in zip(norms, *signals, strict=True)
+            Residual(norm, after, self.norms_sum, scale * gate, gain)
+            for (norm, after), gate, gain in zip(norms, *signals, strict=True)
         ]
 
 

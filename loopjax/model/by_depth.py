@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from loopjax.model.network import Batch, Network
 from loopjax.recurrence.loop import At, Edit
@@ -17,7 +17,7 @@ def read_by_depth(
     batch: Batch,
     deepest: int,
     read: Callable[[PyTree], PyTree],
-    wanted: Bool[Array, " deepest"] | None = None,
+    wanted: Bool[ArrayLike, " deepest"] | None = None,
     edit: Edit | None = None,
 ) -> tuple[PyTree, PyTree]:
     """`read(state)` stacked over depths, and the edit's carry at the deepest.
@@ -45,7 +45,7 @@ def read_by_depth(
 
 
 class _Wanted(Trace):
-    def __init__(self, read: Callable, wanted: Bool[Array, " deepest"] | None) -> None:
+    def __init__(self, read: Callable, wanted: Bool[ArrayLike, " deepest"] | None) -> None:
         super().__init__(read)
         self.wanted = wanted
 

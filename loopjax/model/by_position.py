@@ -38,7 +38,8 @@ def by_position(
         )
 
     def one_position(held: LoopCaches, inputs: PyTree) -> tuple[LoopCaches, PyTree]:
-        outcome, held, side, depth = run(*jax.tree.map(lambda x: x[:, None], inputs), held)
+        start, source, context = jax.tree.map(lambda x: x[:, None], inputs)
+        outcome, held, side, depth = run(start, source, context, held)
         return held, jax.tree.map(lambda x: x[:, 0], (outcome, side, depth))
 
     def swap(tree: PyTree) -> PyTree:

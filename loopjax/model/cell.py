@@ -122,7 +122,8 @@ class _Skipping(Iteration):
 
 
 def rehearse(model: Any, cell: Cell, state: PyTree, source: Hidden, context: Context) -> Rehearsal:
-    step = _Skipping(model, source, Tick(jnp.int32(1), *jnp.ones(2), None), context, None)
+    first = Tick(jnp.int32(1), jnp.zeros(()), jnp.ones(()), None)
+    step = _Skipping(model, source, first, context, None)
     jaxpr = jax.make_jaxpr(lambda state: (advance(cell, state, step), step.side))(state)
     side = (*step.side, GATE_LOGIT) if cell.has_gate() else tuple(step.side)
     return Rehearsal(len(step.layers), step.skipped, side, jaxpr)

@@ -34,7 +34,23 @@ PLAIN = {
 class ModelConfig(Settings):
     """Embedding, `prelude` blocks, `groups` loops of `blocks` blocks each, `coda` blocks, head.
 
-    docs/model.md describes every field.
+    docs/model.md has the values of every field.
+
+    Args:
+        vocab_size, context, width, heads, kv_heads, head_size, ffn_width: Sizes.
+        prelude, groups, blocks, coda, loops: The stacks, and the trained depth.
+        block, cell, options: Your own classes, and the keys that they declare.
+        positions, rotary_base, rotary_pairs, rotary_scaling: How a token knows its place.
+        visibility, cache_sharing: Who sees whom, and which iteration's keys and values.
+        ffn, bias, qk_bias, attention_bias, qk_norm, qk_norm_order: The form of a block's layers.
+        norm, norm_eps, norm_placement, loop_norm, coda_norm: Norms, and where they stand.
+        embedding_scale, tie_head, outputs: The embedding and the head.
+        injection, adapter_bias, state_std: How the loop's input enters each iteration.
+        modulation, modulation_init: Whether blocks are told where the run stands.
+        gate, step_scale: An exit gate or router, and a learned scale for each iteration.
+        local_slots, global_slots, memory_gate, memory_gate_bias, memory_norm_eps: Memory banks.
+        init_std, embedding_std, residual_init: The sizes of the first weights.
+        dtype, attention, remat: How the work is done, which does not change what it computes.
     """
 
     section = "model"

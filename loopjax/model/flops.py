@@ -15,7 +15,8 @@ def forward_flops(config: ModelConfig, length: int, loops: float) -> float:
     width, inner = config.width, config.heads * config.head_width
     projections = 2 * width * (inner + config.key_heads * config.head_width)
     ffn = (3 if config.ffn == "swiglu" else 2) * width * config.hidden_width
-    block = projections + ffn + inner * length * (2 if config.visibility == "bidirectional" else 1)
+    keys = length if config.visibility == "bidirectional" else length / 2
+    block = projections + ffn + 2 * inner * keys
     cell = profile(config, length)
     iteration = 2 * block * cell.shipped_passes + cell.flops
     if config.block and config.prelude + config.coda:

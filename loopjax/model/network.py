@@ -39,7 +39,7 @@ class Output:
     side: dict[str, Float[Array, "groups batch length loops"]] = dataclasses.field(
         default_factory=dict
     )
-    loops: Int[Array, ""] | None = None
+    loops: Int[Array, ""] | int = 1
 
     def side_terms(self, weights: Float[Array, "batch length"]) -> dict[str, tuple[Array, Array]]:
         """For an objective to return: each side value's mean over loops and iterations."""
@@ -171,8 +171,8 @@ class Network(nnx.Module):
                 batch["keys"] = jax.random.split(key, len(inputs))
             # A network of one's own finds `state` and `keys` in its batch.
             first = {name: batch.get(name) for name in ("state", "keys")}
-            batch = controlled(batch, **first, exit=exit, decide_at=decide_at)
-            output = _compiled_output(self, batch, plan, *hooks)
+            told = controlled(batch, **first, exit=exit, decide_at=decide_at)
+            output = _compiled_output(self, told, plan, *hooks)
         gates, side = jax.tree.map(lambda x: x[..., :loops], (output.gate_logits, output.side))
         return dataclasses.replace(output, gate_logits=gates, side=side)
 

@@ -89,7 +89,8 @@ def trace_readouts(
         logit, gate = cell.gate_logit(state, at.iteration, plan.loops), GateFold(before.remaining)
         if logit is not None:
             gate = gate.take(gate.chance(take_columns(logit, columns), last=False))
-        now = Reading(*take_columns((cell.read(state), features), columns), gate.remaining)
+        read, own = take_columns((cell.read(state), features), columns)
+        now = Reading(read, own, gate.remaining)
         scores = score_readings(model, readouts, at.iteration, now, before)
         return now, rows.at[at.iteration - 1].set(jnp.concatenate([keep(features), scores], -1))
 

@@ -37,11 +37,11 @@ def export(
     """Writes a model in the layout of the released family that it fits, or else in loopjax's own.
 
     Args:
-      model: A model, or anything that `loopjax.load` reads.
-      out: A new or empty folder.
-      config: The config that trained it, if it has your own block or cell.
-      step: Which of a run's kept checkpoints: a step, or `"best"`. By default it is the newest.
-      averaged: Whether to write the run's weight average.
+        model: A model, or anything that `loopjax.load` reads.
+        out: A new or empty folder.
+        config: The config that trained it, if it has your own block or cell.
+        step: Which of a run's kept checkpoints: a step, or `"best"`. By default it is the newest.
+        averaged: Whether to write the run's weight average.
     """
     folder = local_path(out)
     require(

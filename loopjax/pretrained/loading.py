@@ -49,20 +49,20 @@ def load(
     """Reads a trained model, with its tokenizer.
 
     Args:
-      source: A run folder, an export, a Hugging Face folder or a hub name.
-      config: The config that trained it, if it has your own block, cell or network.
-      mesh: The mesh to shard it over. By default it lies on one device.
-      dtype: What matrices are multiplied in: float32, bfloat16, or auto, which is bfloat16 on an
-        accelerator. By default it is the model's own setting.
-      param_dtype: What they are held in: float32, or bfloat16 for half the memory.
-      step: Which of a run's kept checkpoints: a step, or `"best"` by `train.keep_best`. By default
-        it is the newest.
-      averaged: Whether to read the weight average of a run with `optimizer.average_decay`.
-      cache_sharing: Which keys and values each iteration reads, if not as in training: its own
-        (`"none"`), the `"first"` one's, or those of a slot modulo this number.
+        source: A run folder, an export, a Hugging Face folder or a hub name.
+        config: The config that trained it, if it has your own block, cell or network.
+        mesh: The mesh to shard it over. By default it lies on one device.
+        dtype: What matrices are multiplied in: float32, bfloat16, or auto, which is bfloat16 on an
+            accelerator. By default it is the model's own setting.
+        param_dtype: What they are held in: float32, or bfloat16 for half the memory.
+        step: Which of a run's kept checkpoints: a step, or `"best"` by `train.keep_best`. By
+            default it is the newest.
+        averaged: Whether to read the weight average of a run with `optimizer.average_decay`.
+        cache_sharing: Which keys and values each iteration reads, if not as in training: its own
+            (`"none"`), the `"first"` one's, or those of a slot modulo this number.
 
     Returns:
-      The model.
+        The model.
     """
     keep_compiled_programs()
     saved = open_model(source, None if config is None else load_config(config), step, averaged)

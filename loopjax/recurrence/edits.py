@@ -1,7 +1,7 @@
 """Interventions on a running loop. Every field is data, so a sweep over one compiles once.
 
 Positions are the leading axes of the state: [batch, length] in a transformer, [batch, rows,
-columns] in a convolutional network. In a model of several loops, `loop=None` means every one.
+columns] in a convolutional network.
 """
 
 import dataclasses
@@ -17,7 +17,14 @@ from loopjax.recurrence.plan import Plan
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Swap:
-    """After `iteration`, the positions marked in `where` take their vectors from `source`."""
+    """After `iteration`, the positions marked in `where` take their vectors from `source`.
+
+    Args:
+        source: Another run's state.
+        where: The positions that change.
+        iteration: One for all, or one for each position.
+        loop: Which of a model's loops, from 0. None means every one.
+    """
 
     source: PyTree
     where: Bool[ArrayLike, "*positions"]
@@ -32,7 +39,13 @@ class Swap:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Reset:
-    """After `iteration`, the marked positions return to their own vectors of iteration `to`."""
+    """After `iteration`, the marked positions return to their own vectors of iteration `to`.
+
+    Args:
+        where: The positions that change.
+        iteration, to: One for all, or one for each position. Iteration 0 is the first state.
+        loop: Which of a model's loops, from 0. None means every one.
+    """
 
     where: Bool[ArrayLike, "*positions"]
     iteration: Int[ArrayLike, "*#positions"]
@@ -54,6 +67,11 @@ class Freeze:
     """Each position marked in `where` (default: all) holds the vector it has after `iteration`.
 
     Its layers still run, so other positions read fresh keys and values of the held vector.
+
+    Args:
+        iteration: One for all, or one for each position.
+        where: The positions that are held.
+        loop: Which of a model's loops, from 0. None means every one.
     """
 
     iteration: Int[ArrayLike, "*#positions"]

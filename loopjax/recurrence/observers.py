@@ -35,7 +35,12 @@ def in_loop(at: At, loop: Int[ArrayLike, ""] | None) -> Bool[Array, ""]:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Fold:
-    """Gives a bare edit or observer function its first carry."""
+    """Gives a bare edit or observer function its first carry.
+
+    Args:
+        function: The edit or observer.
+        initial: Its first carry.
+    """
 
     function: Callable
     initial: PyTree
@@ -59,7 +64,9 @@ def _identity(state: PyTree) -> PyTree:
 class Trace:
     """Stacks `function(state)` over iterations; rows of inactive iterations stay zero.
 
-    In a model of several loops it records loop number `loop`, by default the last.
+    Args:
+        function: What is kept of a state, by default all of it.
+        loop: Which of a model's loops, from 0. None means the last.
     """
 
     function: Callable[[PyTree], PyTree] = _identity
@@ -87,6 +94,10 @@ class Capture:
     """Keeps each position's state as it was after `iteration`, while the run goes on untouched.
 
     A position whose iteration is never reached gives its last state.
+
+    Args:
+        iteration: One for all, or one for each position.
+        loop: Which of a model's loops, from 0. None means the last.
     """
 
     iteration: Int[ArrayLike, "*positions"]

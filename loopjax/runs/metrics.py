@@ -25,10 +25,10 @@ def read_metrics(run: str | os.PathLike) -> list[dict[str, Any]]:
     """Reads a run's `metrics.jsonl`.
 
     Args:
-      run: The run's folder.
+        run: The run's folder.
 
     Returns:
-      A row for each logged step, without a last one that a crash cut short.
+        A row for each logged step, without a last one that a crash cut short.
     """
     path = as_path(run) / FILE
     require(path.is_file(), f"{run} has no {FILE}.")

@@ -78,7 +78,7 @@ def _parameters(config: ModelConfig) -> float:
 def _matched(
     run: RunConfig, model: ModelConfig, blocks: int, cost: Callable[[ModelConfig], float], unit: str
 ) -> dict[str, Any]:
-    plain = model.plain_settings | {"blocks": blocks}
+    plain: dict[str, Any] = model.plain_settings | {"blocks": blocks}
     own, target = model.hidden_width, cost(model)
     at_own, wider = (cost(dataclasses.replace(model, **plain, ffn_width=n)) for n in (own, own + 1))
 

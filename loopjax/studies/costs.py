@@ -15,7 +15,7 @@ from loopjax.studies.definition import Run
 def cost_of(model: Network, run: Run) -> Cost:
     """Training is counted from the depths that the run logged, so a drawn depth counts as drawn."""
     parameters = count_parameters(model)
-    if not isinstance(model, LoopedTransformer) or model.config.block is not None:
+    if not isinstance(model, LoopedTransformer):
         return Cost(parameters)
     config, rows = parse_config(run.config), read_metrics(run.folder)
     flops, lengths = functools.partial(forward_flops, model.config), _lengths(model, config, rows)

@@ -9,8 +9,11 @@ from flax import nnx
 
 import loopjax
 import loopjax_configs
+from loopjax.analysis.checks.subject import subject_of
 from loopjax.cli import main
+from loopjax.pretrained.family import function_of
 
+CHECKED = {}
 SMALL = {"model.width": 16, "model.heads": 2, "model.loops": 2}
 
 
@@ -33,7 +36,13 @@ def test_every_shipped_config_passes(name, random_model, tmp_path):
         overrides = {"init.source": tmp_path / "source"}
         overrides |= {"init.loop_layers": (1, 1)} if "looped" in name else {}
         overrides |= {"init.loops": 2} if "gate" in name else {}
-    checked = loopjax.check(name, overrides)
+    # Sizes of one recipe shrink to the same model, which is checked once.
+    subject = subject_of(name, overrides, ())
+    config = getattr(subject.model, "config", None)
+    form = repr((config and function_of(config), subject.objective, subject.trained, subject.plan))
+    if form not in CHECKED:
+        CHECKED[form] = loopjax.check(name, overrides)
+    checked = CHECKED[form]
     assert checked, checked
     assert checked.findings["rows"].passed and checked.findings["gradients"].passed
 

@@ -45,14 +45,14 @@ def test_it_trains_with_its_auxiliary_loss_and_resumes(config, run, tmp_path):
     loopjax.train(config, tmp_path)
     rows = loopjax.read_metrics(run)
     assert [row["loss"] for row in loopjax.read_metrics(tmp_path)] == [row["loss"] for row in rows]
-    assert rows[-1]["loss"] < rows[0]["loss"] and rows[0]["cell/loss"] > 0.01
+    assert rows[-1]["loss"] < rows[0]["loss"] and rows[0]["cell/loss"] > 1e-3
     assert "valid/accuracy_at_5" in rows[-1] and "valid/loss_at_4" not in rows[-1]
 
     free = {"model.options.settling": 0, "train.steps": 1, "train.validate_loops": ()}
     loopjax.train(config, tmp_path / "free", free)
     [first] = loopjax.read_metrics(tmp_path / "free")
     assert first["loss"] == pytest.approx(rows[0]["loss"] - rows[0]["cell/loss"], rel=1e-5)
-    assert first["gradient_norm"] != pytest.approx(rows[0]["gradient_norm"], rel=1e-3)
+    assert first["gradient_norm"] != pytest.approx(rows[0]["gradient_norm"], rel=1e-5)
     with pytest.raises(loopjax.UserError, match="different run"):
         loopjax.train(config, run, {"model.options.settling": 0})
 

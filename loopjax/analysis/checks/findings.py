@@ -160,7 +160,7 @@ def _gradient_sizes(
             extras["carry"] = objective.initial_carry(network, given)
         if objective and "teacher" in inspect.signature(objective).parameters:
             extras["teacher"] = jax.tree.map(lambda x: jax.lax.stop_gradient(1.1 * x), network)
-        terms = (objective or _everything)(network, given, key, **extras)
+        terms: Any = (objective or _everything)(network, given, key, **extras)
         terms = terms[0] if "carry" in extras else terms
         return with_auxiliary_loss(network, given, terms)["loss"][0]
 

@@ -103,7 +103,8 @@ class StepScales(Cell):
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)
-        self._attach(step_scales=nnx.Param(jnp.full(config.loops, config.step_scale, jnp.float32)))
+        first = jnp.asarray([config.step_scale] * config.loops, jnp.float32)
+        self._attach(step_scales=nnx.Param(first))
 
     def run_blocks(self, x: Hidden, step: Iteration, blocks: Iterable | None = None) -> Hidden:
         scale = jax.nn.softplus(self.step_scales[...][step.number - 1])

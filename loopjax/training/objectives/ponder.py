@@ -8,6 +8,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from loopjax.errors import UserError
 from loopjax.halting.gates import exit_distribution
+from loopjax.model.cells.memory import StepScales
 from loopjax.model.network import Batch, Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.settings import Settings
@@ -42,7 +43,7 @@ class Ponder(Settings):
             values[f"expected_loops/layer_{layer}"] = expected[layer]
             for bank, openings in (output.memory_gates or {}).items():
                 values[f"{bank}_gate/layer_{layer}"] = openings[layer]
-            if model.config.step_scale is not None:
+            if isinstance(group, StepScales):
                 for loop, scale in enumerate(jax.nn.softplus(group.step_scales[...]), 1):
                     values[f"step_scale/layer_{layer}_loop_{loop}"] = scale
         terms = {name: ((value * weights).sum(), weights.sum()) for name, value in values.items()}
