@@ -14,8 +14,6 @@ SHARED = {
     "train.steps": 500,
     "train.log_every": 10,
     "train.keep_checkpoints": 2,
-    # Otherwise the backward pass holds the activations of all of a deep loop's blocks at once.
-    "model.remat": "block",
 }
 
 VARIANTS = {

@@ -19,8 +19,6 @@ SHARED = {
     "model.loop_norm": True,
     "model.rotary_base": 1e6,
     "model.tie_head": False,
-    # Otherwise the backward pass holds the activations of all of a loop's blocks at once.
-    "model.remat": "block",
 }
 
 VARIANTS: dict[str, dict] = {

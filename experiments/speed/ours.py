@@ -16,6 +16,7 @@ from loopjax.model.dtypes import with_dtypes
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.chips import peak_flops
 from loopjax.training.step import Learner
+from loopjax.training.tuning import TunedStep
 from loopjax_experiments.speed.abstract import make_learner
 from loopjax_experiments.speed.sides import Job
 
@@ -52,13 +53,13 @@ def train(scratch: Path, settings: Mapping[str, Any]) -> Job:
     learner, weights, recipe = _stored(scratch, settings)
     batch, draws = dict(np.load(scratch / "batch.npz")), iter(recipe["draws"])
     with jax.set_mesh(learner.mesh):
-        state = learner.first_state(weights)
+        state, take_step = learner.first_state(weights), TunedStep(learner, {})
 
     def step() -> list[float]:
         nonlocal state
         with jax.set_mesh(learner.mesh):
             placed, seed = place_batch(batch, learner.mesh), np.int32(next(draws)[0])
-            state, terms = jax.block_until_ready(learner.step(state, placed, seed))
+            state, terms = jax.block_until_ready(take_step(state, placed, seed))
         return [np.divide(*jax.device_get(terms[name])) for name in ("loss", "gradient_norm")]
 
     return step

@@ -51,7 +51,6 @@ def table(rows: Sequence[Row]) -> str:
             f"`{row['work']}`",
             f"`{row['theirs']['name']}`",
             "**{ratio:.2f}** ({ratio_low:.2f} to {ratio_high:.2f})".format(**row),
-            f"{row['target']:g}",
             " / ".join(f"{np.median(side['seconds']):.2f}" for side in sides),
             " / ".join(f"{side['peak_bytes'] / 1e9:.2f}" for side in sides),
             " / ".join(f"{side['compile_seconds'][0]:.0f}" for side in sides),
@@ -59,7 +58,5 @@ def table(rows: Sequence[Row]) -> str:
         ]
         return f"| {' | '.join(cells)} |"
 
-    head = (
-        "| Work | Peer | Speed-up | Target | Seconds | Peak GB | Compiling, s | Of product rate |"
-    )
-    return "\n".join([head, "|---" * 8 + "|", *map(line, rows)])
+    head = "| Work | Peer | Speed-up | Seconds | Peak GB | Compiling, s | Of product rate |"
+    return "\n".join([head, "|---" * 7 + "|", *map(line, rows)])

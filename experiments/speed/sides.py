@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import re
 import resource
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,14 @@ Job = Callable[[], Any]
 LONG_SECONDS = 10
 # A side takes no more turns once it has been timed for this long.
 PATIENCE_SECONDS = 40
+# A peer's interpreter need not have loopjax, so this package is found by its path.
+START = """
+import sys, types
+package = sys.modules["loopjax_experiments"] = types.ModuleType("loopjax_experiments")
+package.__path__ = [sys.argv[1]]
+from loopjax_experiments.speed.sides import serve
+serve(int(sys.argv[2]))
+"""
 
 
 class Unavailable(Exception):
@@ -76,11 +85,24 @@ class Reply:
 
 class Worker(contextlib.AbstractContextManager):
     def __init__(self, side: Side, scratch: Path) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.side, (self.pipe, other_end) = side, context.Pipe()
-        self.process = context.Process(target=_serve, args=(side, scratch, other_end))
-        self.process.start()
-        other_end.close()
+        self.side, (self.pipe, other_end) = side, multiprocessing.Pipe()
+        is_peer = side.maker.startswith("peers.")
+        python = (is_peer and os.environ.get("LOOPJAX_PEER_PYTHON")) or sys.executable
+        command = [
+            python,
+            "-P",
+            "-c",
+            START,
+            str(Path(__file__).parents[1]),
+            str(other_end.fileno()),
+        ]
+        try:
+            self.process = subprocess.Popen(command, pass_fds=[other_end.fileno()], stdout=2)
+        except OSError as error:
+            raise RuntimeError(f"LOOPJAX_PEER_PYTHON must name an interpreter: {error}.") from None
+        finally:
+            other_end.close()
+        self.pipe.send((side, str(scratch)))
 
     def __call__(self) -> Reply:
         try:
@@ -94,7 +116,7 @@ class Worker(contextlib.AbstractContextManager):
 
     def __exit__(self, *error: object) -> None:
         self.pipe.close()
-        self.process.join()
+        self.process.wait()
 
 
 def run_once(side: Side, scratch: Path) -> Reply:
@@ -142,8 +164,10 @@ def take_turns(
     return {timing.name: timing for _, timing in started}
 
 
-def _serve(side: Side, scratch: Path, pipe: Connection) -> None:
-    os.dup2(2, 1)  # Standard output is for the results alone.
+def serve(descriptor: int) -> None:
+    pipe: Connection = Connection(descriptor)
+    side, folder = pipe.recv()
+    scratch = Path(folder)
     programs = str(scratch / "programs" / re.sub(r"\W+", "_", side.name))
     os.environ.update(
         JAX_COMPILATION_CACHE_DIR=programs,

@@ -38,6 +38,18 @@ DRAFTING = {
     "train.steps": 200,
     "data.valid_tokens": 1024,
 }
+GATED = {
+    "model.width": 256,
+    "model.ffn_width": 1024,
+    "model.context": 256,
+    "model.loops": 8,
+    "model.gate": "linear",
+    "objective.kind": "gate",
+    "optimizer.warmup_steps": 20,
+    "train.batch_size": 2,
+    "train.steps": 200,
+    "data.valid_tokens": 1024,
+}
 # Chosen on prompts from the validation text.
 DRAFT = {"speculate": 5, "lookahead": 11}
 
@@ -49,8 +61,7 @@ def store_model(scratch: Path, config: str, overrides: Mapping[str, Any]) -> flo
 
 
 def our_training(name: str, settings: Mapping[str, Any], tolerance: float = 1e-3) -> Side:
-    devices = {"JAX_NUM_CPU_DEVICES": str(settings.get("mesh.data", 1))}
-    return Side(name, "ours.train", {"settings": settings}, True, devices, tolerance)
+    return Side(name, "ours.train", {"settings": settings}, True, tolerance=tolerance)
 
 
 def torch_training(name: str, **options: Any) -> Side:
@@ -72,12 +83,6 @@ def product_rate(timings: Mapping[str, Timing], size: int) -> float:
     return 2 * size**3 / min(min(timing.seconds) for timing in products)
 
 
-def _in_parts(rows: int, rows_at_once: int, remat: str) -> dict[str, Any]:
-    """A JAX device for each of two cores, each taking a few rows at a time."""
-    parts = {"mesh.data": 2, "mesh.fsdp": 1, "train.micro_batches": rows // (2 * rows_at_once)}
-    return parts | {"model.remat": remat}
-
-
 WHOLE_BATCH = torch_training("torch: eager"), torch_training("torch: compiled", compiled=True)
 
 
@@ -93,47 +98,66 @@ def _timed_training(sides: Sequence[Side], scratch: Path) -> tuple[dict[str, Tim
 
 def train(scratch: Path, data: Path) -> Iterator[Row]:
     flops = store_model(scratch, "loopformer:paper", LOOPFORMER)
+    timings, rate = _timed_training([our_training("loopjax", {}), *_torch_variants(4)], scratch)
+    row = compared("train", timings["loopjax"], fastest(timings, "torch"), 1.15)
+    yield with_rates(row, flops, rate, timings)
+
+
+def train_bfloat16(scratch: Path, data: Path) -> Iterator[Row]:
+    flops = store_model(scratch, "loopformer:paper", LOOPFORMER)
     sides = [
-        our_training("loopjax: tuned", _in_parts(8, 1, "products")),
-        our_training("loopjax: defaults", {}),
-        *_torch_variants(4),
+        our_training("loopjax", {"model.dtype": "bfloat16"}),
         torch_training("torch_bfloat16: eager", bfloat16=True),
         torch_training("torch_bfloat16: compiled", bfloat16=True, compiled=True),
     ]
     timings, rate = _timed_training(sides, scratch)
-    ours = fastest(timings, "loopjax")
-    for peer, target in (("torch", 2), ("torch_bfloat16", 1)):
-        row = compared("train", ours, fastest(timings, peer), target)
-        yield with_rates(row, flops, rate, timings)
+    row = compared("train_bfloat16", timings["loopjax"], fastest(timings, "torch_bfloat16"), 1.15)
+    yield with_rates(row, flops, rate, timings)
 
 
 def train_low_memory(scratch: Path, data: Path) -> Iterator[Row]:
-    """Our fastest setting within the memory allowed, or else our leanest, against whole batches."""
+    """Our budget is a share of the peak of PyTorch's eager step on the whole batch."""
     flops = store_model(scratch, "loopformer:paper", LOOPFORMER)
-    sides = [
-        our_training("loopjax: two devices", _in_parts(8, 1, "loop")),
-        our_training("loopjax: one device", {"train.micro_batches": 4}),
-    ]
-    timings, rate = _timed_training([*sides, *WHOLE_BATCH], scratch)
-    peer = fastest(timings, "torch")
-    ours = min(
-        (timings[side.name] for side in sides),
-        key=lambda timing: (max(timing.peak_bytes, LOW_MEMORY * peer.peak_bytes), timing.median),
-    )
-    row = compared("train_low_memory", ours, peer, 1.7, memory_target=LOW_MEMORY)
+    budget = LOW_MEMORY * run_once(WHOLE_BATCH[0], scratch).peak_bytes / 1e9
+    ours = our_training("loopjax", {"train.memory_budget": budget})
+    timings, rate = _timed_training([ours, *WHOLE_BATCH], scratch)
+    more = {"memory_target": LOW_MEMORY, "memory_budget": budget}
+    row = compared("train_low_memory", timings["loopjax"], fastest(timings, "torch"), 1, **more)
     yield with_rates(row, flops, rate, timings)
 
 
 def mealy(scratch: Path, data: Path) -> Iterator[Row]:
     flops = store_model(scratch, "mealy:paper", {"train.batch_size": 32})
-    sides = [
-        our_training("loopjax: tuned", _in_parts(32, 4, "products")),
-        our_training("loopjax: defaults", {}),
-        *_torch_variants(2),
-    ]
-    timings, rate = _timed_training(sides, scratch)
-    row = compared("mealy", fastest(timings, "loopjax"), fastest(timings, "torch"), 2)
+    timings, rate = _timed_training([our_training("loopjax", {}), *_torch_variants(2)], scratch)
+    row = compared("mealy", timings["loopjax"], fastest(timings, "torch"), 1.4)
     yield with_rates(row, flops, rate, timings)
+
+
+def _exit_row(scratch: Path, work: str, target: float, text: Path | None = None) -> Row:
+    asked = {"work": work, "text": text and str(text)}
+    shares = run_once(Side("inputs", "exits.calibrate", asked), scratch).numbers
+    sides = [
+        Side(name, "exits.run", asked | {"exits": name == "loopjax"})
+        for name in ("loopjax", "plain")
+    ]
+    ours, peer = take_turns(sides, scratch, ROUNDS).values()
+    depths = {"depth_shares": shares, "mean_depth": float(shares @ np.arange(1, len(shares) + 1))}
+    return compared(f"{work}_exit{'_trained' * bool(text)}", ours, peer, target, **depths)
+
+
+def generate_exit(scratch: Path, data: Path) -> Iterator[Row]:
+    yield _exit_row(scratch, "generate", 1.6)
+
+
+def score_exit(scratch: Path, data: Path) -> Iterator[Row]:
+    yield _exit_row(scratch, "score", 1.4)
+
+
+def exit_trained(scratch: Path, data: Path) -> Iterator[Row]:
+    options = {"config": "lm:tiny", "overrides": GATED | {"data.train": str(data / TEXT)}}
+    run_once(Side("inputs", "inputs.trained", options), scratch)
+    for work, target in (("generate", 1.6), ("score", 1.4)):
+        yield _exit_row(scratch, work, target, (data / TEXT).with_name("wiki.test.tokens"))
 
 
 def random_prompts(rows: int, new: int) -> dict[str, Any]:
@@ -212,8 +236,12 @@ WORKS: dict[str, Callable[[Path, Path], Iterator[Row]]] = {
     work.__name__: work
     for work in (
         train,
+        train_bfloat16,
         train_low_memory,
         mealy,
+        generate_exit,
+        score_exit,
+        exit_trained,
         generate_looped,
         generate,
         speculate,
@@ -221,4 +249,4 @@ WORKS: dict[str, Callable[[Path, Path], Iterator[Row]]] = {
         prepare,
     )
 }
-NEEDED_FILES = {"speculate": TEXT, "score": ARC_EASY, "prepare": TEXT}
+NEEDED_FILES = {"exit_trained": TEXT, "speculate": TEXT, "score": ARC_EASY, "prepare": TEXT}

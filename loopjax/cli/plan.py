@@ -66,6 +66,8 @@ def _summary(found: dict[str, Any]) -> str:
             "Work": "{batch_size} rows of {length:,} tokens, at {loops} loops".format(**found),
             "Types": "{dtype} from {param_dtype} weights".format(**found),
         } | rows
+    if "micro_batches" in found:
+        rows |= {"Micro-batches": found["micro_batches"], "Remat": found["remat"] or "its own"}
     verdict = "fits" if found["fits"] else "does not fit"
     lines = [f"The job {verdict} on {found['topology']}."]
     lines += [f"  {name:<29}{value}" for name, value in rows.items()]

@@ -9,6 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from loopjax.config.run import TUNED
 from loopjax.errors import unknown
 
 _SOURCE_KEYS = ("data.train", "data.valid")
@@ -61,6 +62,11 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
         if isinstance(value, str):
             value = _text(key, value) if holds_text else _literal(value)
         section[last] = "" if value is None and key.endswith(_OPTIONAL_KEYS) else value
+    for key, default in TUNED.items():  # Any other value says by itself that it was chosen.
+        name, _, last = key.partition(".")
+        if key in overrides and config[name][last] == default and "train" in config:
+            tuned = config.train.get("tuned", tuple(TUNED))
+            config.train.tuned = tuple(each for each in TUNED if each != key and each in tuned)
     return config
 
 

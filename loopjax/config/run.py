@@ -30,6 +30,8 @@ TASKS = {
     "permutations": PermutationsTask,
     "facts": FactsTask,
 }
+# The keys that the trainer chooses while they have these values.
+TUNED = {"model.remat": "loop", "train.micro_batches": 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +50,12 @@ class TrainConfig(Settings):
     validate_loops: tuple[int, ...] = ()  # Depths to validate at, beside those of training.
     teacher: str = ""  # A model to load, freeze and hand to the objective.
     profile_steps: tuple[int, ...] = ()  # The first and the last to trace.
+    tuned: tuple[Literal["model.remat", "train.micro_batches"], ...] = tuple(TUNED)  # type: ignore[arg-type]
+    memory_budget: float | None = None  # For the step, in GB on each device.
 
     def check(self) -> None:
         self.at_least(1, *(name for name, value in vars(self).items() if isinstance(value, int)))
+        self.at_least(1e-6, "memory_budget")
         require(
             all(1 <= depth <= MOST_LOOPS for depth in self.validate_loops),
             f"train.validate_loops must be depths from 1 to {MOST_LOOPS:,}.",

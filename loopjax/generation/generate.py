@@ -1,4 +1,4 @@
-"""Continues prompts: checks the call, batches the prompts, and drives the decoder."""
+"""Continues prompts: checks the call, and turns prompts into tokens and outputs into text."""
 
 import functools
 import hashlib
@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import UInt32
 
@@ -19,35 +18,26 @@ from loopjax.generation.arguments import (
     require_counts,
     tokenizer_of,
 )
-from loopjax.generation.decoding import Decoder, advance, prefill
+from loopjax.generation.batching import LESS_MEMORY, decode
 from loopjax.generation.generated import Generated
 from loopjax.generation.policy import with_policy
 from loopjax.generation.prompting import Prompt, note_defaults, prompt_ids, stop_strings, stop_table
 from loopjax.generation.sampling import Sampler
+from loopjax.generation.state import Decoder
 from loopjax.generation.transcript import Transcript
 from loopjax.halting.readouts import ReadoutLike, make_exit
-from loopjax.memory import explaining_memory, held_bytes, require_memory
+from loopjax.memory import explaining_memory
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
-from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
-from loopjax.parallel.batch_size import decoding_row_bytes, decoding_rows, free_bytes
-from loopjax.parallel.placement import bucket, length_bucket, mesh_of, row_shards
 from loopjax.recurrence.plan import Plan
-
-SHORTEST_PREFILL = 16
-SMALLEST_CACHE = 64
-LESS_MEMORY = "Lower --loops, --max-new-tokens or the batch, or add --param-dtype bfloat16."
-
-# New tokens, and the depth of each.
-Written = tuple[list[int], list[float]]
 
 
 @without_mesh()
 @explaining_memory(LESS_MEMORY)
 def generate(
     model: Network,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[Prompt] | np.ndarray,
     max_new_tokens: int = 32,
     *,
     loops: int | None = None,
@@ -138,14 +128,8 @@ def generate(
                 so_far = list(text.tokens)
         return (on_output is not None and on_output(index, so_far) is True) or finished
 
-    seeds = _seeds(ids, seed)
-    results: dict[int, Written] = {}
-    by_length = sorted(range(len(ids)), key=lambda index: -len(ids[index]))
-    while (done := len(results)) < len(ids):
-        size = batch_size or _default_rows(decoder, len(ids[by_length[done]]) + max_new_tokens)
-        batch = {index: ids[index] for index in by_length[done : done + size]}
-        streaming = report if on_output or stops else None
-        results |= _decode(decoder, batch, seeds, max_new_tokens, size, streaming)
+    streaming = report if on_output or stops else None
+    results = decode(decoder, ids, _seeds(ids, seed), max_new_tokens, batch_size, streaming)
 
     def result(index: int) -> Any:
         new, depths = results[index]
@@ -160,75 +144,6 @@ def generate(
         return Generated(output, pieces, depths[: len(pieces)], plan.max_loops)
 
     return [result(index) for index in range(len(ids))]
-
-
-def cache_capacity(model: LoopedTransformer, length: int) -> int:
-    return min(length_bucket(max(length, SMALLEST_CACHE)), model.config.context)
-
-
-def _default_rows(decoder: Decoder, length: int) -> int:
-    model, mesh = decoder.model, mesh_of(decoder.model)
-    free, capacity = free_bytes(model, mesh), cache_capacity(model, length)
-    return decoding_rows(model.config, mesh, free, capacity, *_caches(decoder))
-
-
-def _caches(decoder: Decoder) -> tuple[list[int], bool]:
-    """The loops of each cache that a row has, and whether the coda has a slot for each."""
-    plans = [decoder.plan, None if decoder.model.shares_prefix else decoder.draft_plan]
-    probes = decoder.exit is not None and decoder.exit.readout.reads_logits
-    return [plan.max_loops for plan in plans if plan], probes
-
-
-def _decode(
-    decoder: Decoder,
-    prompts: dict[int, list[int]],
-    seeds: UInt32[np.ndarray, "prompts 2"],
-    max_new_tokens: int,
-    most_rows: int,
-    report: Callable[[int, list[int], bool], bool] | None,
-) -> dict[int, Written]:
-    """One batch, in one call of the compiled loop, or in a call a round if it has to report."""
-    mesh, context = mesh_of(decoder.model), decoder.model.config.context
-    shards, longest = row_shards(mesh), max(map(len, prompts.values()))
-    rows = shards * min(bucket(-(-len(prompts) // shards)), -(-most_rows // shards))
-    width = min(length_bucket(max(longest, SHORTEST_PREFILL)), context)
-    capacity = cache_capacity(decoder.model, longest + max_new_tokens)
-    row_bytes = decoding_row_bytes(decoder.model.config, mesh, capacity, *_caches(decoder), width)
-    needed = rows // shards * row_bytes + held_bytes(decoder.model)
-    require_memory(needed, mesh, f"decoding {rows} x {capacity:,} tokens", LESS_MEMORY)
-
-    # Spare rows hold one token and have a limit of 0, so they are finished from the start.
-    padded, row_seeds = np.zeros((rows, width), np.int32), np.zeros((rows, 2), np.uint32)
-    starts, limits = np.ones(rows, np.int32), np.zeros(rows, np.int32)
-    for row, (index, prompt) in enumerate(prompts.items()):
-        padded[row, : len(prompt)], row_seeds[row] = prompt, seeds[index]
-        starts[row], limits[row] = len(prompt), len(prompt) + max_new_tokens
-
-    with jax.set_mesh(mesh):
-        state = prefill(decoder, padded, starts, row_seeds, capacity)
-    outputs: dict[int, list[int]] = {index: [] for index in prompts}
-    running = starts < limits
-    while running.any():
-        with jax.set_mesh(mesh):
-            state = advance(decoder, state, limits.copy(), 1 if report else max_new_tokens)
-        require(
-            not np.array(state.failed).any(),
-            "The model's logits are not finite, so no token can be chosen. Its weights are "
-            "damaged, or its state overflows: try fewer loops, or an earlier checkpoint.",
-        )
-        # Copies, since a view would keep the next call from reusing these buffers.
-        tokens, lengths, stopped = map(np.array, (state.tokens, state.lengths, state.stopped))
-        for row, index in enumerate(prompts):
-            if running[row]:
-                outputs[index] = tokens[row, starts[row] : lengths[row]].tolist()
-                finished = stopped[row] or lengths[row] >= limits[row]
-                if (report and report(index, list(outputs[index]), finished)) or finished:
-                    running[row], limits[row] = False, 0
-    depths = np.asarray(state.depths)
-    return {
-        index: (new, depths[row, starts[row] :][: len(new)].tolist())
-        for row, (index, new) in enumerate(outputs.items())
-    }
 
 
 def _seeds(prompts: list[list[int]], seed: int) -> UInt32[np.ndarray, "prompts 2"]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from loopjax.data.tokenizer import Tokenizer
 
 LONGEST_CHARACTER = 4  # in tokens
+MOST_RECENT = 32
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -20,6 +21,8 @@ class Transcript:
         self._opening = ordinary[-2 * LONGEST_CHARACTER :]
         self._before = tokenizer.decode(self._opening)
         self.tokens: list[int] = []
+        # The text of the tokens before the `_recent` ones, which are not decoded again.
+        self._earlier, self._recent = "", list[int]()
         self.stopped = False
         self.text = ""
         # After each token, how much of the text is whole characters.
@@ -41,7 +44,12 @@ class Transcript:
             self.tokens.append(token)
             if token in self._tokenizer.special_tokens:
                 self._special.append((len(self.text), self._tokenizer.special_tokens[token]))
-            self.text = self.decode(self.tokens)
+            self._recent.append(token)
+            self.text = self._earlier + self.decode(self._recent)
+            ends_whole = self.text[-1:].strip() not in ("", _UNFINISHED)
+            if len(self._recent) >= MOST_RECENT and ends_whole:
+                self._earlier, self._opening, self._recent = self.text, self._recent, []
+                self._before = self._tokenizer.decode(self._opening)
             self._ends.append(len(self.text.rstrip(_UNFINISHED)))
             if (start := self._stop_start(whole=True)) is not None:
                 self.text, self.stopped = self.text[:start], True

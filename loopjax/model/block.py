@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
@@ -16,7 +15,7 @@ from loopjax.model.cache import LayerCache, StackCache
 from loopjax.model.config import ModelConfig
 from loopjax.model.context import Context
 from loopjax.model.layers import FeedForward, Hidden, stream_norm
-from loopjax.model.remat import BLOCK_INPUT
+from loopjax.model.remat import BLOCK_INPUT, REMAT_ONCE
 from loopjax.model.residual import Modulation, Residual
 
 
@@ -69,7 +68,7 @@ def make_blocks(config: ModelConfig, count: int, rngs: nnx.Rngs, *, looped: bool
 
 
 def apply_block(
-    block: Callable, x: Hidden, context: Context, cache: Any, *, remat: bool
+    block: Callable, x: Hidden, context: Context, cache: Any, remat: Callable | None
 ) -> tuple[Hidden, Any, dict[str, Array]]:
     """The new stream, the layer's cache, and the block's side values."""
 
@@ -77,17 +76,17 @@ def apply_block(
         return block(x, context, cache)
 
     x = checkpoint_name(shard_rows(x), BLOCK_INPUT)
-    x, cache, *side = (jax.checkpoint(apply) if remat else apply)(block, x, cache)
+    x, cache, *side = (remat(apply) if remat else apply)(block, x, cache)
     return x, cache, dict(*side)
 
 
 def run_blocks(
-    blocks: Iterable[Block], x: Hidden, context: Context, cache: StackCache, *, remat: bool
+    blocks: Iterable[Block], x: Hidden, context: Context, cache: StackCache, remat: str
 ) -> tuple[Hidden, StackCache]:
     """The prelude or the coda."""
     written = []
     for index, block in enumerate(blocks):
-        x, layer, side = apply_block(block, x, context, cache and cache[index], remat=remat)
+        x, layer, side = apply_block(block, x, context, cache and cache[index], REMAT_ONCE[remat])
         require(
             not side,
             f"A block outside the loop returned {', '.join(side)}, but only a loop keeps side "

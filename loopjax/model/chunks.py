@@ -19,6 +19,7 @@ def in_chunks(
     classes: int,
     *arrays: PyTree,
     count: Int[Array, ""] | None = None,
+    remat: Callable[[Callable], Callable] = jax.checkpoint,
 ) -> PerPosition:
     """`function` of a chunk of each array's positions at a time, so whole logits never exist.
 
@@ -44,5 +45,5 @@ def in_chunks(
         return jax.lax.cond(start < count, function, lambda *_: zeros, *chunk)
 
     starts = jnp.arange(chunks) * -(-length // chunks)
-    values = jax.lax.map(jax.checkpoint(of_chunk), (starts, jax.tree.map(split, arrays)))
+    values = jax.lax.map(remat(of_chunk), (starts, jax.tree.map(split, arrays)))
     return jax.tree.map(join, values)

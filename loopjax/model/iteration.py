@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
@@ -82,8 +83,8 @@ class Iteration:
             x: Its input, as [batch, length, width].
         """
         layer = self._cache[len(self.layers)] if self._cache else None
-        remat = self.model.config.remat == "block"
-        x, layer, side = apply_block(block, x, self.context, layer, remat=remat)
+        remat = jax.checkpoint if self.model.config.remat == "block" else None
+        x, layer, side = apply_block(block, x, self.context, layer, remat)
         self.layers.append(layer)
         for name, value in side.items():
             self.report(name, value)

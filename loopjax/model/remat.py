@@ -11,6 +11,7 @@ from jaxtyping import Array
 BLOCK_INPUT, PRODUCT = "block_input", "product"
 
 _named = jax.checkpoint_policies.save_only_these_names
+_with_a_weight = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 
 
 def _is_cudnn_attention(primitive: Any, *operands: Any, **options: Any) -> bool:
@@ -22,13 +23,24 @@ def _keeping(policy: Callable[..., bool]) -> Callable[[Callable], Callable]:
     return functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
 
 
+def _is_kept(primitive: Any, *operands: Any, **options: Any) -> bool:
+    """A user's code marks nothing, so any product with a weight counts too."""
+    policies = _named(PRODUCT), _with_a_weight, _is_cudnn_attention
+    return any(policy(primitive, *operands, **options) for policy in policies)
+
+
 REMAT = {
     "none": None,
-    "products": _keeping(
-        jax.checkpoint_policies.save_from_both_policies(_named(PRODUCT), _is_cudnn_attention)
-    ),
+    "products": _keeping(_is_kept),
     "block": _keeping(_named(BLOCK_INPUT)),
     "loop": _keeping(_named()),
+}
+# The same, for what runs once: a block of the prelude or the coda, or a chunk of the head.
+REMAT_ONCE: dict[str, Callable | None] = {
+    "none": None,
+    "products": functools.partial(jax.checkpoint, policy=_is_kept),
+    "block": jax.checkpoint,
+    "loop": jax.checkpoint,
 }
 
 

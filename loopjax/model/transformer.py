@@ -28,6 +28,7 @@ from loopjax.model.layers import Hidden, Linear, normal, stream_norm
 from loopjax.model.matmul import matmul
 from loopjax.model.network import Network, Output, cross_entropy
 from loopjax.model.readout_scores import refusal
+from loopjax.model.remat import REMAT_ONCE
 from loopjax.recurrence.loop import Edit, Observer, Outcome, first_carry
 from loopjax.recurrence.plan import Plan
 
@@ -109,7 +110,7 @@ class LoopedTransformer(Network):
         x = (x.sum(2) if x.ndim == 4 else x) * self.config.embedding_scale
         if self.position_embedding is not None:
             x += self.position_embedding[...][context.positions]
-        return run_blocks(self.prelude, x, context, cache, remat=self.config.remat != "none")
+        return run_blocks(self.prelude, x, context, cache, self.config.remat)
 
     def finish(self, x: Hidden, context: Context, cache: StackCache) -> tuple[Hidden, StackCache]:
         """The coda and the final norm."""
@@ -117,7 +118,7 @@ class LoopedTransformer(Network):
         if config.loop_norm and not config.coda:
             return x, cache
         x = self.final_norm(x) if config.coda_norm else x
-        x, cache = run_blocks(self.coda, x, context, cache, remat=config.remat != "none")
+        x, cache = run_blocks(self.coda, x, context, cache, config.remat)
         return self.final_norm(x), cache
 
     def logits(self, features: Float[Array, "*rows width"]) -> Float[Array, "*rows classes"]:
@@ -190,7 +191,8 @@ class LoopedTransformer(Network):
             each = cross_entropy(self.logits(features), targets)
             return each.reshape(*each.shape[:2], -1).sum(-1)
 
-        return in_chunks(losses, self.config.classes, features, targets)
+        remat = REMAT_ONCE[self.config.remat] or jax.checkpoint
+        return in_chunks(losses, self.config.classes, features, targets, remat=remat)
 
     def extend(
         self, batch: Batch, plan: Plan, cache: Cache, controls: Controls

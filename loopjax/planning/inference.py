@@ -14,9 +14,10 @@ from loopjax.errors import require
 from loopjax.evaluation.packing import Row
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD, score_depths
 from loopjax.generation.arguments import language_model, require_counts, window_length
-from loopjax.generation.decoding import Decoder, advance, prefill
-from loopjax.generation.generate import cache_capacity
+from loopjax.generation.batching import cache_capacity
+from loopjax.generation.decoding import advance, layouts, prefill
 from loopjax.generation.sampling import Sampler
+from loopjax.generation.state import Decoder
 from loopjax.memory import held_bytes
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import dtypes_of, with_dtypes
@@ -95,9 +96,11 @@ def _generation(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, pl
     with jax.set_mesh(mesh):
         filling = prefill.lower(decoder, prompts, lengths, seeds, length)
         state = jax.tree.map(
-            lambda x: x.update(sharding=_decoding_layout(x, mesh)), filling.out_info
+            lambda x, spec: x.update(sharding=NamedSharding(mesh, spec)),
+            filling.out_info,
+            layouts(filling.out_info, mesh.shape[TENSOR_AXIS]),
         )
-        decoding = advance.lower(decoder, state, lengths, rounds)
+        decoding = advance.lower(decoder, state, lengths, rounds, rounds)
 
     looped = held_bytes([group.blocks for group in model.groups])
     cache = rows // row_shards(mesh) * sizes.cache_bytes(config, mesh, length, loops)
@@ -105,14 +108,6 @@ def _generation(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, pl
     keys = state.cache.groups[0][0].keys
     slot = keys.sharding.shard_shape(keys.shape)[1:]
     return Job(mesh, model, [filling, decoding], flops, loops * looped + cache, cache_slot=slot)
-
-
-def _decoding_layout(x: jax.ShapeDtypeStruct, mesh: Mesh) -> NamedSharding:
-    """As `prefill` leaves it."""
-    if x.ndim != 5:
-        return NamedSharding(mesh, PartitionSpec())
-    heads = None if x.shape[2] % mesh.shape[TENSOR_AXIS] else TENSOR_AXIS
-    return NamedSharding(mesh, PartitionSpec(None, BATCH_AXES, heads))
 
 
 def _scoring(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, plan: Plan) -> Job:

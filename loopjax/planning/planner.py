@@ -1,6 +1,7 @@
 """Compiles a run's training step for given devices, and reports what it costs."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,9 +17,10 @@ from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import count_slices, make_mesh
 from loopjax.planning.compiling import Job, costs, weight_collectives_in_loop
 from loopjax.planning.inputs import Shapes
-from loopjax.planning.memory import advice
+from loopjax.planning.memory import advice, allocatable
 from loopjax.planning.work import branch_shares
 from loopjax.training.step import Learner
+from loopjax.training.tuning import ACCELERATOR_SHARE, budget_of, candidates, search
 
 __all__ = ["plan_on", "step_shares", "trace_step", "weight_collectives_in_loop"]
 
@@ -49,9 +51,20 @@ def plan_on(run: RunConfig, batch: Shapes, devices: Sequence[Any], chip: Chip) -
     log.info(
         f"Compiling {parameters:,} parameters for data x fsdp x tensor = %d x %d x %d.", *shape
     )
-    with jax.set_mesh(learner.mesh):
+    platform, plans = devices[0].platform, []
+    budget = budget_of(run, ACCELERATOR_SHARE * allocatable(chip, platform))
+
+    def measure(learner: Learner) -> float:
         traced = trace_step(learner, batch)
-        lowered = traced.lower()
-    flops = count_flops(traced.jaxpr, shares)
-    found = costs(Job(learner.mesh, learner.skeleton, [lowered], flops, shares=shares), chip)
-    return found if found["fits"] else found | {"advice": advice(run, shape, parameters, chip)}
+        flops, programs = count_flops(traced.jaxpr, shares), [traced.lower()]
+        plans.append(
+            costs(Job(learner.mesh, learner.skeleton, programs, flops, shares=shares), chip)
+        )
+        return plans[-1]["peak_bytes_per_chip"] or math.inf
+
+    with jax.set_mesh(learner.mesh):
+        choice, _ = search(learner, batch, candidates(learner, batch, False), budget, measure)
+    found = plans[-1] | choice._asdict()
+    if found["fits"]:
+        return found
+    return found | {"advice": advice(learner.running(*choice).config, shape, parameters, chip)}

@@ -34,6 +34,8 @@ INCIDENTAL = (
     "model.attention",
     "model.remat",
     "train.micro_batches",
+    "train.memory_budget",
+    "train.tuned",
     "train.*_every",
     "train.keep_*",
     "train.profile_steps",

@@ -1,10 +1,9 @@
 """Refuses, with one message, a run that its machine's memory cannot hold."""
 
 import math
-from typing import Any
 
 from loopjax.backend import BATCH_AXES, TENSOR_AXIS
-from loopjax.memory import allocated_bytes, held_bytes, is_cpu, require_memory
+from loopjax.memory import held_bytes, require_memory
 from loopjax.training.step import Learner
 
 SMALLER_MODEL = "Lower model.width, model.ffn_width, model.blocks or model.vocab_size."
@@ -26,10 +25,3 @@ def require_room_to_start(learner: Learner) -> None:
         parts = config.train.micro_batches * math.prod(mesh.shape[axis] for axis in BATCH_AXES)
         states = LEAST_STATES * 4 * config.train.batch_size // parts * length * model.width
         require_memory(held + states // mesh.shape[TENSOR_AXIS], mesh, "a step", SMALLER_STEP)
-
-
-def require_room_to_step(learner: Learner, *arguments: Any) -> None:
-    """By the compiler's count. The step then reuses the program that this compiles."""
-    if is_cpu(learner.mesh):
-        analysis = learner.step.lower(*arguments).compile().memory_analysis()
-        require_memory(allocated_bytes(analysis), learner.mesh, "a step", SMALLER_STEP)

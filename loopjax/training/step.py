@@ -1,7 +1,9 @@
 """The compiled training step, and the sharded state that it updates."""
 
+import copy
 import inspect
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +17,7 @@ from loopjax.backend import BATCH_AXES
 from loopjax.config.run import RunConfig
 from loopjax.errors import UserError, require
 from loopjax.model.controls import controlled
+from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Batch, Network
 from loopjax.model.parameters import Parameters, named_parameters, with_parameters
 from loopjax.parallel.sharding import Gradient, gather_once, parameter_spec
@@ -94,9 +97,29 @@ class Learner:
             lambda x, layout: x.update(sharding=layout), abstract, self.shardings
         )
         self.by_row = by_row = NamedSharding(mesh, PartitionSpec(BATCH_AXES))
-        layouts = self.shardings._replace(carry=by_row), NamedSharding(mesh, PartitionSpec())
-        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=layouts)
+        self.step = self._compiled_step()
         self.first_carry = jax.jit(self._first_carry, out_shardings=by_row)
+        self._variants: dict[tuple, Learner] = {}
+
+    def running(self, remat: str | None, micro_batches: int) -> "Learner":
+        """The same run, with the work of its step laid out in another way."""
+        if (remat, micro_batches) not in self._variants:
+            other = self._variants[remat, micro_batches] = copy.copy(self)
+            train, model = (
+                replace(self.config.train, micro_batches=micro_batches),
+                self.config.model,
+            )
+            if remat is not None:
+                model = replace(model, remat=remat)  # type: ignore[arg-type, call-arg]
+                other.skeleton = reconfigured(self.skeleton, remat=remat)
+            other.config = replace(self.config, model=model, train=train)
+            other.step = other._compiled_step()
+        return self._variants[remat, micro_batches]
+
+    def _compiled_step(self) -> Any:
+        whole = NamedSharding(self.mesh, PartitionSpec())
+        layouts = self.shardings._replace(carry=self.by_row), whole
+        return jax.jit(self._step, donate_argnums=0, out_shardings=layouts)
 
     def first_state(self, parameters: Parameters | None = None) -> TrainState:
         """State born sharded, from the seed or from given parameters, which it consumes."""

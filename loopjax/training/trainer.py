@@ -25,7 +25,6 @@ from loopjax.runs.folder import RunFolder
 from loopjax.runs.metrics import MetricsWriter, Window, steps_by_merit
 from loopjax.tasks.task import Task, require_rows
 from loopjax.tasks.text import TextData
-from loopjax.training.footprint import require_room_to_step
 from loopjax.training.objectives import make_objective
 from loopjax.training.objectives.terms import Terms
 from loopjax.training.opening import opened
@@ -34,6 +33,7 @@ from loopjax.training.progress import Progress
 from loopjax.training.resuming import restore_state
 from loopjax.training.signals import StopRequest
 from loopjax.training.step import Learner, TrainState
+from loopjax.training.tuning import TunedStep
 from loopjax.training.validation import Validator
 
 log = logging.getLogger("loopjax")
@@ -106,6 +106,7 @@ def _run(
     settings, first = learner.config.train, saved["step"]
     task.stage, window = saved["stage"], Window(saved["window"])
     validate, seed = Validator(learner), np.int32(learner.config.seed)
+    take_step = TunedStep(learner, saved.get("tuned", {}))
     mesh, progress = learner.mesh, Progress(learner.config, learner.mesh, first)
     if isinstance(task, TextData):
         rows = own_rows(mesh, settings.batch_size)
@@ -132,11 +133,9 @@ def _run(
                 _require_prefix(learner.config, batch)
             with jax.profiler.StepTraceAnnotation("step", step_num=step):
                 placed = place_batch(batch, mesh, settings.batch_size)
-                if step == first + 1:
-                    if learner.has_carry:
-                        state = _with_carry(learner, folder, first, state, placed, seed)
-                    require_room_to_step(learner, state, placed, seed)
-                state, terms = learner.step(state, placed, seed)
+                if step == first + 1 and learner.has_carry:
+                    state = _with_carry(learner, folder, first, state, placed, seed)
+                state, terms = take_step(state, placed, seed)
             unread.append((step, terms))
             progress.count(batch)
             _advance(task, step, learner, state)
@@ -166,7 +165,7 @@ def _run(
                 best = steps_by_merit(folder.path, metric) if metrics and metric else []
                 parts = {name: part for name, part in state._asdict().items() if name != "step"}
                 position = {"stage": task.stage, "window": dict(window.totals)}
-                checkpoints.save(step, parts, position, best)
+                checkpoints.save(step, parts, position | {"tuned": dict(take_step.chosen)}, best)
             # These follow the save, so that an error in them loses no training.
             if validating and settings.keep_best and settings.keep_best not in row:
                 raise unknown("metric in train.keep_best,", settings.keep_best, row)

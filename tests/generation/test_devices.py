@@ -17,7 +17,7 @@ import loopjax
 from loopjax.cli import main
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.evaluation import scoring
-from loopjax.generation import generate as generation
+from loopjax.generation import batching
 from loopjax.model.config import ModelConfig
 from loopjax.model.parameters import named_parameters
 from loopjax.parallel.batch_size import decoding_rows, free_bytes
@@ -35,9 +35,11 @@ def model():
 @pytest.fixture
 def batch_rows(monkeypatch):
     """The rows of each batch that is decoded or scored."""
-    rows, prefill, score = [], generation.prefill, scoring._score
-    monkeypatch.setattr(generation, "prefill", lambda *x: rows.append(len(x[1])) or prefill(*x))
-    monkeypatch.setattr(scoring, "_score", lambda *x: rows.append(len(x[1]["inputs"])) or score(*x))
+    rows, advance, score = [], batching.advance, scoring.score_depths
+    monkeypatch.setattr(batching, "advance", lambda *x: rows.append(len(x[2])) or advance(*x))
+    monkeypatch.setattr(
+        scoring, "score_depths", lambda *x: rows.append(len(x[1]["inputs"])) or score(*x)
+    )
     return rows
 
 
@@ -104,9 +106,9 @@ def test_the_default_batch_follows_the_memory_and_changes_no_result(model, batch
     prompts = [[n + 1] for n in range(20)]
     written = loopjax.generate(model, prompts, 3)
     scores = loopjax.evaluate(model, {"text": TEXT}, limit=4)
-    assert batch_rows == [16, 4, 128]
+    assert batch_rows == [16, 16, 128]
     batch_rows.clear()
-    for module in (generation, scoring):
+    for module in (batching, scoring):
         monkeypatch.setattr(module, "free_bytes", lambda model, mesh: 500_000)
     assert loopjax.generate(model, prompts, 3) == written
     [fewer, _] = loopjax.evaluate(model, {"text": TEXT}, limit=4)

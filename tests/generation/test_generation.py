@@ -4,7 +4,7 @@ import pytest
 from scipy import special, stats
 
 from loopjax import UserError, generate
-from loopjax.generation import decoding
+from loopjax.generation import batching, decoding
 from loopjax.generation import generate as generation
 from loopjax.generation.sampling import Sampler
 from loopjax.model.controls import Controls
@@ -95,29 +95,42 @@ def test_end_of_text_stops_by_default(random_model):
     assert ended and all(new.index(model.tokenizer.end_of_text) == len(new) - 1 for new in ended)
 
 
+@pytest.fixture
+def rounds(monkeypatch):
+    """The rows' lengths before each round of a streamed call."""
+    lengths, advance = [], batching.advance
+    monkeypatch.setattr(batching, "STREAM_SECONDS", 0)
+    monkeypatch.setattr(
+        batching, "advance", lambda *x: lengths.append(np.array(x[1].lengths)) or advance(*x)
+    )
+    return lengths
+
+
+def ignore(index, so_far):
+    pass
+
+
 @pytest.mark.parametrize("family", ["ouro", "huginn", "loopformer", "memory"])
-def test_speculation_gives_the_plain_greedy_output(random_model, family):
-    model, rounds = random_model(family), []
-    drafted = generate(
-        model, PROMPTS, 23, stop_tokens=(), speculate=2, on_output=lambda i, _: rounds.append(i)
-    )
+def test_speculation_gives_the_plain_greedy_output(random_model, family, rounds):
+    model = random_model(family)
+    drafted = generate(model, PROMPTS, 23, stop_tokens=(), speculate=2, on_output=ignore)
+    assert 5 < len(rounds) < 23  # Some drafts were kept, and some refused.
     assert drafted == generate(model, PROMPTS, 23, stop_tokens=())
-    # Some drafts were kept, and some refused.
-    assert 4 * 5 < len(rounds) < 4 * 23
 
 
-def test_a_perfect_draft_with_its_own_cache_is_always_kept(random_model, monkeypatch):
+def test_a_perfect_draft_with_its_own_cache_is_always_kept(random_model, monkeypatch, rounds):
     monkeypatch.setattr(generation, "_draft_plan", lambda speculate, plan: plan)
-    sizes = []
-    generate(
-        random_model("loopformer"),
-        PROMPTS,
-        20,
-        stop_tokens=(),
-        speculate=2,
-        on_output=lambda _, new: sizes.append(len(new)),
-    )
-    assert sizes == [5] * 4 + [10] * 4 + [15] * 4 + [20] * 4
+    generate(random_model("loopformer"), PROMPTS, 20, stop_tokens=(), speculate=2, on_output=ignore)
+    assert np.diff(rounds, axis=0).tolist() == [[5] * 4] * 3
+
+
+def test_a_stream_is_given_every_token_however_many_the_decoder_made_at_once(random_model):
+    model, seen = random_model("ouro"), []
+    [new] = generate(model, [[5]], 20, stop_tokens=(), on_output=lambda _, x: seen.append(x))
+    assert seen == [new[:count] for count in range(1, 21)]
+    assert generate(model, [[5]], 20, stop_tokens=(), on_output=lambda _, x: len(x) == 11) == [
+        new[:11]
+    ]
 
 
 def test_speculative_samples_follow_the_full_models_distribution(random_model, full_logits):

@@ -1,0 +1,73 @@
+"""Both sides of the comparisons of early exit: one model, with a readout and without."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Int
+
+import loopjax
+from loopjax_experiments.speed.halting import CONFIG
+from loopjax_experiments.speed.ours import usage
+from loopjax_experiments.speed.sides import Job
+
+__all__ = ["calibrate", "run", "usage"]
+
+PROMPTS, SHORTEST, LONGEST, BATCH, NEW_TOKENS = 64, 4, 32, 16, 64
+ROWS, LENGTH = 8, 256
+
+
+def _model(scratch: Path) -> loopjax.Network:
+    """The run in the scratch folder, or else random weights, whose gate spreads exits widely."""
+    run = scratch / "run"
+    return loopjax.load(run) if run.exists() else loopjax.LoopedTransformer(CONFIG, nnx.Rngs(0))
+
+
+def _work(model: loopjax.Network, work: str, text: str | None, seed: int, count: int) -> Any:
+    """From a rule to each token's depth. Tokens are bytes of `text`, or else random."""
+    rng = np.random.default_rng(seed)
+    source = np.fromfile(text, np.uint8) if text else rng.integers(0, 256, 2**16)
+
+    def piece(length: int) -> Int[np.ndarray, " length"]:
+        return source[rng.integers(len(source) - length) :][:length].astype(np.int32)
+
+    tokens = np.stack([piece(LENGTH) for _ in range(ROWS)])
+    prompts = [piece(length).tolist() for length in rng.integers(SHORTEST, LONGEST + 1, count)]
+
+    def score(rule: dict[str, Any]) -> Any:
+        return jax.block_until_ready(model(tokens, **rule)).exit_loops
+
+    def generate(rule: dict[str, Any]) -> Any:
+        options = {"temperature": 1.0 if text else 2.0, "stop_tokens": (), "batch_size": BATCH}
+        asked = options | rule | {"return_depths": True}
+        return [new.depths for new in loopjax.generate(model, prompts, NEW_TOKENS, **asked)]
+
+    return score if work == "score" else generate
+
+
+def calibrate(scratch: Path, work: str, text: str | None) -> Job:
+    """Stores the gate's threshold for half depth, found on other tokens than are timed.
+
+    The job gives the share of the timed tokens that leave at each depth.
+    """
+    model, low, high = _model(scratch), 0.0, 1.0
+    trial = _work(model, work, text, 1, BATCH)
+    for _ in range(7):
+        rule = {"readout": "gate", "threshold": 1 - (1 - (middle := (low + high) / 2)) ** 2}
+        low, high = (middle, high) if np.mean(trial(rule)) < model.loops / 2 else (low, middle)
+    (scratch / "rule.json").write_text(json.dumps(rule))
+    depths = np.ravel(_work(model, work, text, 0, PROMPTS)(rule)).astype(int)
+    return lambda: (np.bincount(depths, minlength=model.loops + 1)[1:] / depths.size).tolist()
+
+
+def run(scratch: Path, work: str, text: str | None, exits: bool) -> Job:
+    timed = _work(_model(scratch), work, text, 0, PROMPTS)
+    rule = json.loads((scratch / "rule.json").read_text()) if exits else {}
+
+    def job() -> None:
+        timed(rule)
+
+    return job

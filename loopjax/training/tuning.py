@@ -1,0 +1,164 @@
+"""Chooses rematerialisation and micro-batches: the fastest step whose compiled program fits."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from loopjax.backend import BATCH_AXES, TENSOR_AXIS, compute_dtype
+from loopjax.config.run import RunConfig
+from loopjax.memory import (
+    OutOfMemory,
+    allocated_bytes,
+    device_bytes,
+    held_bytes,
+    is_cpu,
+    require_memory,
+)
+from loopjax.model.network import Batch
+from loopjax.parallel import hosts
+from loopjax.training.footprint import SMALLER_STEP
+from loopjax.training.step import Learner, TrainState
+
+# Of a device's memory, unless `train.memory_budget` is set. A CPU's has other users.
+CPU_SHARE, ACCELERATOR_SHARE = 0.5, 0.9
+# A CPU is fastest on a micro-batch whose residual stream has about this many numbers.
+CPU_STREAM = 2**17
+# With fewer tokens than this on each accelerator, repeating matmuls costs less than idling.
+FEWEST_TOKENS = 2048
+WORDS = {
+    "none": "keeps every activation",
+    "products": "repeats no matmul with a weight",
+    "loop": "repeats the forward pass",
+    "block": "repeats the forward pass block by block",
+}
+
+log = logging.getLogger("loopjax")
+
+
+class Choice(NamedTuple):
+    # None for a network of one's own.
+    remat: str | None
+    micro_batches: int
+
+
+def budget_of(config: RunConfig, usable: float) -> float:
+    """In bytes, for each device."""
+    return usable if config.train.memory_budget is None else config.train.memory_budget * 1e9
+
+
+def candidates(learner: Learner, batch: Batch, on_cpu: bool) -> list[Choice]:
+    """From the fastest to the leanest, within what the config leaves open."""
+    config, model = learner.config, learner.config.transformer
+    given = Choice(model and model.remat, config.train.micro_batches)
+    if model is None:
+        return [given]
+    rows, length = _rows_and_length(learner, batch)
+    counts = [given.micro_batches]
+    # A user's code may treat a batch as a whole, and then its parts would give another result.
+    shipped = isinstance(config.objective.kind, str) and not model.own_code
+    if "train.micro_batches" in config.train.tuned and counts == [1] and shipped:
+        counts = [count for count in range(1, rows + 1) if rows % count == 0]
+    if on_cpu:
+        numbers = rows * length * model.width
+        counts = [n for n in counts if numbers <= n * CPU_STREAM] or counts[-1:]
+    if "model.remat" not in config.train.tuned or given.remat != "loop":
+        return [Choice(given.remat, count) for count in counts]
+    efficient = [n for n in counts if on_cpu or rows * length >= n * FEWEST_TOKENS] or counts[:1]
+    repeating = (Choice(remat, count) for count in counts for remat in ("loop", "block"))
+    return [*(Choice("products", count) for count in efficient), *repeating]
+
+
+def _rows_and_length(learner: Learner, batch: Batch) -> tuple[int, int]:
+    """Of one device."""
+    rows, length = batch["inputs"].shape[:2]
+    return rows // math.prod(learner.mesh.shape[axis] for axis in BATCH_AXES), length
+
+
+def _least_bytes(learner: Learner, batch: Batch, choice: Choice) -> float:
+    """What a step must hold, which spares compiling many that cannot fit."""
+    held, model = held_bytes(learner.abstract_state), learner.config.transformer
+    if model is None or choice.remat != "products" or learner.config.optimizer.only:
+        return held
+    rows, length = _rows_and_length(learner, batch)
+    ffn = model.hidden_width * (2 if model.ffn == "swiglu" else 1)
+    attention = 2 * (model.heads + model.key_heads) * model.head_width
+    numbers = (ffn + attention) / learner.mesh.shape[TENSOR_AXIS]
+    tokens, passes = rows // choice.micro_batches * length, model.block_passes(model.loops)
+    return held + tokens * passes * numbers * compute_dtype(model.dtype).itemsize
+
+
+def search(
+    learner: Learner,
+    batch: Batch,
+    choices: list[Choice],
+    budget: float,
+    measure: Callable[[Learner], float],
+) -> tuple[Choice, float]:
+    """The first choice that fits, or else the last, and the bytes that `measure` gave for it."""
+    held, activations = held_bytes(learner.abstract_state), dict[str | None, float]()
+    for choice in choices:
+        # Activations fall with the size of a micro-batch, at best in proportion.
+        scaled = held + activations.get(choice.remat, 0) / choice.micro_batches
+        if max(scaled, _least_bytes(learner, batch, choice)) > budget and choice != choices[-1]:
+            continue
+        if (needed := measure(learner.running(*choice))) <= budget:
+            break
+        if math.isfinite(needed):
+            activations[choice.remat] = (needed - held) * choice.micro_batches
+    return choice, needed
+
+
+def describe(choice: Choice, needed: float, budget: float) -> str:
+    parts = f"train.micro_batches={choice.micro_batches}"
+    remat = f" and model.remat={choice.remat}, which {WORDS[choice.remat]}" if choice.remat else ""
+    return f"A step has {parts}{remat}: {needed / 1e9:,.2f} of {budget / 1e9:,.2f} GB a device."
+
+
+class TunedStep:
+    """The training step, tuned once for each shape of batch. `chosen` is for a checkpoint."""
+
+    def __init__(self, learner: Learner, chosen: Mapping[str, Any]) -> None:
+        self.learner, mesh = learner, learner.mesh
+        self.chosen = {key: Choice(*choice) for key, choice in chosen.items()}
+        usable = device_bytes(mesh) * (CPU_SHARE if is_cpu(mesh) else ACCELERATOR_SHARE)
+        self._budget = min(hosts.exchange(budget_of(learner.config, usable)))
+        self._steps: dict[str, Callable] = {}
+        self._told: Choice | None = None
+
+    def __call__(self, state: TrainState, batch: Batch, seed: np.int32) -> tuple[TrainState, Any]:
+        budget, shape = self.learner.config.train.memory_budget, batch["inputs"].shape
+        key = f"{shape} on {tuple(self.learner.mesh.shape.values())} within {budget}"
+        if key not in self._steps:
+            self._steps[key] = self.learner.running(*self._tune(key, state, batch, seed)).step
+        return self._steps[key](state, batch, seed)
+
+    def _tune(self, key: str, state: TrainState, batch: Batch, seed: np.int32) -> Choice:
+        def measure(learner: Learner) -> float:
+            """The step then reuses the program that this compiles."""
+            try:
+                compiled = learner.step.lower(state, batch, seed).compile()
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                return math.inf
+            return allocated_bytes(compiled.memory_analysis())
+
+        learner, asked = self.learner, self.learner.config.train.memory_budget
+        choices = candidates(learner, batch, is_cpu(learner.mesh))
+        if self.chosen.get(key) in choices:
+            choices = choices[choices.index(self.chosen[key]) :]
+        choice, needed = search(learner, batch, choices, self._budget, measure)
+        require_memory(needed, learner.mesh, "a step", SMALLER_STEP)
+        if asked is not None and needed > self._budget:
+            raise OutOfMemory(
+                f"No step fits train.memory_budget={asked}: the leanest takes {needed / 1e9:.3g} "
+                f"GB. Raise the budget, or make the step smaller. {SMALLER_STEP}"
+            )
+        if choice != self._told:
+            log.info(describe(choice, needed, self._budget))
+        self.chosen[key] = self._told = choice
+        return choice

@@ -1,0 +1,82 @@
+"""The trainer's choice of remat and micro-batches."""
+
+import json
+
+import jax
+import pytest
+
+import loopjax
+from loopjax.model.flops import forward_flops
+from loopjax.model.traced_flops import count_flops
+from loopjax.planning.inputs import planned_run
+from loopjax.planning.planner import trace_step
+from loopjax.training import tuning
+from loopjax.training.step import Learner
+from loopjax.training.tuning import Choice
+
+
+def learner_and_batch(name, overrides):
+    run, batch = planned_run(name, overrides)
+    return Learner(run, loopjax.make_mesh((1, 1, 1))), batch
+
+
+def chosen(folder, step):
+    [file] = (folder / "checkpoints" / str(step) / "progress").iterdir()
+    [choice] = json.loads(file.read_text())["tuned"].values()
+    return Choice(*choice)
+
+
+def test_a_budget_changes_the_choice_and_not_the_losses(small_run, tmp_path, caplog, monkeypatch):
+    run, needs = small_run | {"train.steps": 2, "model.loops": 8}, []
+    monkeypatch.setattr(tuning, "require_memory", lambda needed, *_: needs.append(needed))
+    loopjax.train("lm:smoke", tmp_path / "roomy", run)
+    assert chosen(tmp_path / "roomy", 2) == ("products", 1) and "repeats no matmul" in caplog.text
+
+    tight = run | {"train.memory_budget": 0.6 * needs[0] / 1e9}
+    loopjax.train("lm:smoke", tmp_path / "tight", tight)
+    assert needs[1] <= 0.6 * needs[0] and (lean := chosen(tmp_path / "tight", 2)) != ("products", 1)
+    roomy, small = (loopjax.read_metrics(tmp_path / name) for name in ("roomy", "tight"))
+    for name in ("loss", "gradient_norm"):
+        assert [row[name] for row in small] == pytest.approx([row[name] for row in roomy], 1e-5)
+
+    # Now anything would fit, and the run still keeps its choice.
+    monkeypatch.setattr(tuning, "budget_of", lambda *_: 1e12)
+    loopjax.train("lm:smoke", tmp_path / "tight", tight | {"train.steps": 3})
+    assert chosen(tmp_path / "tight", 3) == lean
+
+
+def test_a_budget_that_nothing_fits_is_refused(small_run, tmp_path):
+    with pytest.raises(loopjax.UserError, match="No step fits train.memory_budget"):
+        loopjax.train("lm:smoke", tmp_path, small_run | {"train.memory_budget": 1e-5})
+
+
+def own_objective(model, batch, key):
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("overrides", "remats", "counts"),
+    [
+        ({}, {"products", "loop", "block"}, {1, 2, 4, 8}),
+        ({"model.remat": "loop"}, {"loop"}, {1, 2, 4, 8}),
+        ({"model.remat": "none", "train.micro_batches": "1"}, {"none"}, {1}),
+        ({"train.micro_batches": 2}, {"products", "loop", "block"}, {2}),
+        ({"train.tuned": ()}, {"loop"}, {1}),
+        ({"objective.kind": own_objective}, {"products", "loop", "block"}, {1}),
+    ],
+)
+def test_what_the_user_set_stays(overrides, remats, counts):
+    choices = tuning.candidates(*learner_and_batch("lm:smoke", overrides), on_cpu=True)
+    assert tuple(map(set, zip(*choices, strict=True))) == (remats, counts)
+
+
+def test_with_room_no_matmul_with_a_weight_is_repeated():
+    wide = {"model.prelude": 1, "model.coda": 1, "model.qk_norm": True, "model.width": 512}
+    learner, batch = learner_and_batch("lm:smoke", wide | {"model.vocab_size": 2**18})
+    own = 3 * batch["inputs"].size * forward_flops(learner.config.model, 2 * 32, 3)
+    with jax.set_mesh(learner.mesh):
+        kept, repeated = (
+            count_flops(trace_step(learner.running(remat, 1), batch).jaxpr) / own
+            for remat in ("products", "loop")
+        )
+    assert 1 <= kept < 1.002 and repeated > 1.3
