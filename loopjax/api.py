@@ -10,6 +10,7 @@ from loopjax.errors import require
 from loopjax.memory import explaining_memory
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import without_mesh
+from loopjax.parallel import cores
 from loopjax.runs.folder import RunFolder
 from loopjax.training import trainer
 from loopjax.training.footprint import SMALLER_STEP
@@ -40,6 +41,7 @@ def train(
         isinstance(callbacks, Sequence) and all(map(callable, callbacks)),
         f"callbacks must be a list of functions that take a row of metrics, not {callbacks!r}.",
     )
+    cores.make_devices()
     run, start = _settled(config, workdir, overrides)
     evaluate = None
     if run.eval.tasks:

@@ -1,7 +1,7 @@
 """loopjax's side of each comparison on a model."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ import loopjax
 from loopjax.evaluation.benchmarks import Request
 from loopjax.evaluation.scoring import Scorer
 from loopjax.model.dtypes import with_dtypes
+from loopjax.parallel import cores
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.chips import peak_flops
 from loopjax.training.step import Learner
-from loopjax.training.tuning import TunedStep
+from loopjax.training.tuning import TunedStep, on_cores
 from loopjax_experiments.speed.abstract import make_learner
 from loopjax_experiments.speed.sides import Job
 
@@ -41,16 +42,19 @@ def describe_device(scratch: Path) -> Job:
     return lambda: {"platform": jax.default_backend(), "kind": kind, "peak_flops": peak_flops(kind)}
 
 
-def _stored(scratch: Path, settings: Mapping[str, Any]) -> tuple[Learner, dict, dict]:
+def _stored(
+    scratch: Path, settings: Mapping[str, Any], laid_out: Callable = lambda learner: learner
+) -> tuple[Learner, dict, dict]:
     recipe = json.loads((scratch / "recipe.json").read_text())
-    devices = jax.devices()[: settings.get("mesh.data", 1)]
-    learner = make_learner(recipe["config"], recipe["overrides"] | settings, devices)
+    overrides = recipe["overrides"] | settings
+    learner = laid_out(make_learner(recipe["config"], overrides, jax.devices()[:1]))
     weights = jax.device_put(dict(np.load(scratch / "weights.npz")), learner.shardings.parameters)
     return learner, weights, recipe
 
 
 def train(scratch: Path, settings: Mapping[str, Any]) -> Job:
-    learner, weights, recipe = _stored(scratch, settings)
+    cores.make_devices()
+    learner, weights, recipe = _stored(scratch, settings, on_cores)
     batch, draws = dict(np.load(scratch / "batch.npz")), iter(recipe["draws"])
     with jax.set_mesh(learner.mesh):
         state, take_step = learner.first_state(weights), TunedStep(learner, {})

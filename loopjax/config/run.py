@@ -188,6 +188,8 @@ class RunConfig:
         def section(value: Any) -> Any:
             if isinstance(value, Component):
                 return {"kind": value.kind, **value.options}
+            if isinstance(value, ModelConfig):
+                return vars(value) | {"options": value.options.to_dict()}
             return dict(vars(value)) if dataclasses.is_dataclass(value) else value
 
         return {name: section(value) for name, value in vars(self).items()}

@@ -65,7 +65,7 @@ class Cell(nnx.Module):
         return x
 
     def prepare(self, plan: Plan) -> None:
-        """Called on a copy that will decode with `plan` alone, to compute ahead what it can."""
+        """Called on a copy that will run `plan` alone, to compute ahead what it can."""
 
     @classmethod
     def shared(cls, config: ModelConfig, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
@@ -96,6 +96,12 @@ def advance(cell: Cell, state: PyTree, step: Iteration) -> PyTree:
         f"the shapes that `start` made, and each begins with the batch and the length, {rows}.",
     )
     return jax.tree.map(lambda x, like: x.astype(like.dtype), new, state)
+
+
+def prepared(cell: Cell, plan: Plan) -> Cell:
+    copy = jax.tree.map(lambda x: x, cell)
+    copy.prepare(plan)
+    return copy
 
 
 class Rehearsal(NamedTuple):

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from loopjax.halting.gates import GateFold
 from loopjax.model.cache import LoopCaches, StackCache, no_keys_yet
-from loopjax.model.cell import advance, rehearse
+from loopjax.model.cell import advance, prepared, rehearse
 from loopjax.model.context import Context
 from loopjax.model.controls import Stops
 from loopjax.model.iteration import GATE_LOGIT, Iteration
@@ -49,6 +49,8 @@ def full_loop(
 ) -> Looped:
     cell, config, shape = model.groups[index], model.config, source.shape[:2]
     rehearsal, cache = rehearse(model, cell, start.state, source, context), caches.blocks
+    if cache is None:  # A decoder has prepared its cells already, once for all its tokens.
+        cell = prepared(cell, plan)
     if cache is None and (config.cache_sharing == "first" or (stops and stops.exits)):
         cache = no_keys_yet(config, rehearsal.block_passes, *shape)
 

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
+from loopjax.backend import as_matrix, platform
 from loopjax.errors import UserError, require
 from loopjax.halting.readouts import Readout, ReadoutLike, make_exit
 from loopjax.model.chunks import in_chunks
@@ -53,9 +54,14 @@ class Output:
 def cross_entropy(
     logits: Float[Array, "*targets classes"], targets: Int[Array, "*targets"]
 ) -> Float[Array, "*targets"]:
-    # A masked sum rather than a gather, which would not stay sharded over the vocabulary.
-    chosen = jnp.arange(logits.shape[-1]) == targets[..., None]
-    return jax.nn.logsumexp(logits, axis=-1) - jnp.where(chosen, logits, 0).sum(-1)
+    rows, classes = as_matrix(logits), logits.shape[-1]
+    wanted = jnp.broadcast_to(targets, logits.shape[:-1]).reshape(*rows.shape[:-1], 1)
+    if platform() == "cpu":
+        inside = (wanted >= 0) & (wanted < classes)
+        chosen = jnp.where(inside, jnp.take_along_axis(rows, wanted, -1, mode="clip"), 0)
+    else:  # A gather would not stay sharded over the vocabulary.
+        chosen = jnp.where(jnp.arange(classes) == wanted, rows, 0)
+    return (jax.nn.logsumexp(rows, axis=-1) - chosen.sum(-1)).reshape(logits.shape[:-1])
 
 
 class Network(nnx.Module):

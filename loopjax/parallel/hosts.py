@@ -18,6 +18,8 @@ from loopjax.backend import BATCH_AXES
 from loopjax.errors import UserError, require
 from loopjax.model.network import Network
 from loopjax.model.parameters import Parameters, named_parameters, with_parameters
+from loopjax.model.weights_mesh import holding_mesh
+from loopjax.parallel.cores import are_cores
 from loopjax.parallel.mesh import make_mesh
 
 # The first host may spend days preparing a corpus. A dead one is found by its heartbeat instead.
@@ -81,6 +83,8 @@ def require_every_device(shape: tuple[int, ...]) -> None:
 @functools.cache
 def own_mesh(mesh: Mesh) -> Mesh:
     """A mesh of this host's devices, which divides every batch that `mesh` does."""
+    if are_cores(mesh):
+        return make_mesh((1, 1, 1))
     if not mesh.is_multi_process:
         return mesh
     shards = math.prod(mesh.shape[axis] for axis in BATCH_AXES)
@@ -89,10 +93,10 @@ def own_mesh(mesh: Mesh) -> Mesh:
 
 def own_copy(model: Network) -> Network:
     """The model, whole on this host, so that code written for one host can use it."""
-    if jax.process_count() == 1:
+    mesh = holding_mesh(model)
+    if mesh is None or own_mesh(mesh) == mesh:
         return model
     parameters = named_parameters(model)
-    mesh: Any = next(iter(parameters.values())).sharding.mesh  # type: ignore[attr-defined]
     with jax.set_mesh(mesh):
         whole = {name: x.addressable_data(0) for name, x in _replicated(parameters).items()}
     with jax.set_mesh(own := own_mesh(mesh)):

@@ -11,6 +11,7 @@ from loopjax.backend import BATCH_AXES
 from loopjax.errors import require
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import holding_mesh
+from loopjax.parallel.cores import device_count
 from loopjax.parallel.hosts import require_every_device
 from loopjax.parallel.mesh import make_mesh, require_auto_axes
 
@@ -19,7 +20,7 @@ LENGTH_STEP = 1024
 
 def mesh_with_shape(shape: Sequence[int] | None, devices: Sequence[Any] | None = None) -> Mesh:
     """With no shape, every device holds the whole model and takes its own rows."""
-    count = len(devices) if devices else jax.device_count()
+    count = len(devices) if devices else device_count()
     shape = shape or (count, 1, 1)
     require(
         len(shape) == 3 and min(shape) >= 1 and math.prod(shape) <= count,

@@ -13,7 +13,7 @@ from loopjax.api import train
 from loopjax.errors import require
 from loopjax.memory import explaining_memory
 from loopjax.model.weights_mesh import without_mesh
-from loopjax.parallel import hosts
+from loopjax.parallel import cores, hosts
 from loopjax.report.page import REPORT_FILES, Page, has_study_report
 from loopjax.report.results import Cost, Results, RunStatus
 from loopjax.runs.folder import RunFolder
@@ -49,6 +49,7 @@ def study(
         overrides: Dotted training keys, or `seed`, `seeds`, `conditions` and `measure.*`.
         report_only: Whether to report the runs in the folder, and train nothing.
     """
+    cores.make_devices()
     with contextlib.ExitStack() as held:
         with hosts.together():
             design, folder = Design(find_study(source), overrides or {}), as_path(workdir)
@@ -98,7 +99,8 @@ def _note_shorter(design: Design, folder: Path, asked: list[tuple[str, int]]) ->
 
 def _carry_out(design: Design, run: Run, folder: Path) -> None:
     """All hosts train. The first measures its own copy, so a measure is written for one host."""
-    details: dict[str, Any] = {"hardware": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
+    kind = jax.devices()[0].device_kind
+    details: dict[str, Any] = {"hardware": f"{cores.device_count()} x {kind}"}
     with hosts.together():
         if hosts.is_first():
             require_data_unchanged(_stored(design, folder), run)

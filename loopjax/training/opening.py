@@ -25,6 +25,7 @@ from loopjax.tasks.text import TextData
 from loopjax.training.footprint import require_room_to_start
 from loopjax.training.resuming import explain_schedule
 from loopjax.training.step import Learner
+from loopjax.training.tuning import on_cores
 
 log = logging.getLogger("loopjax")
 
@@ -47,7 +48,7 @@ def opened(
                 held.enter_context(owning(folder.path))
                 changes = folder.changes(config)
                 config, task = _make_task(config, folder, tokenizer)
-                learner = Learner(config, mesh)
+                learner = on_cores(Learner(config, mesh))
                 require_room_to_start(learner)
                 _require_same_ids(learner, task)
                 _adopt(folder, config, task, changes)

@@ -17,7 +17,7 @@ from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require, unknown
 from loopjax.model.network import Batch, Network
 from loopjax.model.parameters import Parameters, count_parameters
-from loopjax.parallel import hosts
+from loopjax.parallel import cores, hosts
 from loopjax.parallel.batches import own_rows, place_batch
 from loopjax.parallel.mesh import count_slices, make_mesh
 from loopjax.runs.checkpoints import CheckpointWriter, restore
@@ -66,16 +66,19 @@ def train(
     """Trains to `train.steps`, going on from the folder's last checkpoint if it has one."""
     keep_compiled_programs()
     settings, folder = config.train, RunFolder(workdir)
-    shape = config.mesh_shape(jax.device_count(), count_slices())
+    shape = config.mesh_shape(cores.device_count(), count_slices())
     hosts.require_every_device(shape)
     make_objective(config.objective)  # mistakes in the config come before the wait for data
     tokenizer = start.tokenizer if start else None
     with opened(config, folder, make_mesh(shape), tokenizer) as (learner, task):
         size = count_parameters(learner.skeleton)
         kind = jax.devices()[0].device_kind
-        log.info(
-            f"{size:,} parameters on {kind}; mesh data x fsdp x tensor = %d x %d x %d.", *shape
-        )
+        if cores.are_cores(learner.mesh):
+            log.info(f"{size:,} parameters on {kind}; {learner.mesh.size} cores share each batch.")
+        else:
+            log.info(
+                f"{size:,} parameters on {kind}; mesh data x fsdp x tensor = %d x %d x %d.", *shape
+            )
         with jax.set_mesh(learner.mesh):
             if latest := folder.latest_checkpoint():
                 state, saved = restore_state(latest, learner)
@@ -91,7 +94,7 @@ def train(
 def _model(learner: Learner, task: Task, state: TrainState) -> Network:
     model = learner.network(state.parameters)
     model.tokenizer = task.tokenizer
-    return model
+    return hosts.own_copy(model) if cores.are_cores(learner.mesh) else model
 
 
 def _run(

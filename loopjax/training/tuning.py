@@ -1,4 +1,4 @@
-"""Chooses rematerialisation and micro-batches: the fastest step whose compiled program fits."""
+"""Lays out a step's work: the fastest cores, remat and micro-batches whose program fits."""
 
 import logging
 import math
@@ -19,7 +19,8 @@ from loopjax.memory import (
     require_memory,
 )
 from loopjax.model.network import Batch
-from loopjax.parallel import hosts
+from loopjax.parallel import cores, hosts
+from loopjax.parallel.mesh import make_mesh
 from loopjax.training.footprint import SMALLER_STEP
 from loopjax.training.step import Learner, TrainState
 
@@ -50,6 +51,25 @@ def budget_of(config: RunConfig, usable: float) -> float:
     return usable if config.train.memory_budget is None else config.train.memory_budget * 1e9
 
 
+def _splits_freely(config: RunConfig) -> bool:
+    """A user's code may treat a batch as a whole, and then its parts would give another result."""
+    model = config.transformer
+    return model is not None and not model.own_code and isinstance(config.objective.kind, str)
+
+
+def on_cores(learner: Learner) -> Learner:
+    """The same run with its rows shared between a CPU's cores, as many as have room for a copy."""
+    config, state, mesh = learner.config, learner.abstract_state, learner.config.mesh
+    if not _splits_freely(config) or mesh.data or mesh.fsdp or mesh.tensor or not mesh.gather_once:
+        return learner
+    # The gradient is held twice, while it is summed. Half the room is left for activations.
+    copy = held_bytes(state) + 2 * held_bytes(state.parameters)
+    room = budget_of(config, CPU_SHARE * device_bytes(learner.mesh)) / 2
+    rows, most = config.train.batch_size // config.train.micro_batches, cores.spare_devices() + 1
+    counts = [count for count in range(2, most + 1) if rows % count == 0 and count * copy <= room]
+    return Learner(config, make_mesh((counts[-1], 1, 1))) if counts else learner
+
+
 def candidates(learner: Learner, batch: Batch, on_cpu: bool) -> list[Choice]:
     """From the fastest to the leanest, within what the config leaves open."""
     config, model = learner.config, learner.config.transformer
@@ -58,9 +78,7 @@ def candidates(learner: Learner, batch: Batch, on_cpu: bool) -> list[Choice]:
         return [given]
     rows, length = _rows_and_length(learner, batch)
     counts = [given.micro_batches]
-    # A user's code may treat a batch as a whole, and then its parts would give another result.
-    shipped = isinstance(config.objective.kind, str) and not model.own_code
-    if "train.micro_batches" in config.train.tuned and counts == [1] and shipped:
+    if "train.micro_batches" in config.train.tuned and counts == [1] and _splits_freely(config):
         counts = [count for count in range(1, rows + 1) if rows % count == 0]
     if on_cpu:
         numbers = rows * length * model.width
@@ -124,8 +142,10 @@ class TunedStep:
     def __init__(self, learner: Learner, chosen: Mapping[str, Any]) -> None:
         self.learner, mesh = learner, learner.mesh
         self.chosen = {key: Choice(*choice) for key, choice in chosen.items()}
+        # To the user, cores are one device, with one budget.
+        self._sharing = mesh.size if cores.are_cores(mesh) else 1
         usable = device_bytes(mesh) * (CPU_SHARE if is_cpu(mesh) else ACCELERATOR_SHARE)
-        self._budget = min(hosts.exchange(budget_of(learner.config, usable)))
+        self._budget = min(hosts.exchange(budget_of(learner.config, usable * self._sharing)))
         self._steps: dict[str, Callable] = {}
         self._told: Choice | None = None
 
@@ -151,8 +171,9 @@ class TunedStep:
         choices = candidates(learner, batch, is_cpu(learner.mesh))
         if self.chosen.get(key) in choices:
             choices = choices[choices.index(self.chosen[key]) :]
-        choice, needed = search(learner, batch, choices, self._budget, measure)
+        choice, needed = search(learner, batch, choices, self._budget / self._sharing, measure)
         require_memory(needed, learner.mesh, "a step", SMALLER_STEP)
+        needed *= self._sharing
         if asked is not None and needed > self._budget:
             raise OutOfMemory(
                 f"No step fits train.memory_budget={asked}: the leanest takes {needed / 1e9:.3g} "

@@ -79,10 +79,10 @@ def test_only_the_greedy_continuation_is_called_greedy(random_model):
 def test_depths_share_a_program_and_where_they_can_a_pass(
     random_model, monkeypatch, family, passes
 ):
-    model, score, calls = random_model(family), scoring._score, []
+    model, score, calls = random_model(family), scoring.score_depths, []
     Scorer(model, [1, 3]).requests(REQUESTS, "test")
     compiled = score._cache_size()
-    monkeypatch.setattr(scoring, "_score", lambda *given: calls.append(1) or score(*given))
+    monkeypatch.setattr(scoring, "score_depths", lambda *given: calls.append(1) or score(*given))
     Scorer(model, [1, 2, 3]).requests(REQUESTS[:3], "test")
     assert (len(calls), score._cache_size()) == (passes, compiled)
 

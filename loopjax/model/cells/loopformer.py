@@ -48,7 +48,7 @@ class Modulated(Cell):
         return super().run_blocks(x, step, blocks)
 
     def prepare(self, plan: Plan) -> None:
-        """Modulation has 30% of a block's weights, which a token then need not read."""
+        """Modulation has 30% of a block's weights, which the loop then need not read."""
         super().prepare(plan)
         if self.config.own_code:  # It may make other use of the condition.
             return
