@@ -54,6 +54,7 @@ def past(key):
 
 GENERATE, EVAL = ["generate", RUN, "--prompt=The"], ["eval", RUN, f"--task=text={TEXT}"]
 CONFIG_KEYS = [key for key in LIMITS if re.match("model|train|depth|init|eval", key)]
+WHOLE = "train.micro_batches=1"  # Otherwise the trainer splits the batch until it fits.
 REFUSED = [
     *((train(past(key)), f"{past(key)} is past the limit") for key in CONFIG_KEYS),
     (train(past("task.length"), config="mealy:smoke"), "task.length=65537 is past the limit"),
@@ -73,8 +74,8 @@ REFUSED = [
     (["eval", RUN, "--task=piqa=deep.json"], "200 levels"),
     # Within the limits, and too large for this machine.
     (train("model.width=60000", "model.heads=30"), "Out of memory: the weights.*model.width"),
-    (train("train.batch_size=1000000"), "Out of memory: a step.*train.batch_size"),
-    (train("model.loops=65000", "train.batch_size=64"), "Out of memory: a step.*micro_batches"),
+    (train("train.batch_size=1000000", WHOLE), "Out of memory: a step.*train.batch_size"),
+    (train("model.loops=65000", "train.batch_size=64", WHOLE), "Out of memory: a step.*micro_b"),
     (["generate", "long", "--prompt=The", "--loops=60000", "--max-new-tokens=4000"], "--loops"),
     ([*EVAL, "--batch-size=1000000"], "Out of memory: scoring.*--batch-size"),
 ]
@@ -82,7 +83,6 @@ REFUSED = [
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
 def test_each_limit_under_a_cap_on_memory_and_time(tmp_path):
-
     for name in ("deep.jsonl", "deep.json"):
         (tmp_path / name).write_text('{"text": ' + "[" * 10**5 + "]" * 10**5 + "}\n")
     config = shutil.copytree(STORED / "export", tmp_path / "long") / "config.json"

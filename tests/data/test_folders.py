@@ -18,8 +18,11 @@ def in_scratch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def datasets(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    return pytest.importorskip("datasets")
+    """The variable HF_HUB_OFFLINE is read once, on import, and would stay on for later tests."""
+    module = pytest.importorskip("datasets")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(module.config, "HF_HUB_OFFLINE", True)
+    return module
 
 
 def fill(names):

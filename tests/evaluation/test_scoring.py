@@ -75,16 +75,14 @@ def test_only_the_greedy_continuation_is_called_greedy(random_model):
     assert Scorer(model, 3).sums(groups, "test").is_greedy.tolist() == [[True, False, False]]
 
 
-@pytest.mark.parametrize(("family", "passes"), [("ouro", 1), ("loopformer", 3)])
-def test_depths_share_a_program_and_where_they_can_a_pass(
-    random_model, monkeypatch, family, passes
-):
+@pytest.mark.parametrize("family", ["ouro", "loopformer"])
+def test_depths_share_a_program_and_a_call(random_model, monkeypatch, family):
     model, score, calls = random_model(family), scoring.score_depths, []
     Scorer(model, [1, 3]).requests(REQUESTS, "test")
     compiled = score._cache_size()
     monkeypatch.setattr(scoring, "score_depths", lambda *given: calls.append(1) or score(*given))
     Scorer(model, [1, 2, 3]).requests(REQUESTS[:3], "test")
-    assert (len(calls), score._cache_size()) == (passes, compiled)
+    assert (len(calls), score._cache_size()) == (1, compiled)
 
 
 def test_a_tokenizer_larger_than_the_model_is_refused(random_model):

@@ -144,7 +144,7 @@ def test_the_command_generates_on_a_mesh(capsys, batch_rows):
     main(command)
     alone = capsys.readouterr().out
     main([*command, "--mesh", "2,1,2", "--dtype", "float32"])
-    assert capsys.readouterr().out == alone and batch_rows == [1, 2]
+    assert capsys.readouterr().out == alone and set(batch_rows) == {1, 2}
 
 
 @pytest.mark.parametrize("theirs", ["explicit", "auto"])

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import loopjax
 from loopjax import backend
-from loopjax.training import trainer
+from loopjax.training import tuning
 
 TARGETS = {"tpu": "tpu", "cuda": "gpu"}
 # JAX keeps traces apart by this, so none made for another platform reaches other tests.
@@ -108,7 +108,7 @@ def lowered(pretending, monkeypatch):
         return Lowering(jitted, programs) if is_ours else jitted
 
     monkeypatch.setattr(jax, "jit", lowering_jit)
-    monkeypatch.setattr(trainer, "require_room_to_step", lambda *_: None)  # It would compile.
+    monkeypatch.setattr(tuning, "search", lambda *given: (given[2][0], 0))  # It would compile.
 
     @contextlib.contextmanager
     def collecting():

@@ -84,8 +84,8 @@ def test_generation(case, lowered):
     with lowered() as programs, callers_mesh():
         loopjax.generate(model, tokens, 4, top_p=0.9, speculate=1)
         loopjax.generate(model, tokens, 4, readout="gate", threshold=0.5, param_dtype="bfloat16")
-    assert len(programs) == 8
-    assert_sound(programs, devices, ["prefill"], ["advance"])
+    assert len(programs) == 10
+    assert_sound(programs, devices, ["prefill"], ["advance", "vacant"])
 
 
 def test_scoring_and_diagnosis(case, lowered, corpus, tmp_path):
@@ -96,7 +96,7 @@ def test_scoring_and_diagnosis(case, lowered, corpus, tmp_path):
         loopjax.evaluate(model, {"text": corpus, "piqa": questions}, limit=2)
         loopjax.evaluate(model, {"text": corpus}, limit=2, readout="top1", threshold=0.5)
         loopjax.diagnose(model, corpus, tmp_path / "diagnosis", limit=2)
-    assert_sound(programs, devices, ["_score", "_survey", "_stopped", "_scores", "_under"])
+    assert_sound(programs, devices, ["score_depths", "_survey", "_stopped", "_scores", "_under"])
 
 
 LONG_TEXT = {"model.context": 128, "model.head_size": 64, "data.valid_tokens": 384}

@@ -62,7 +62,9 @@ def test_the_compilers_refusal_is_an_answer_with_advice(monkeypatch, capsys):
     monkeypatch.setattr(loopjax, "plan", lambda _, topology, __: {"topology": topology} | found)
     main(["plan", "lm:smoke", "--topology", "v5e-4"])
     printed = capsys.readouterr().out
-    assert "does not fit on v5e-4" in printed and "train.micro_batches to 2 or 4" in printed
+    assert "does not fit on v5e-4" in printed and "model.remat=block" in printed
+    assert found["micro_batches"] == 4  # The leanest step was tried.
+    assert "micro_batches to 2 or 4" in planned({"train.micro_batches": 1})["advice"][0]
 
 
 def test_flops_of_a_convolution_in_a_scan_are_those_of_the_unrolled_program():
@@ -188,7 +190,10 @@ def test_an_inference_job_needs_only_a_models_config_and_counts_its_cache(job, t
     model, small = planned_model(str(tmp_path), {}), V5E._replace(memory_bytes=10**6)
     asked = {"batch_size": 8, "loops": 64, "mesh": (2, 1, 2)}
     found = plan_inference(job, model, jax.devices()[:4], small, **asked)
-    assert found.keys() >= planned({}).keys() and json.loads(json.dumps(found)) == found
+    assert (
+        found.keys() >= planned({}).keys() - {"remat", "micro_batches"}
+        and json.loads(json.dumps(found)) == found
+    )
     assert (found["batch_size"], found["length"], found["dtype"]) == (8, 512, "float32")
     cache = 2 * 64 * 8 * 512 * 32 * 4 / 4
     assert (found["peak_bytes_per_chip"] > cache) == (job == "generate")

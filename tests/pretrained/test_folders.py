@@ -6,6 +6,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -277,9 +278,9 @@ def test_a_weight_that_is_not_finite_is_named(value, tmp_path):
 
 def test_a_run_with_a_weight_that_is_not_finite_is_refused(monkeypatch):
     def restore(checkpoint, wanted, partial):
-        return {name: np.full(x.shape, np.nan, x.dtype) for name, x in wanted.items()}
+        return jax.tree.map(lambda x: np.full(x.shape, np.nan, x.dtype), wanted), {}
 
-    monkeypatch.setattr(runs, "restore_parameters", restore)
+    monkeypatch.setattr(runs, "restore", restore)
     with pytest.raises(UserError, match=r"tensor \S+ of .*checkpoints.3 holds NaN"):
         loopjax.load(EARLY_RUN)
 

@@ -81,7 +81,6 @@ def test_pretraining_baselines_keep_the_settings_that_older_folders_recorded():
         ("maze:smoke", {}, "model.kind"),
         ("mealy:smoke", {}, "sets the depth"),
         ("finetune", {}, "init.source"),
-        ("lm:smoke", {"model.block": loopjax.Block}, "model.block"),
     ],
 )
 def test_what_cannot_be_counted_is_refused(name, overrides, message):

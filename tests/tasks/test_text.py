@@ -267,7 +267,7 @@ def test_bad_data_stops_at_construction(tmp_path, settings, message):
 
 def test_importing_loads_no_heavy_library():
     heavy = {"jax", "flax", "grain", "pyarrow", "tensorflow_datasets", "backports.zstd"}
-    code = f"import sys, loopjax.data.text; assert not sys.modules.keys() & {heavy}"
+    code = f"import sys, loopjax.tasks.text; assert not sys.modules.keys() & {heavy}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

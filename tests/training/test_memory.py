@@ -46,6 +46,6 @@ def test_decoding_one_stream_never_copies_its_cache():
     one = np.ones(1, np.int32)
     with jax.set_mesh(loopjax.make_mesh((1, 1, 1))):
         state = prefill(decoder, np.zeros((1, 4), np.int32), one, np.zeros((1, 2), np.uint32), 256)
-        program = advance.lower(decoder, state, 9 * one, 8).compile().as_text()
+        program = advance.lower(decoder, state, 9 * one, 8, 0).compile().as_text()
     assert "f32[1,1,2,256,8]" in program
     assert not re.search(r"f32\[1,1,2,256,8\]\S* copy\(", program)

@@ -1,6 +1,9 @@
 """The trainer's choice of remat and micro-batches."""
 
 import json
+import os
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -20,9 +23,12 @@ def learner_and_batch(name, overrides):
     return Learner(run, loopjax.make_mesh((1, 1, 1))), batch
 
 
+def tuned(folder, step):
+    return json.loads((folder / f"checkpoints/{step}/progress/metadata").read_text())["tuned"]
+
+
 def chosen(folder, step):
-    [file] = (folder / "checkpoints" / str(step) / "progress").iterdir()
-    [choice] = json.loads(file.read_text())["tuned"].values()
+    [choice] = tuned(folder, step).values()
     return Choice(*choice)
 
 
@@ -46,7 +52,7 @@ def test_a_budget_changes_the_choice_and_not_the_losses(small_run, tmp_path, cap
 
 
 def test_a_budget_that_nothing_fits_is_refused(small_run, tmp_path):
-    with pytest.raises(loopjax.UserError, match="No step fits train.memory_budget"):
+    with pytest.raises(loopjax.UserError, match=r"No step fits train\.memory_budget"):
         loopjax.train("lm:smoke", tmp_path, small_run | {"train.memory_budget": 1e-5})
 
 
@@ -80,3 +86,23 @@ def test_with_room_no_matmul_with_a_weight_is_repeated():
             for remat in ("products", "loop")
         )
     assert 1 <= kept < 1.002 and repeated > 1.3
+
+
+ON_CORES = """
+import jax, loopjax, os, psutil, sys
+psutil.cpu_count, os.sched_getaffinity = lambda logical=True: 2, lambda process: {0, 1}
+for name, mesh in (("cores", {}), ("one", {"mesh.data": 1})):
+    model = loopjax.train("lm:smoke", name, {"data.train": sys.argv[1], "train.steps": 2} | mesh)
+    assert {len(x.devices()) for x in jax.tree.leaves(model)} == {1}
+assert {len(x.devices()) for x in jax.tree.leaves(loopjax.load("cores"))} == {1}
+"""
+
+
+def test_cores_share_a_step_and_the_model_comes_back_on_one_device(corpus, tmp_path):
+    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    command = [sys.executable, "-c", ON_CORES, corpus]
+    done = subprocess.run(command, cwd=tmp_path, env=quick, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    shared, alone = (loopjax.read_metrics(tmp_path / name)[-1] for name in ("cores", "one"))
+    assert shared["valid/loss"] == pytest.approx(alone["valid/loss"], 1e-5)
+    assert "(2, 1, 1)" in next(iter(tuned(tmp_path / "cores", 2)))
