@@ -1,4 +1,4 @@
-"""The comparisons on a CPU: what each one runs, on which sides, and against which target."""
+"""The comparisons on a CPU: what each one runs, and on which sides."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path

@@ -26,8 +26,8 @@ from loopjax.training.step import Learner, TrainState
 
 # Of a device's memory, unless `train.memory_budget` is set. A CPU's has other users.
 CPU_SHARE, ACCELERATOR_SHARE = 0.5, 0.9
-# A CPU is fastest on a micro-batch whose residual stream has about this many numbers.
-CPU_STREAM = 2**17
+# A CPU is fastest on a micro-batch whose residual stream has at most this many numbers.
+CPU_STREAM = 100_000
 # With fewer tokens than this on each accelerator, repeating matmuls costs less than idling.
 FEWEST_TOKENS = 2048
 WORDS = {
