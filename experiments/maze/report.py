@@ -46,9 +46,7 @@ def report(results: Results, page: Page) -> None:
         "changes in a clean run. Its neighbours go on reading the frozen vector.",
     )
     cached = results.where(metric="cached_accuracy", delay=0)
-    columns = {
-        f"control: cached at arrival, {label}": cached.where(size=n) for label, n in sizes.items()
-    }
+    columns = {f"cached at arrival, {label}": cached.where(size=n) for label, n in sizes.items()}
     page.summary_table(columns, PERCENT)
 
     page.heading("Beside the paper")

@@ -11,6 +11,7 @@ import loopjax
 from loopjax.report.results import Row
 from loopjax.studies.definition import Run
 from loopjax_experiments.mealy.examples import Examples, Pairs, draw_examples
+from loopjax_experiments.mealy.guesser import guessed
 
 OFF_FRONTIER = 2
 
@@ -59,6 +60,7 @@ def measure(model: loopjax.Network, run: Run) -> Iterator[Row]:
     answers = loopjax.answers_by_loop(model, bench.long.tokens, max(4 * bench.length, bench.exit))
     answers = answers[:, :, -2 * bench.length :]
     yield from _accuracies(bench, (answers == bench.long.answers).all(-1))
+    yield _row("guess_accuracy", guessed(bench.tokens, bench.truth))
     yield from _swaps(bench)
     yield from _resets(bench)
     yield from _freezes(bench, answers[: bench.exit, :, : bench.length])

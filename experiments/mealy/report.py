@@ -42,6 +42,8 @@ def _findings(results: Results, page: Page, length: int) -> None:
                 for delay in delays[:1] + delays[1:][-1:]
             )
         )
+    if floors := results.where(metric="guess_accuracy").values():
+        page.finding(f"The best guess from the table and the last action scores {floors[0]:.1%}.")
 
 
 def _compute(results: Results, page: Page, length: int) -> None:
@@ -141,7 +143,7 @@ def _reuse(results: Results, page: Page, length: int) -> None:
         {
             "All positions frozen": frozen,
             f"Positions 1 to {position} frozen": results.where(metric="prefix_frozen_accuracy"),
-            "Control: the prediction is cached": results.where(metric="cached_accuracy"),
+            "Nothing frozen: the prediction is cached": results.where(metric="cached_accuracy"),
             "Position k frozen at loop k + delay": results.where(metric="frontier_frozen_accuracy"),
         },
         "delay",
