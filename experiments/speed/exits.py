@@ -42,7 +42,7 @@ def _work(model: loopjax.Network, work: str, text: str | None, seed: int, count:
 
     def generate(rule: dict[str, Any]) -> Any:
         options = {"temperature": 1.0 if text else 2.0, "stop_tokens": (), "batch_size": BATCH}
-        asked = options | rule | {"return_depths": True}
+        asked: dict[str, Any] = options | rule | {"return_depths": True}
         return [new.depths for new in loopjax.generate(model, prompts, NEW_TOKENS, **asked)]
 
     return score if work == "score" else generate

@@ -24,8 +24,9 @@ SOUND = {
     "cache_copies": False,
 }
 TRAINING_KEYS = (
-    *("mesh", "fits", "peak_bytes_per_chip", "fused_attention", "weight_collectives_in_loop"),
-    *("float32_matmuls_in_loop", "flops_per_step", "collective_bytes_per_step"),
+    *("mesh", "remat", "micro_batches", "fits", "peak_bytes_per_chip", "fused_attention"),
+    *("weight_collectives_in_loop", "float32_matmuls_in_loop"),
+    *("flops_per_step", "collective_bytes_per_step"),
 )
 INFERENCE_KEYS = (
     *("batch_size", "param_dtype", "memory_bytes_per_chip", "fits", "peak_bytes_per_chip"),

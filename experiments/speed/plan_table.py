@@ -15,6 +15,8 @@ def _gigabytes(size: int) -> str:
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "mesh": ("data x fsdp x tensor", lambda mesh: " x ".join(map(str, mesh.values()))),
     "batch_size": ("Rows", str),
+    "remat": ("Remat", str),
+    "micro_batches": ("Micro-batches", str),
     "param_dtype": ("Weights", str),
     "splash_attention": ("Splash", _yes),
     "fused_attention": ("cuDNN", _yes),

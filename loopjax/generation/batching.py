@@ -50,7 +50,7 @@ def decode(
     report: Report | None,
 ) -> dict[int, Written]:
     """The longest prompts go first. Far shorter ones follow in batches with smaller caches."""
-    model, mesh, written = decoder.model, mesh_of(decoder.model), {}
+    model, mesh, written = decoder.model, mesh_of(decoder.model), dict[int, Written]()
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     caches = [plan.max_loops for plan in decoder.cached_plans], decoder.probes
     while waiting:

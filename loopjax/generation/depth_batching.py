@@ -68,7 +68,7 @@ def _passes_in_a_round(decoder: Decoder, length: int) -> int:
 
     With ends that cost b and a pass that costs c, sqrt(R b / c) passes cost least at half depth.
     """
-    config, readout = decoder.model.config, decoder.exit and decoder.exit.readout
+    config, readout = decoder.model.config, decoder.exit.readout if decoder.exit else None
     ends = forward_flops(config, length, 0)
     one_pass = exit_flops(config, length, 1, readout) - ends
     return max(1, round(math.sqrt(decoder.plan.max_loops * ends / one_pass)))

@@ -73,7 +73,7 @@ def on_cores(learner: Learner) -> Learner:
 def candidates(learner: Learner, batch: Batch, on_cpu: bool) -> list[Choice]:
     """From the fastest to the leanest, within what the config leaves open."""
     config, model = learner.config, learner.config.transformer
-    given = Choice(model and model.remat, config.train.micro_batches)
+    given = Choice(model.remat if model else None, config.train.micro_batches)
     if model is None:
         return [given]
     rows, length = _rows_and_length(learner, batch)
