@@ -77,7 +77,7 @@ def test_a_datasets_notes_are_not_data(tmp_path):
         ("a.txt", "one".encode("utf-16"), "The file is UTF-16. Save it as UTF-8"),
         ("a.txt", "語".encode("utf-16"), "The file is UTF-16"),
         ("a.csv", "text\none".encode("utf-32"), "The file is UTF-32"),
-        ("a.jsonl", gzip.compress(b"{}"), "compressed with gzip. Give it the suffix .gz"),
+        ("a.jsonl", gzip.compress(b"{}", mtime=0), "compressed with gzip. Give it the suffix .gz"),
         ("a.txt", LFS, "a.txt is a Git LFS pointer"),
         ("a.parquet", LFS, "a.parquet is a Git LFS pointer"),
         ("a.jsonl.zst", LFS, "a.jsonl.zst is a Git LFS pointer"),
