@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Int
 
 import loopjax
-from loopjax_experiments.speed.halting import CONFIG
+from loopjax_experiments.speed.halting import CONFIG, gate_at_half_depth
 from loopjax_experiments.speed.ours import usage
 from loopjax_experiments.speed.sides import Job
 
@@ -53,11 +53,8 @@ def calibrate(scratch: Path, work: str, text: str | None) -> Job:
 
     The job gives the share of the timed tokens that leave at each depth.
     """
-    model, low, high = _model(scratch), 0.0, 1.0
-    trial = _work(model, work, text, 1, BATCH)
-    for _ in range(7):
-        rule = {"readout": "gate", "threshold": 1 - (1 - (middle := (low + high) / 2)) ** 2}
-        low, high = (middle, high) if np.mean(trial(rule)) < model.loops / 2 else (low, middle)
+    model = _model(scratch)
+    rule = gate_at_half_depth(_work(model, work, text, 1, BATCH), model.loops)
     (scratch / "rule.json").write_text(json.dumps(rule))
     depths = np.ravel(_work(model, work, text, 0, PROMPTS)(rule)).astype(int)
     return lambda: (np.bincount(depths, minlength=model.loops + 1)[1:] / depths.size).tolist()

@@ -47,17 +47,17 @@ def generation(model: loopjax.Network) -> Job:
     return job
 
 
-def gate_at_half_depth(job: Job) -> dict[str, Any]:
+def gate_at_half_depth(job: Job, loops: int) -> dict[str, Any]:
     low, high = 0.0, 1.0
     for _ in range(7):
         rule = {"readout": "gate", "threshold": 1 - (1 - (middle := (low + high) / 2)) ** 2}
-        low, high = (middle, high) if job(rule).mean() < HALF else (low, middle)
+        low, high = (middle, high) if np.mean(job(rule)) < loops / 2 else (low, middle)
     return rule
 
 
 def compare(name: str, job: Job, length: int) -> None:
     fixed = [{"readout": "fixed", "threshold": depth} for depth in (CONFIG.loops, HALF)]
-    rules: list[dict] = [{}, *fixed, gate_at_half_depth(job)]
+    rules: list[dict] = [{}, *fixed, gate_at_half_depth(job, CONFIG.loops)]
     depths = [job(rule) for rule in rules]  # and compiles
     # Taking turns spreads any drift of the machine over all the rules.
     times = [[timeit.timeit(lambda r=r: job(r), number=1) for r in rules] for _ in range(REPEATS)]  # type: ignore[misc]

@@ -1,7 +1,7 @@
 """loopjax's side of each comparison on a model."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,19 +42,20 @@ def describe_device(scratch: Path) -> Job:
     return lambda: {"platform": jax.default_backend(), "kind": kind, "peak_flops": peak_flops(kind)}
 
 
-def _stored(
-    scratch: Path, settings: Mapping[str, Any], laid_out: Callable = lambda learner: learner
-) -> tuple[Learner, dict, dict]:
+def _stored(scratch: Path, settings: Mapping[str, Any]) -> tuple[Learner, dict]:
     recipe = json.loads((scratch / "recipe.json").read_text())
-    overrides = recipe["overrides"] | settings
-    learner = laid_out(make_learner(recipe["config"], overrides, jax.devices()[:1]))
-    weights = jax.device_put(dict(np.load(scratch / "weights.npz")), learner.shardings.parameters)
-    return learner, weights, recipe
+    return make_learner(recipe["config"], recipe["overrides"] | settings, jax.devices()[:1]), recipe
+
+
+def _weights(scratch: Path, learner: Learner) -> dict:
+    return jax.device_put(dict(np.load(scratch / "weights.npz")), learner.shardings.parameters)
 
 
 def train(scratch: Path, settings: Mapping[str, Any]) -> Job:
     cores.make_devices()
-    learner, weights, recipe = _stored(scratch, settings, on_cores)
+    learner, recipe = _stored(scratch, settings)
+    learner = on_cores(learner)
+    weights = _weights(scratch, learner)
     batch, draws = dict(np.load(scratch / "batch.npz")), iter(recipe["draws"])
     with jax.set_mesh(learner.mesh):
         state, take_step = learner.first_state(weights), TunedStep(learner, {})
@@ -74,8 +75,9 @@ def generate(
 ) -> Job:
     """From the stored weights, from a run in the scratch folder, or from a hub name."""
     if source is None:
-        learner, weights, _ = _stored(scratch, {})
-        model = with_dtypes(learner.network(weights), None, options.pop("param_dtype", None))
+        learner, _ = _stored(scratch, {})
+        model = learner.network(_weights(scratch, learner))
+        model = with_dtypes(model, None, options.pop("param_dtype", None))
     else:
         model = loopjax.load(scratch / source if (scratch / source).exists() else source)
     return lambda: loopjax.generate(model, prompts, new, stop_tokens=(), **options)
