@@ -86,3 +86,10 @@ def test_pretraining_baselines_keep_the_settings_that_older_folders_recorded():
 def test_what_cannot_be_counted_is_refused(name, overrides, message):
     with pytest.raises(loopjax.UserError, match=message):
         loopjax.same_flops(loopjax.load_config(name, overrides))
+
+
+def test_a_baseline_keeps_the_users_block_and_matches_it():
+    config = loopjax.load_config("lm:smoke", {"model.block": loopjax.Block})
+    overrides = loopjax.same_flops(config)
+    assert overrides == loopjax.same_flops("lm:smoke")
+    assert loopjax.load_config(config, overrides).model.block == config.model.block
