@@ -39,11 +39,13 @@ def prepare(scratch: Path, file: str, source: str) -> Job:
 
 
 def encode(scratch: Path, file: str, source: str) -> Job:
-    """Only encodes: the texts are read beforehand, and the ids are dropped."""
+    """Only encodes, and drops the ids. It runs in our interpreter, so the library is the same."""
     import tokenizers
     from huggingface_hub import hf_hub_download
 
     backend: Any = tokenizers.Tokenizer.from_file(hf_hub_download(source, "tokenizer.json"))
+    if hasattr(backend, "compile"):  # from its version 1.0
+        backend = backend.compile()
     with (scratch / file).open(encoding="utf-8") as lines:
         texts = [json.loads(line)["text"] for line in lines]
 

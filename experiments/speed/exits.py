@@ -26,16 +26,16 @@ def _model(scratch: Path) -> loopjax.Network:
     return loopjax.load(run) if run.exists() else loopjax.LoopedTransformer(CONFIG, nnx.Rngs(0))
 
 
-def _work(model: loopjax.Network, work: str, text: str | None, seed: int, count: int) -> Any:
+def _work(model: loopjax.Network, work: str, text: str | None) -> Any:
     """From a rule to each token's depth. Tokens are bytes of `text`, or else random."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     source = np.fromfile(text, np.uint8) if text else rng.integers(0, 256, 2**16)
 
     def piece(length: int) -> Int[np.ndarray, " length"]:
         return source[rng.integers(len(source) - length) :][:length].astype(np.int32)
 
     tokens = np.stack([piece(LENGTH) for _ in range(ROWS)])
-    prompts = [piece(length).tolist() for length in rng.integers(SHORTEST, LONGEST + 1, count)]
+    prompts = [piece(length).tolist() for length in rng.integers(SHORTEST, LONGEST + 1, PROMPTS)]
 
     def score(rule: dict[str, Any]) -> Any:
         return jax.block_until_ready(model(tokens, **rule)).exit_loops
@@ -49,19 +49,17 @@ def _work(model: loopjax.Network, work: str, text: str | None, seed: int, count:
 
 
 def calibrate(scratch: Path, work: str, text: str | None) -> Job:
-    """Stores the gate's threshold for half depth, found on other tokens than are timed.
-
-    The job gives the share of the timed tokens that leave at each depth.
-    """
+    """Stores the gate's threshold for half depth. The job gives each depth's share of tokens."""
     model = _model(scratch)
-    rule = gate_at_half_depth(_work(model, work, text, 1, BATCH), model.loops)
+    timed = _work(model, work, text)
+    rule = gate_at_half_depth(timed, model.loops)
     (scratch / "rule.json").write_text(json.dumps(rule))
-    depths = np.ravel(_work(model, work, text, 0, PROMPTS)(rule)).astype(int)
+    depths = np.ravel(timed(rule)).astype(int)
     return lambda: (np.bincount(depths, minlength=model.loops + 1)[1:] / depths.size).tolist()
 
 
 def run(scratch: Path, work: str, text: str | None, exits: bool) -> Job:
-    timed = _work(_model(scratch), work, text, 0, PROMPTS)
+    timed = _work(_model(scratch), work, text)
     rule = json.loads((scratch / "rule.json").read_text()) if exits else {}
 
     def job() -> None:

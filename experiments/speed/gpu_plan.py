@@ -26,7 +26,7 @@ SOUND = {
 TRAINING_KEYS = (
     *("mesh", "remat", "micro_batches", "fits", "peak_bytes_per_chip", "fused_attention"),
     *("weight_collectives_in_loop", "float32_matmuls_in_loop"),
-    *("flops_per_step", "collective_bytes_per_step"),
+    *("flops_per_step", "compiled_flops_per_step", "collective_bytes_per_step"),
 )
 INFERENCE_KEYS = (
     *("batch_size", "param_dtype", "memory_bytes_per_chip", "fits", "peak_bytes_per_chip"),
@@ -80,6 +80,8 @@ TRAINING = (
     Case("memory:paper", "h100-8"),
     Case("reuse:paper", "h100-8"),
     Case("loopformer:paper", "h100-8"),
+    # Nothing is repeated here, so its FLOPs are the model's own.
+    Case("loopformer:paper", "h100-8", {"model.remat": "none", "train.micro_batches": 15}),
     Case("loopformer:paper", "h100-64"),
     Case("loopformer:paper", "h100-256"),
     Case(

@@ -80,8 +80,7 @@ def main() -> None:
     model = loopjax.LoopedTransformer(CONFIG, nnx.Rngs(0))
     for rows in (64, 256):
         compare(f"{rows} rows of 32 tokens, rows exit", scoring(model, rows, 32, decide_at=-1), 32)
-    for rows in (8, 32):
-        compare(f"{rows} rows of 256 tokens, tokens exit", scoring(model, rows, 256), 256)
+    compare("32 rows of 256 tokens, tokens exit", scoring(model, 32, 256), 256)
     compare(f"one stream of {NEW_TOKENS} new tokens", generation(model), NEW_TOKENS)
 
 

@@ -21,6 +21,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "splash_attention": ("Splash", _yes),
     "fused_attention": ("cuDNN", _yes),
     "flops_per_step": ("FLOPs a step", "{:.2e}".format),
+    "compiled_flops_per_step": ("FLOPs as compiled", "{:.2e}".format),
     "fits": ("Fits", _yes),
     "memory_bytes_per_chip": ("Memory", _gigabytes),
     "peak_bytes_per_chip": ("Peak a chip", _gigabytes),

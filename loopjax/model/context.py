@@ -29,8 +29,8 @@ class Context:
     writes: Bool[Array, "batch length"] | None = None
     # From 1. The prelude and the coda have none.
     iteration: Int[Array, ""] | None = None
-    # What a block's modulation reads.
-    condition: Float[Array, " width"] | None = None
+    # What a block's modulation reads. Where rows take steps of their own, it is [batch, 1, width].
+    condition: Float[Array, "*#rows width"] | None = None
     # The scale of this iteration's residual updates.
     step_scale: Float[Array, ""] | None = None
     # Whether keys and values are read from the cache, rather than from this call.

@@ -35,6 +35,9 @@ class Controls:
     # The first loop's first state, or else a key for each row to draw it from.
     state: PyTree = None
     keys: PRNGKeyArray | None = None
+    # Where each row stands in a training step's whole batch, and how many rows that has.
+    row_numbers: Int[Array, " batch"] | None = None
+    batch_size: int | None = dataclasses.field(default=None, metadata={"static": True})
     stops: Stops | None = None
     exit: Exit | None = None
     # The one position whose readout stops all of its row.

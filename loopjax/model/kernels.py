@@ -74,11 +74,22 @@ def cached_attention(
 
     There, taking a slot from the cache is always a copy.
     """
-    q, (_, *rows, capacity, head) = q.swapaxes(1, 2), cache.keys.shape
+    q, (_, *rows, capacity, _) = q.swapaxes(1, 2), cache.keys.shape
     if backend.platform() == "gpu" and q.shape[1] // rows[1] * q.shape[2] <= MOST_QUERIES:
         return attend_in_place(q, cache, slot, visible).swapaxes(1, 2)
     if backend.platform() != "cpu" or capacity <= KEY_BLOCK:
         return _attend(q, cache.keys[slot], cache.values[slot], visible).mean(q).swapaxes(1, 2)
+    return _by_key_blocks(q, cache, slot, visible).swapaxes(1, 2)
+
+
+@jax.custom_batching.custom_vmap
+def _by_key_blocks(
+    q: Float[Array, "batch heads length head"],
+    cache: LayerCache,
+    slot: Int[Array, ""] | int,
+    visible: Bool[Array, "#batch length capacity"],
+) -> Float[Array, "batch heads length head"]:
+    _, *rows, capacity, head = cache.keys.shape
 
     def add_block(index: Int[Array, ""], before: Mix) -> Mix:
         start = jnp.minimum(index * KEY_BLOCK, capacity - KEY_BLOCK)
@@ -93,7 +104,22 @@ def cached_attention(
     zeros = backend.as_matrix(jnp.zeros(q.shape))
     nothing = Mix(zeros, zeros[..., :1], zeros[..., :1] + HIDDEN)
     last = jnp.where(visible, jnp.arange(capacity), 0).max()
-    return jax.lax.fori_loop(0, last // KEY_BLOCK + 1, add_block, nothing).mean(q).swapaxes(1, 2)
+    return jax.lax.fori_loop(0, last // KEY_BLOCK + 1, add_block, nothing).mean(q)
+
+
+@_by_key_blocks.def_vmap
+def _row_by_row(size: int, mapped: list[PyTree], *arguments: PyTree) -> tuple[Array, bool]:
+    """Rows that are refilled differ in length, and mapped together each would read the longest."""
+    q, cache, slot, visible = jax.tree.map(
+        lambda x, is_mapped: x if is_mapped else jnp.broadcast_to(x, (size, *jnp.shape(x))),
+        list(arguments),
+        mapped,
+    )
+    slot += jnp.arange(size) * cache.keys.shape[1]
+    cache = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), cache)
+    return jax.lax.map(
+        lambda row: _by_key_blocks(row[0], cache, *row[1:]), (q, slot, visible)
+    ), True
 
 
 def _attend(

@@ -21,34 +21,39 @@ class Residual(NamedTuple):
     gain: Float[Array, "*#width"] | float
 
     def read(self, x: Hidden) -> Hidden:
-        return (self.norm(as_matrix(x)) * (1 + self.gain)).reshape(x.shape)
+        return _times(1 + self.gain, self.norm(as_matrix(x)), x.shape).reshape(x.shape)
 
     def add(self, x: Hidden, update: Hidden) -> Hidden:
         stream, update = as_matrix(x), as_matrix(update)
         if self.post_norm is None:
-            stream += self.gate * update
+            stream += _times(self.gate, update, x.shape)
         elif self.norms_sum:
-            stream = self.post_norm(stream + self.gate * update)
+            stream = self.post_norm(stream + _times(self.gate, update, x.shape))
         else:
-            stream += self.gate * self.post_norm(update)
+            stream += _times(self.gate, self.post_norm(update), x.shape)
         return stream.reshape(x.shape)
+
+
+def _times(factor: Array | float, matrix: Array, shape: tuple[int, ...]) -> Array:
+    """A factor for each row of the batch needs the axes that `as_matrix` joined."""
+    return factor * matrix if jnp.ndim(factor) < 2 else as_matrix(factor * matrix.reshape(shape))
 
 
 class Modulation(Linear):
     """From an iteration's condition to a gate and a gain for each of a block's two layers."""
 
     # Its output at each iteration, in a copy that serves one plan.
-    _planned: Float[Array, "loops signals"] | None = None
+    _planned: Float[Array, "loops *rows signals"] | None = None
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         scale = float(config.modulation_init == "normal")
         super().__init__(config, config.width, 4 * config.width, rngs, bias=True, scale=scale)
 
-    def signals(self, context: Context) -> Float[Array, "2 2 width"]:
+    def signals(self, context: Context) -> Float[Array, "2 2 *rows width"]:
         assert context.condition is not None
-        if self._planned is None:
-            return self._of(context.condition).reshape(2, 2, -1)
-        return self._planned[context.slot].reshape(2, 2, -1)
+        planned = self._planned
+        signals = self._of(context.condition) if planned is None else planned[context.slot]
+        return jnp.moveaxis(signals.reshape(*signals.shape[:-1], 2, 2, -1), (-3, -2), (0, 1))
 
     def plan(self, conditions: Float[Array, "loops width"]) -> None:
         """From now on, each iteration's signals are looked up and not computed."""

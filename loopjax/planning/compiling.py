@@ -14,7 +14,7 @@ from loopjax.parallel.collectives import Collective, read_collectives
 from loopjax.parallel.mesh import Shape, count_slices
 from loopjax.parallel.offline import compiler_options
 from loopjax.planning import memory
-from loopjax.planning.waste import copies, float32_matmuls_in_loop
+from loopjax.planning.waste import compiled_flops, copies, float32_matmuls_in_loop
 from loopjax.recurrence.loop import SCOPE
 
 
@@ -62,6 +62,7 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
             seconds = max(seconds, 2 * sent / chip.link_bandwidth)
 
     read = on_gpu and refusal is None  # Only a GPU's programs have been seen.
+    compiled_count = compiled_flops(texts[-1], mesh.size, job.shares) if read else None
     fits = refusal is None and (peak or 0) <= chip.memory_bytes
     return {
         "chips": mesh.size,
@@ -77,6 +78,7 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
         "float32_matmuls_in_loop": sum(map(float32_matmuls_in_loop, texts)) if read else None,
         "cache_copies": copies(texts[-1], job.cache_slot) if read and job.cache_slot else None,
         "flops_per_step": round(job.flops),
+        "compiled_flops_per_step": compiled_count,
         "collective_bytes_per_step": sent,
         "estimated_step_seconds_lower_bound": seconds,
         "compiler_error": refusal,

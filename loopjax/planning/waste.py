@@ -2,13 +2,53 @@
 
 import math
 import re
+from collections.abc import Sequence
 
-from loopjax.parallel.hlo import Instruction, Program, arrays_of, called
+from loopjax.model.traced_flops import CUDNN_MATMULS
+from loopjax.parallel.hlo import Instruction, Program, arrays_of, called, numbers
 from loopjax.recurrence.loop import SCOPE
 
 # These name an array, or hand it on, and write nothing.
 _FREE = ("parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditional", "call")
 _IN_PLACE = re.compile(r" (scatter|dynamic-update-slice)\(")
+_SCORES = re.compile(r'"intermediate_tensor_shape":.*?"dimensions": ?\[(.*?)\]')
+_CONTRACTED = re.compile(r'lhs_contracting_dim(?:s=\{|ensions": ?\[)([^\]}]*)')
+
+
+def _is_matmul(each: Instruction) -> bool:
+    return each.operation == "dot" or 'custom_call_target="__cublas' in each.rest
+
+
+def _operands(each: Instruction) -> list[str]:
+    return re.findall(r"%([\w.\-]+)", each.rest)[:2]
+
+
+def compiled_flops(hlo: str, devices: int, shares: Sequence[float] = ()) -> int | None:
+    """Of matmuls and fused attention, with whatever the compiler repeats.
+
+    None if there is a convolution, or a call whose sizes are not printed as they are known to be.
+    """
+    instructions = list(Program(hlo).instructions(shares))
+    types = {each.name: each.result for each in instructions}
+
+    def flops(each: Instruction) -> float:
+        if '"__cudnn$conv' in each.rest or each.operation == "convolution":
+            return math.nan
+        is_attention = 'custom_call_target="__cudnn$fmha' in each.rest
+        if not (is_attention or _is_matmul(each)):
+            return 0
+        _, first = arrays_of(types[_operands(each)[0]])[0]
+        if not (found := (_SCORES if is_attention else _CONTRACTED).search(each.rest)):
+            return math.nan
+        if is_attention:  # causal, so at half
+            way = "bwd" if re.search(r"fmha\w*Backward", each.rest) else "fwd"
+            matmuls = CUDNN_MATMULS[f"dot_product_attention_{way}"]
+            return matmuls * math.prod(numbers(found[1])) * first[-1]
+        terms = math.prod(first[axis] for axis in numbers(found[1]))
+        return 2 * math.prod(arrays_of(each.result)[0][1]) * terms
+
+    total = sum(each.runs * flops(each) for each in instructions)
+    return None if math.isnan(total) else round(devices * total)
 
 
 def float32_matmuls_in_loop(hlo: str) -> int:
@@ -17,10 +57,7 @@ def float32_matmuls_in_loop(hlo: str) -> int:
     types = {each.name: each.result for each in instructions}
 
     def is_float32_matmul(each: Instruction) -> bool:
-        if each.operation != "dot" and 'custom_call_target="__cublas' not in each.rest:
-            return False
-        operands = re.findall(r"%([\w.\-]+)", each.rest)[:2]
-        return any(types[name].startswith("f32") for name in operands)
+        return _is_matmul(each) and any(types[name].startswith("f32") for name in _operands(each))
 
     looped = (each for each in instructions if any(SCOPE in name for name in each.loops))
     return sum(map(is_float32_matmul, looped))

@@ -30,7 +30,7 @@ from loopjax.training.optimizer import learning_rate, make_optimizer, trained_na
 from loopjax.training.reuse import with_stops
 
 INIT_STREAM, STEP_STREAM = 0, 1
-ROW_KEYS = "loopjax.keys"
+ROW_KEYS, ROW_NUMBERS = "loopjax.keys", "loopjax.row_numbers"
 
 
 class TrainState(NamedTuple):
@@ -54,9 +54,10 @@ class Shared(NamedTuple):
 
     def joined(self, rows: Batch) -> Batch:
         """What an objective is given. A task's own `keys` are data, and stay."""
-        data = {name: value for name, value in rows.items() if name != ROW_KEYS}
+        data = {name: value for name, value in rows.items() if name not in (ROW_KEYS, ROW_NUMBERS)}
         keys = jax.random.wrap_key_data(rows[ROW_KEYS])
-        return controlled({"keys": keys, **data, **self.batch}, keys=keys)
+        batch = {"keys": keys, **data, **self.batch}
+        return controlled(batch, keys=keys, row_numbers=rows[ROW_NUMBERS])
 
 
 def step_keys(seed: Count, step: Count) -> PRNGKeyArray:
@@ -162,6 +163,7 @@ class Learner:
         scalars = {name: value for name, value in batch.items() if not value.ndim}
         # A key for each example makes noise independent of the mesh and of the micro-batches.
         rows[ROW_KEYS] = jax.random.key_data(jax.random.split(rows_key, config.train.batch_size))
+        rows[ROW_NUMBERS] = jnp.arange(config.train.batch_size)
         return rows, Shared({**scalars, "plan": plan}, shared_key, step), clipped
 
     def _first_carry(self, state: TrainState, batch: Batch, seed: Int[Array, ""]) -> PyTree:
@@ -221,6 +223,7 @@ class Learner:
         extras = {"carry": carry} if self.has_carry else {}
         if self.teacher:
             extras["teacher"] = with_parameters(self.teacher.skeleton, teacher)
+        batch = controlled(batch, batch_size=self.config.train.batch_size)
         terms = self.objective(model, batch, key, **extras)
         if self.has_carry:
             require(

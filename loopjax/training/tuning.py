@@ -62,9 +62,12 @@ def on_cores(learner: Learner) -> Learner:
     config, state, mesh = learner.config, learner.abstract_state, learner.config.mesh
     if not _splits_freely(config) or mesh.data or mesh.fsdp or mesh.tensor or not mesh.gather_once:
         return learner
+    # Several devices' kernels keep far more working space than the compiler reports.
+    if config.train.memory_budget is not None:
+        return learner
     # The gradient is held twice, while it is summed. Half the room is left for activations.
     copy = held_bytes(state) + 2 * held_bytes(state.parameters)
-    room = budget_of(config, CPU_SHARE * device_bytes(learner.mesh)) / 2
+    room = CPU_SHARE * device_bytes(learner.mesh) / 2
     rows, most = config.train.batch_size // config.train.micro_batches, cores.spare_devices() + 1
     counts = [count for count in range(2, most + 1) if rows % count == 0 and count * copy <= room]
     return Learner(config, make_mesh((counts[-1], 1, 1))) if counts else learner

@@ -6,6 +6,7 @@ import pytest
 
 import loopjax
 from loopjax.generation import depth_batching
+from loopjax.model import kernels
 
 RNG = np.random.default_rng(0)
 PROMPTS = [RNG.integers(0, 256, length).tolist() for length in RNG.integers(1, 15, 11)]
@@ -34,6 +35,13 @@ def test_no_output_depends_on_its_companions(random_model, name, readout, mesh):
     assert loopjax.generate(random_model(name, mesh), PROMPTS, 12, batch_size=4, **options) == alone
     assert len({len(new.output) for new in alone}) > 3
     assert not readout or len({depth for new in alone for depth in new.depths}) > 1
+
+
+def test_each_row_reads_its_own_blocks_of_keys(random_model, monkeypatch):
+    options = SAMPLED | halfway(random_model("ouro"), "gate") | {"temperature": 1.25}
+    whole = loopjax.generate(random_model("ouro"), PROMPTS, 12, batch_size=1, **options)
+    monkeypatch.setattr(kernels, "KEY_BLOCK", 5)
+    assert loopjax.generate(random_model("ouro"), PROMPTS, 12, batch_size=3, **options) == whole
 
 
 def test_a_batch_costs_its_mean_depth_and_not_its_deepest_tokens(random_model, monkeypatch):

@@ -109,7 +109,8 @@ STUDIES = {
         ["_answers", "_compiled_output"],
     ),
     "halting": (
-        {"task.difficulty": 64, "model.head_size": 64, "measure.examples": 3},
+        {"task.difficulty": 64, "model.head_size": 64, "measure.examples": 3}
+        | {"model.visibility": "causal", "task.labels": "answer"},  # as at the paper's size
         "mano_joint_linear",
         ["_record", "_compiled_output"],
     ),

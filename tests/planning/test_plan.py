@@ -22,7 +22,7 @@ from loopjax.planning.inputs import planned_model, planned_run
 from loopjax.planning.isolation import call_offline
 from loopjax.planning.memory import bytes_wanted
 from loopjax.planning.planner import plan_on
-from loopjax.planning.waste import copies, float32_matmuls_in_loop
+from loopjax.planning.waste import compiled_flops, copies, float32_matmuls_in_loop
 from loopjax.planning.work import branch_shares
 from loopjax.tasks.text import TextData
 from loopjax_experiments.speed.abstract import lower_for_tpu
@@ -225,3 +225,26 @@ ENTRY %main (p: s32[]) -> s32[] {
 """
     assert copies(hlo, (2, 8, 64, 16)) == 2
     assert float32_matmuls_in_loop(hlo) == 1
+
+
+def test_compiled_flops_count_each_trip_and_every_kind_of_matmul():
+    hlo = """
+%body (p: s32[]) -> s32[] {
+  %a = bf16[4,6]{1,0} get-tuple-element(%p), index=0
+  %q = bf16[1,10,2,8]{3,2,1,0} get-tuple-element(%p), index=1
+  %plain = bf16[4,5]{1,0} dot(%a, %b), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+  %library = (bf16[6,7]{1,0}, s8[9]{0}) custom-call(%a, %c), GEMM
+  %back = (bf16[1,2,10,8]{3,1,2,0}, u8[0]{0}) custom-call(%q, %q), FMHA
+}
+ENTRY %main (p: s32[]) -> s32[] {
+  %w = s32[] while(%p), condition=%test, body=%body, backend_config={"known_trip_count":{"n":"3"}}
+}
+"""
+    gemm = 'custom_call_target="__cublas$gemm", {"lhs_contracting_dimensions":["0"]}'
+    fmha = 'custom_call_target="__cudnn$fmhaSoftmaxBackward", {"intermediate_tensor_shape": '
+    hlo = hlo.replace("GEMM", gemm).replace(
+        "FMHA", fmha + '{"dimensions": ["1", "2", "10", "10"]}}'
+    )
+    one_trip = 2 * 4 * 6 * 5 + 2 * 6 * 4 * 7 + 5 * 2 * 10 * 10 * 8
+    assert compiled_flops(hlo, devices=2) == 2 * 3 * one_trip
+    assert compiled_flops(hlo.replace("intermediate", "other"), devices=2) is None

@@ -91,7 +91,7 @@ def test_with_room_no_matmul_with_a_weight_is_repeated():
 ON_CORES = """
 import jax, loopjax, os, psutil, sys
 psutil.cpu_count, os.sched_getaffinity = lambda logical=True: 2, lambda process: {0, 1}
-for name, mesh in (("cores", {}), ("one", {"mesh.data": 1})):
+for name, mesh in (("cores", {}), ("one", {"train.memory_budget": 4})):
     model = loopjax.train("lm:smoke", name, {"data.train": sys.argv[1], "train.steps": 2} | mesh)
     assert {len(x.devices()) for x in jax.tree.leaves(model)} == {1}
 assert {len(x.devices()) for x in jax.tree.leaves(loopjax.load("cores"))} == {1}
@@ -106,3 +106,4 @@ def test_cores_share_a_step_and_the_model_comes_back_on_one_device(corpus, tmp_p
     shared, alone = (loopjax.read_metrics(tmp_path / name)[-1] for name in ("cores", "one"))
     assert shared["valid/loss"] == pytest.approx(alone["valid/loss"], 1e-5)
     assert "(2, 1, 1)" in next(iter(tuned(tmp_path / "cores", 2)))
+    assert "(1, 1, 1)" in next(iter(tuned(tmp_path / "one", 2)))
