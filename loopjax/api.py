@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from loopjax.config.names import load_config
+from loopjax.config.overrides import override
 from loopjax.config.run import RunConfig, parse_config
 from loopjax.errors import require
 from loopjax.memory import explaining_memory
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel import cores
-from loopjax.runs.folder import RunFolder
+from loopjax.runs import recipes
+from loopjax.runs.folder import RunFolder, flatten
 from loopjax.training import trainer
 from loopjax.training.footprint import SMALLER_STEP
 from loopjax.training.opening import digests_of_data
@@ -60,7 +62,12 @@ def data_digests(config: Any, workdir: str | os.PathLike) -> dict[str, str]:
 def _settled(
     config: Any, workdir: str | os.PathLike, overrides: Mapping[str, Any] | None
 ) -> tuple[RunConfig, trainer.Start | None]:
-    run = parse_config(load_config(config, overrides))
+    loaded, folder = load_config(config, overrides), RunFolder(workdir)
+    if folder.record_file.exists() and folder.latest_checkpoint():
+        saved = flatten(folder.record()["config"])
+        recipes.tell(changes := recipes.as_begun(loaded, saved, config, overrides or ()))
+        loaded = override(loaded, changes)
+    run = parse_config(loaded)
     if not run.init.source:
         return run, None
     from loopjax.training.start import start_from

@@ -14,6 +14,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from loopjax.report import figures, markup
+from loopjax.report.claims import Claim
 from loopjax.report.names import in_words
 from loopjax.report.results import COST_COLUMNS, Results
 from loopjax.storage.outputs import PNG_SOFTWARE, require_own_figure
@@ -24,7 +25,14 @@ STUDY_NOTE = (
     "A run that did not learn is shown apart, dotted, and is in no mean."
 )
 
+CLAIMS_NOTE = (
+    "A difference is taken at each seed, and given as the 90% interval of its mean. A claim held "
+    "if that interval lies on its side, did not hold if it lies on the other, and is otherwise "
+    "inconclusive, as it always is with one seed."
+)
+
 REPORT_FILES = ("results.csv", "report.html", "figures")
+DPI = 130
 
 log = logging.getLogger("loopjax")
 
@@ -69,20 +77,29 @@ class Page:
     def text(self, text: str) -> None:
         self._parts.append(f"<p>{escape(text)}</p>")
 
-    def table(self, header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
+    def table(self, header: Sequence[Any], rows: Iterable[Sequence[Any]], name: str = "") -> None:
+        """A table with a `name` can be placed in the manual."""
         self._parts.append(markup.table(header, rows))
+
+    def claims(self, claims: Iterable[Claim]) -> None:
+        """The table of a paper's claims, named `claims`."""
+        rows = ([*claim[:4], claim.seeds or "", claim.verdict] for claim in claims)
+        self.table([*map(in_words, Claim._fields)], rows, "claims")
+        self.text(CLAIMS_NOTE)
 
     def shaded(self, lines: Mapping[str, Sequence[tuple[str, float]]]) -> None:
         """Titled lines of short texts. Each has a level: 0 is white, 1 blue and -1 orange."""
         self._parts.append(markup.shaded(lines))
 
-    def summary_table(self, columns: Mapping[str, Results], style: str = ".4g") -> None:
+    def summary_table(
+        self, columns: Mapping[str, Results], style: str = ".4g", name: str = ""
+    ) -> None:
         """A row for each condition, and a titled column for each selection of rows."""
         rows = (
-            [name, *(part.where(condition=name).summary(style) for part in columns.values())]
-            for name in self._results.distinct("condition")
+            [each, *(part.where(condition=each).summary(style) for part in columns.values())]
+            for each in self._results.distinct("condition")
         )
-        self.table(["Condition", *columns], rows)
+        self.table(["Condition", *columns], rows, name)
 
     def figure(self, name: str, figure: Figure, caption: str = "") -> None:
         """Shows a Matplotlib figure, and saves it as `figures/NAME.png`."""
@@ -92,7 +109,7 @@ class Page:
         self._names.add(name.casefold())
         path, image = self._folder / "figures" / f"{name}.png", io.BytesIO()
         require_own_figure(path)
-        figure.savefig(image, format="png", dpi=130, metadata={"Software": PNG_SOFTWARE})
+        figure.savefig(image, format="png", dpi=DPI, metadata={"Software": PNG_SOFTWARE})
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(image.getvalue())
         data = base64.b64encode(image.getvalue()).decode()

@@ -54,6 +54,15 @@ MAY_NOT_CHANGE = (
     "data.mask_documents",
 )
 
+# Options that shipped configs have come to set, and the values that stand for their absence.
+LATER_OPTIONS = {
+    "task.transitions": "random",
+    "task.probe": "last",
+    "task.probe_early": 0,
+    "task.split_by": "tokens",
+    "task.labels": "answer",
+}
+
 log = logging.getLogger("loopjax")
 
 
@@ -82,9 +91,12 @@ def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 # What a saved run that lacks one of these keys was trained with.
-WHEN_ABSENT = {"reuse.share": 0.0, "train.teacher": ""} | flatten(
-    as_json({"model": vars(ModelConfig()), "optimizer": vars(OptimizerConfig())})
-)
+WHEN_ABSENT = {
+    "reuse.share": 0.0,
+    "train.teacher": "",
+    "objective.group_rows": 0,
+    **LATER_OPTIONS,
+} | flatten(as_json({"model": vars(ModelConfig()), "optimizer": vars(OptimizerConfig())}))
 
 
 class RunFolder:

@@ -1,10 +1,12 @@
 """Benchmarks that a study scores after training, if the user names their files."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ml_collections import ConfigDict
 
 from loopjax.config.run import EvalConfig
+from loopjax.evaluation.benchmarks import Benchmark
 from loopjax.evaluation.evaluate import lenient_results, read_tasks
 from loopjax.model.network import Network
 from loopjax.report.results import Row
@@ -13,7 +15,12 @@ from loopjax.studies.definition import Run
 
 # These `measure.*` keys default to those under `eval.`, but can be set after the runs have ended.
 OPTIONS = dict.fromkeys(("tasks", "format", "shots", "limit"))
-NOT_RUN = "not run"
+# The accuracy that OLMES's task library reports for each task in its cloze form.
+OLMES_METRICS = {
+    **dict.fromkeys(("arc_challenge", "csqa", "openbookqa"), "acc_uncond"),
+    **dict.fromkeys(("arc_easy", "hellaswag", "piqa", "socialiqa"), "acc_per_char"),
+    **dict.fromkeys(("boolq", "copa", "winogrande"), "acc"),
+}
 
 
 def _chosen(config: ConfigDict, options: ConfigDict) -> EvalConfig:
@@ -29,11 +36,40 @@ def check_benchmarks(config: ConfigDict, options: ConfigDict) -> None:
 
 
 def benchmark_rows(model: Network, run: Run, loops: Sequence[int] | None = None) -> Iterator[Row]:
-    """A row for each task, metric and depth, with the metric named `benchmark/METRIC`."""
+    """A row for each task, metric and depth, with the metric named `benchmark/METRIC`.
+
+    An accuracy has its floor in `benchmark/guess`, and OLMES's choice of one in `benchmark/olmes`.
+    """
     chosen = _chosen(run.config, run.options)
     if not chosen.tasks:
         return
     tasks = read_tasks(chosen.tasks, chosen.format, chosen.shots, (), chosen.limit, 0)
-    for row in lenient_results(model, loops, tasks, chosen):
+    guesses = {each.task + task.suffix: _guess(each) for task in tasks for each in task.benchmarks}
+    rows = lenient_results(model, loops, tasks, chosen)
+    values = {(row["task"], row["loops"], row["metric"]): row["value"] for row in rows}
+    for row in rows:
         at = {"task": row["task"], "loop": row["loops"], "items": row["items"]}
         yield {"metric": f"benchmark/{row['metric']}", "value": row["value"], **at}
+        if row["metric"] != "acc":
+            continue
+        yield {"metric": "benchmark/guess", "value": guesses[row["task"]], **at}
+        if row["format"] == "olmes" and (own := OLMES_METRICS.get(task_name(row["task"]))):
+            # A file without unconditional requests gives None, and is not dropped from a mean.
+            value = values.get((row["task"], row["loops"], own))
+            yield {"metric": "benchmark/olmes", "value": value, **at}
+
+
+def task_name(task: str) -> str:
+    """`piqa`, from `piqa/PATH` or `olmes/piqa/PATH`."""
+    return task.removeprefix("olmes/").partition("/")[0]
+
+
+def _guess(benchmark: Benchmark) -> float:
+    """The accuracy of always giving the commonest last word, or else of choosing at random.
+
+    Choices are scored one by one, so a model cannot favour a position among them.
+    """
+    items = benchmark.items
+    if items[0].is_last_word:
+        return max(Counter(item.requests[0].continuation for item in items).values()) / len(items)
+    return sum(1 / len(item.requests) for item in items) / len(items)

@@ -7,7 +7,7 @@ import fnmatch
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,12 @@ from urllib.parse import quote
 
 import numpy as np
 
+from loopjax.config.overrides import override
 from loopjax.config.run import parse_config
 from loopjax.data.files import parse_json
 from loopjax.errors import UserError, require
 from loopjax.report.results import Row
+from loopjax.runs import recipes
 from loopjax.runs.folder import DIGESTS, WHEN_ABSENT, RunFolder, as_json, flatten
 from loopjax.storage.formats import Format
 from loopjax.storage.paths import write_whole
@@ -50,9 +52,38 @@ def locate(design: Design, workdir: Path, condition: str, seed: int) -> Run:
     return Run(condition, seed, design.run_config(condition, seed), design.options, folder)
 
 
+def _stored(workdir: Path) -> Iterable[Record]:
+    return filter(None, (_read(path) for path in sorted(workdir.glob(f"runs/*/seed_*/{FILE}"))))
+
+
 def stored_runs(workdir: Path) -> list[tuple[str, int]]:
-    records = filter(None, (_read(path) for path in sorted(workdir.glob(f"runs/*/seed_*/{FILE}"))))
-    return list(dict.fromkeys((record["condition"], record["seed"]) for record in records))
+    return list(dict.fromkeys((each["condition"], each["seed"]) for each in _stored(workdir)))
+
+
+def keep_as_begun(design: Design, workdir: Path, source: Any, asked: Collection[str]) -> None:
+    """Gives `design` the earlier recipe, if any, of the folder's runs. New runs follow it too."""
+    begun = {
+        name: recipes.as_begun(design.run_config(name, 0), record["settings"], source, asked)
+        for record in _stored(workdir)
+        if (name := record["condition"]) in design.conditions
+    }
+    if not any(begun.values()):
+        return
+    now = {name: flatten(as_json(design.run_config(name, 0))) for name in design.conditions}
+
+    def inherited(settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The earlier value of each key that these settings share with a run of their task."""
+        return {
+            key: old
+            for name, own in begun.items()
+            for key, old in own.items()
+            if all(settings.get(each) == now[name][each] for each in (key, "task.kind"))
+        }
+
+    recipes.tell({key: old for own in begun.values() for key, old in own.items()})
+    design.config = override(design.config, inherited(flatten(as_json(design.config))))
+    for name, condition in design.conditions.items():
+        design.conditions[name] = {**condition, **begun.get(name, inherited(now[name]))}
 
 
 def write_record(run: Run, status: str, rows: Iterable[Row] = (), **details: Any) -> None:

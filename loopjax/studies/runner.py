@@ -53,6 +53,7 @@ def study(
     with contextlib.ExitStack() as held:
         with hosts.together():
             design, folder = Design(find_study(source), overrides or {}), as_path(workdir)
+            records.keep_as_begun(design, folder, source, overrides or ())
             runs = [records.locate(design, folder, *pair) for pair in design.asked]
             todo = []
             if hosts.is_first():

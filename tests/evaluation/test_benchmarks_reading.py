@@ -44,6 +44,27 @@ ROWS = {
         "question": "effect",
         "label": 1,
     },
+    "socialiqa": {
+        "context": "Al fell.",
+        "question": "Why?",
+        **{"answerA": "joy", "answerB": "ice", "answerC": "soup"},
+        "label": "2",
+    },
+    "sciq": {
+        "support": " Ice melts.",
+        "question": "By what?",
+        **{"distractor1": "cold", "distractor2": "salt", "distractor3": "dark"},
+        "correct_answer": "heat",
+    },
+    "race": {
+        "article": "Al fell.",
+        "problems": str(
+            [
+                {"question": question, "answer": "B", "options": ["Bo", "Al", "Cy", "Di"]}
+                for question in ("It was  _  .", "Who fell?", "Who is hurt?")
+            ]
+        ),
+    },
     "lambada": {"text": "She  called\nhim.\n\nZoë"},
     "gsm8k": {"question": "Two and one?", "answer": "it is 2+1=<<2+1=3>>3\n#### 3"},
     "math": {"problem": "Halve $6$.", "solution": "It is $\\boxed{3}$.", "type": "Algebra"},
@@ -63,6 +84,13 @@ GOLD_REQUESTS = {
     ("winogrande", "harness"): ("Al paid Bo, so Bo", " was richer."),
     ("copa", "harness"): ("It rained therefore", "  al got wet."),
     ("copa", "olmes"): ("It rained therefore", " al got wet."),
+    ("socialiqa", "harness"): ("Q: Al fell. Why?\nA:", " ice"),
+    ("socialiqa", "olmes"): ("Question: Al fell. Why?\nAnswer:", " ice"),
+    ("sciq", "harness"): ("Ice melts.\nQuestion: By what?\nAnswer:", " heat"),
+    ("race", "harness"): (
+        "Article: Al fell.\n\nIt was Al\nQuestion: Who fell?\nAnswer: Al\nWho is hurt?",
+        " Al",
+    ),
     ("lambada", "harness"): ("She ", " called\nhim.\n\nZoë"),
     ("lambada", "olmes"): ("She called him.", " Zoë"),
     ("gsm8k", "harness"): (SUM, " it is 2+1=<<2+1=3>>3\n#### 3"),

@@ -3,6 +3,7 @@
 Published figures depend on every character here, oddities included.
 """
 
+import ast
 import re
 from collections.abc import Callable, Sequence
 
@@ -98,6 +99,39 @@ def copa(row: Row, format: str) -> Item:
     return _multiple_choice(context, choices, row.gold("label", range(2)))
 
 
+def socialiqa(row: Row, format: str) -> Item:
+    question = f"{row.text('context')} {row.text('question')}"
+    context = _question(question) if format == "olmes" else f"Q: {question}\nA:"
+    choices = [row.text(f"answer{letter}") for letter in "ABC"]
+    return _multiple_choice(context, choices, row.gold("label", (1, 2, 3)))
+
+
+def sciq(row: Row, format: str) -> Item:
+    support = row.text("support", may_be_blank=True).lstrip()
+    choices = [*(row.text(f"distractor{n}") for n in (1, 2, 3)), row.text("correct_answer")]
+    return _multiple_choice(f"{support}\n{_question(row.text('question'))}", choices, gold=3)
+
+
+def race(row: Row, format: str) -> Item:
+    """An article's last question is scored, after its other questions and their answers."""
+    text = row.text("problems")
+    try:
+        *solved, last = (Row(dict(problem), row.place) for problem in ast.literal_eval(text))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise row.error("'problems' must spell a list of one or more questions.") from None
+
+    def options(problem: Row) -> tuple[list[str], int]:
+        texts = [str(option) for option in problem.choices("options")]
+        return texts, problem.gold("answer", "ABCD"[: len(texts)])
+
+    context = f"Article: {row.text('article')}\n\n"
+    for problem in solved:
+        question, (texts, gold) = problem.text("question", may_be_blank=True), options(problem)
+        has_gap = question.endswith("  _  .")
+        context += f"{question[:-5] if has_gap else _question(question) + ' '}{texts[gold]}\n"
+    return _multiple_choice(context + last.text("question", may_be_blank=True), *options(last))
+
+
 def lambada(row: Row, format: str) -> Item:
     text = row.text("text").rstrip()
     # The harness splits at a space only, so a "word" may hold a line break.
@@ -147,6 +181,9 @@ PROMPTS: dict[str, Callable[[Row, str], Item]] = {
     "winogrande": winogrande,
     "openbookqa": openbookqa,
     "copa": copa,
+    "socialiqa": socialiqa,
+    "sciq": sciq,
+    "race": race,
     "lambada": lambada,
     "gsm8k": gsm8k,
     "math": math,

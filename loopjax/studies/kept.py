@@ -1,0 +1,92 @@
+"""A study's results in two small files, from which its report can be made again."""
+
+import csv
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from loopjax.errors import require, unknown
+from loopjax.report.results import Cost, Results, RunStatus
+from loopjax.runs.folder import as_json
+from loopjax.storage.formats import Format
+from loopjax.storage.outputs import require_nothing_lost
+from loopjax.storage.paths import write_whole
+from loopjax.studies.definition import Design, find_study
+from loopjax.studies.runner import study
+
+FORMAT = Format("loopjax.kept", 1, "a study's kept settings")
+ROWS, SETTINGS = "results.csv", "settings.json"
+DIGITS = 6
+# The folders of an absolute path say nothing on another machine.
+_FOLDERS = re.compile(r'(?<=["=,])/(?:[^/",=]+/)+')
+
+
+def keep(
+    source: str,
+    workdir: Path,
+    overrides: Mapping[str, Any],
+    folder: Path,
+    without: Collection[str] = (),
+) -> None:
+    """Keeps the runs that have ended in `workdir`, less the rows of the metrics `without`."""
+    require_nothing_lost(folder, (ROWS, SETTINGS), "kept results", (folder / SETTINGS).exists())
+    results = study(source, workdir, overrides, report_only=True)
+    for metric in without:
+        if metric not in results.distinct("metric"):
+            raise unknown("metric", metric, results.distinct("metric"))
+    design = Design(find_study(source), overrides)
+    runs = [run for run in results.runs if run[2] not in ("not finished", "no longer in the study")]
+    rows = [
+        {key: _rounded(cell) for key, cell in row.items()}
+        for row in results.rows
+        if row["metric"] not in without
+    ]
+    settings = {
+        **FORMAT.marked(),
+        "study": source,
+        "overrides": dict(overrides),
+        "config": results.config,
+        "measure": design.options,
+        "conditions": {run.condition: design.conditions[run.condition] for run in runs},
+        "text_columns": sorted({k for row in rows for k, v in row.items() if isinstance(v, str)}),
+        "runs": [run._asdict() | {"cost": run.cost._asdict()} for run in runs],
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    write_whole(folder / SETTINGS, _FOLDERS.sub("", json.dumps(as_json(settings), indent=1)) + "\n")
+    # With no runs, the costs are not repeated on every row.
+    dataclasses.replace(results, rows=rows, runs=()).write_csv(folder / ROWS)
+
+
+def read_kept(folder: Path) -> tuple[str, Results]:
+    """The study's name, and its results."""
+    require((folder / SETTINGS).is_file(), f"{folder} holds no kept results: it lacks {SETTINGS}.")
+    settings = FORMAT.checked(json.loads((folder / SETTINGS).read_text("utf-8")), folder / SETTINGS)
+
+    def parsed(key: str, cell: str) -> Any:
+        if key in settings["text_columns"]:
+            return re.sub(r"^'(?=\s*[=+@-])", "", cell)
+        return int(cell) if cell.lstrip("-").isdecimal() else float(cell)
+
+    with (folder / ROWS).open(encoding="utf-8", newline="") as file:
+        rows = [
+            {key: parsed(key, cell) for key, cell in row.items() if cell}
+            | {"value": float(row["value"] or math.nan)}
+            for row in csv.DictReader(file)
+        ]
+    runs = [
+        RunStatus(**run | {"cost": Cost(**run["cost"]), "extended_from": (*run["extended_from"],)})
+        for run in settings["runs"]
+    ]
+    return settings["study"], Results(rows, runs, ConfigDict(settings["config"]))
+
+
+def _rounded(cell: Any) -> Any:
+    if isinstance(cell, float) and not cell.is_integer():
+        return float(f"{cell:.{DIGITS}g}")
+    return cell

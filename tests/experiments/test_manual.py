@@ -1,0 +1,68 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import loopjax
+from loopjax.studies import runner
+from loopjax.studies.kept import read_kept
+from loopjax_experiments.manual import PLACE, RESULTS, main, remake
+
+ROOT = Path(__file__).parents[2]
+STUDY = """
+import loopjax
+from loopjax.report.claims import compare
+
+def measure(model, run):
+    score = run.config.model.loops + run.seed / 8
+    yield {"metric": "score", "value": score}
+    yield {"metric": "missing", "value": None, "label": "12", "other": "-x", "share": 0.5}
+    yield from ({"metric": "curve", "value": score / n, "loop": n} for n in (1, 2))
+
+def report(results, page):
+    deep, flat = (results.where(metric="score", condition=name) for name in ("deep", "flat"))
+    page.claims([compare("Deep | wins", "yes", deep, flat, style=".2f")])
+    page.curves("curve", {"Curve": results.where(metric="curve")}, "loop")
+
+def get_study():
+    conditions = {"deep": {"model.loops": 3}, "flat": {"model.loops": 1}}
+    return loopjax.Study("lm:smoke", conditions, seeds=2, measure=measure, report=report)
+"""
+
+
+def test_the_manual_follows_from_the_kept_results():
+    assert remake(ROOT, write=False) == [], "Run: python -m loopjax_experiments.manual"
+    pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    used = {place["kept"] for place in PLACE.finditer(pages)}
+    assert {folder.name for folder in (ROOT / RESULTS).glob("*/")} == used
+
+
+def test_kept_results_remake_a_page(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "train", lambda config, folder: None)
+    monkeypatch.chdir(tmp_path)
+    Path("toy.py").write_text(STUDY)
+    Path("docs").mkdir()
+    page, image = Path("docs/toy.md"), "<!-- toy: curve -->\n![A curve](curve.png)\n"
+    page.write_text(f"Before.\n\n<!-- toy: claims -->\n| old |\n\n{image}After.\n")
+    text = tmp_path / "corpus.txt"
+    results = loopjax.study("toy.py", "out", {"data.train": str(text)})
+    main(["--keep", "toy.py", "--workdir", "out", "--name", "toy", f"--config.data.train={text}"])
+
+    assert page.read_text() == (
+        "Before.\n\n<!-- toy: claims -->\n"
+        "| Claim | Published | Ours | Floor | Seeds | Verdict |\n|---|---|---|---|---|---|\n"
+        "| Deep \\| wins | yes | 3.06 against 1.06 (difference +2.00 to +2.00) |  | 2 | held |\n"
+        f"\n{image}After.\n"
+    )
+    kept = read_kept(RESULTS / "toy")[1]
+    assert json.dumps(kept.rows, sort_keys=True) == json.dumps(results.rows, sort_keys=True)
+    assert (kept.runs, kept.config.data.train) == (results.runs, "corpus.txt")
+    assert str(tmp_path) not in (RESULTS / "toy/settings.json").read_text()
+
+    assert remake(tmp_path, write=False) == []
+    rows = RESULTS / "toy/results.csv"
+    rows.write_text(rows.read_text().replace("score,3.125", "score,9"))
+    assert remake(tmp_path, write=False) == [f"{page}: {n} of toy" for n in ("claims", "curve")]
+    page.write_text("<!-- toy: claim -->\n")
+    with pytest.raises(SystemExit, match="Did you mean 'claims'"):
+        main([])
