@@ -10,6 +10,8 @@ from loopjax.tasks import mealy
 SHARED = {
     "task.kind": "mealy",
     "task.supervise": "final",
+    "task.transitions": "permutation",
+    "task.probe": "supervised",
     "model.vocab_size": mealy.VOCAB_SIZE,
     "model.outputs": (2, mealy.MAX_STATES),
     "model.tie_head": False,
@@ -30,13 +32,12 @@ SHARED = {
     "train.keep_checkpoints": 1,
 }
 
-# What learns soonest on a CPU.
+# What learns soonest on a CPU. At a higher rate, runs lose what they had at the longest traces.
 QUICK = {
     "model.heads": 2,
     "optimizer.kind": "muon",
-    "optimizer.learning_rate": 4e-3,
     "optimizer.warmup_steps": 30,
-    "optimizer.decay_share": 0.4,
+    "optimizer.decay_share": 0.6,
     "task.pass_accuracy": 0.85,
     "train.batch_size": 32,
 }
@@ -58,7 +59,7 @@ VARIANTS = {
         "task.pass_accuracy": 0.0,
     },
     "demo": _sized(8, (4,), (2,), 3000) | QUICK,
-    "small": _sized(16, (4, 6), (2,), 4000) | QUICK,
+    "small": _sized(8, (4,), (2,), 4000) | QUICK,
     "paper": _sized(32, (4, 6, 8), (2, 4), 132_000)
     | {
         "model.width": 128,

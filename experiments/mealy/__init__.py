@@ -7,14 +7,16 @@ from loopjax_experiments.mealy.measure import measure
 from loopjax_experiments.mealy.report import report
 
 # Both random-exit conditions draw from 1 to H + 8 loops, the upper end of the jittered range.
-RANDOM_EXIT = {"depth.extra": 8, "task.read_extra": 8}
+RANDOM_EXIT = {"depth.extra": 8, "task.read_extra": 8, "task.probe_early": 7}
+# Probed at its trained exit, the curriculum runs ahead of what the shallow draws can do.
+JITTER = {"depth.kind": "jitter", "depth.jitter": 8, "task.read_extra": 4, "task.probe_early": 4}
 
 CONDITIONS: dict[str, dict] = {
     "final_only": {"task.supervise": "final"},
     "all_prefix": {"task.supervise": "all"},
     "sampled_prefix": {"task.supervise": "sampled"},
     "slack": {"depth.extra": 4, "task.read_extra": 4},
-    "jitter": {"depth.kind": "jitter", "depth.jitter": 8, "task.read_extra": 4},
+    "jitter": JITTER,
     "progressive": {"depth.kind": "progressive", **RANDOM_EXIT},
     "matched_random_exit": {"depth.kind": "random_exit", **RANDOM_EXIT},
 }

@@ -24,11 +24,11 @@ class Pairs(NamedTuple):
     tokens: Int[Array, "examples header+length 4"]
     # The base's later actions, executed from the source's state.
     counterfactual: Int[Array, "examples length 2"]
-    # Whether that changes the last answer; machines often forget where they were.
+    # Whether that changes the last answer; random machines often forget where they were.
     differs: Bool[Array, " examples"]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4, 6))
 def draw_examples(
     states: tuple[int, ...],
     inputs: tuple[int, ...],
@@ -36,6 +36,7 @@ def draw_examples(
     traces: int,
     length: int,
     position: Int[Array, ""],
+    transitions: mealy.Transitions = "random",
 ) -> tuple[Examples, Pairs]:
     """Traces of twice `length` actions, and sources for their first `length` at `position`."""
 
@@ -55,4 +56,5 @@ def draw_examples(
         chosen = jax.tree.map(lambda x: x[candidates.differs.argmax()], candidates)
         return Examples(mealy.encode(machine, base), answers, machine.states), chosen
 
-    return jax.vmap(example)(*mealy.held_out_examples(states, inputs, machines, traces, length))
+    held_out = mealy.held_out_examples(states, inputs, machines, traces, length, transitions)
+    return jax.vmap(example)(*held_out)

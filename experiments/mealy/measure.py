@@ -32,6 +32,8 @@ class Bench:
         task, self.model, self.options = run.config.task, model, run.options
         self.length, self.exit = task.length, task.length + task.get("read_extra", 0)
         self.sizes = [tuple(np.atleast_1d(task[key]).tolist()) for key in ("states", "inputs")]
+        self.delays = np.atleast_1d(self.options.get("delays", ())).tolist()
+        self.transitions = task.get("transitions", "random")
         self.long = self.draw(1)[0]
         self.tokens = self.long.tokens[:, : -self.length]
         self.truth = self.long.answers[:, : self.length]
@@ -43,7 +45,7 @@ class Bench:
 
     def draw(self, position: int) -> tuple[Examples, Pairs]:
         counts = (self.options.machines, self.options.traces, self.length)
-        return jax.device_get(draw_examples(*self.sizes, *counts, position))
+        return jax.device_get(draw_examples(*self.sizes, *counts, position, self.transitions))
 
     def answers(self, edit: Any = None) -> Int[np.ndarray, "exit examples length 2"]:
         answers = loopjax.answers_by_loop(self.model, self.tokens, self.exit, edit)
@@ -55,15 +57,19 @@ class Bench:
 
 def measure(model: loopjax.Network, run: Run) -> Iterator[Row]:
     bench = Bench(model, run)
-    yield _row("curriculum_stage", loopjax.read_metrics(run.folder)[-1].get("stage", 0) + 1)
+    log = loopjax.read_metrics(run.folder)
+    yield _row("curriculum_stage", (stage := log[-1].get("stage", 0)) + 1)
+    yield _row("curriculum_step", next(row["step"] for row in log if row.get("stage", 0) == stage))
     # The model is causal, so one run of long traces holds the endpoint of every shorter trace.
     answers = loopjax.answers_by_loop(model, bench.long.tokens, max(4 * bench.length, bench.exit))
     answers = answers[:, :, -2 * bench.length :]
-    yield from _accuracies(bench, (answers == bench.long.answers).all(-1))
+    right = (answers == bench.long.answers).all(-1)
     yield _row("guess_accuracy", guessed(bench.tokens, bench.truth))
+    yield from _accuracies(bench, right)
     yield from _swaps(bench)
     yield from _resets(bench)
     yield from _freezes(bench, answers[: bench.exit, :, : bench.length])
+    yield from _freezes_at_appearance(bench, right[..., : bench.length])
 
 
 def _accuracies(bench: Bench, right: Bool[np.ndarray, "loops examples 2*length"]) -> Iterator[Row]:
@@ -113,22 +119,46 @@ def _resets(bench: Bench) -> Iterator[Row]:
         yield _row("reset_accuracy", right[:, -1], position=position, loop=loop)
 
 
+def _frozen(
+    bench: Bench, loops: Int[np.ndarray, "#examples length"], clock: str = ""
+) -> Iterator[Row]:
+    """All actions, and then the first few alone, held from `loops` plus each delay."""
+    header, prefix = bench.position.shape[1] - bench.length, swap_position(bench.length)
+    due = np.broadcast_to(np.pad(loops, ((0, 0), (header, 0))), bench.position.shape)
+    actions = bench.position > 0
+    for delay in bench.delays:
+        right = bench.right(loopjax.Freeze(due + delay, actions))
+        yield _row(f"{clock}frozen_accuracy", right[:, -1], delay=delay)
+        for position, column in enumerate(right.T, 1):
+            yield _row(f"{clock}frozen_position_accuracy", column, delay=delay, position=position)
+        right = bench.right(loopjax.Freeze(due + delay, actions & (bench.position <= prefix)))
+        yield _row(f"{clock}prefix_frozen_accuracy", right[:, -1], delay=delay, position=prefix)
+
+
 def _freezes(bench: Bench, clean: Int[np.ndarray, "exit examples length 2"]) -> Iterator[Row]:
+    """By the clock of an answer's last change."""
     arrival = loopjax.arrival_loops(clean).max(-1)
     for position, loops in enumerate(arrival.T, 1):
         yield _row("arrival_loop", loops, position=position)
-    header = bench.position.shape[1] - bench.length
-    at_arrival, prefix = np.pad(arrival, ((0, 0), (header, 0))), swap_position(bench.length)
-    actions, examples = bench.position > 0, np.arange(len(arrival))
-    for delay in np.atleast_1d(bench.options.delays).tolist():
-        right = bench.right(loopjax.Freeze(at_arrival + delay, actions))
-        yield _row("frozen_accuracy", right[:, -1], delay=delay)
-        for position, column in enumerate(right.T, 1):
-            yield _row("frozen_position_accuracy", column, delay=delay, position=position)
-        freeze = loopjax.Freeze(at_arrival + delay, actions & (bench.position <= prefix))
-        right = bench.right(freeze)
-        yield _row("prefix_frozen_accuracy", right[:, -1], delay=delay, position=prefix)
-        right = bench.right(loopjax.Freeze(bench.position + delay, actions))
+    yield from _frozen(bench, arrival)
+    for delay in bench.delays:
+        right = bench.right(loopjax.Freeze(bench.position + delay, bench.position > 0))
         yield _row("frontier_frozen_accuracy", right[:, -1], delay=delay)
-        kept = clean[np.minimum(arrival[:, -1] + delay, bench.exit) - 1, examples, -1]
+        loops = np.minimum(arrival[:, -1] + delay, bench.exit)
+        kept = clean[loops - 1, np.arange(len(arrival)), -1]
         yield _row("cached_accuracy", (kept == bench.truth[:, -1]).all(-1), delay=delay)
+
+
+def _freezes_at_appearance(
+    bench: Bench, right: Bool[np.ndarray, "loops examples length"]
+) -> Iterator[Row]:
+    """By the model's frontier. A clock for each example would stop at its lucky guesses."""
+    frontier = loopjax.frontier_loops(right[: bench.exit].mean(1), bench.options.learned_accuracy)
+    appearance = np.where(frontier, frontier, bench.exit)
+    for position, loop in enumerate(appearance, 1):
+        yield _row("appearance_loop", loop, position=position)
+    yield from _frozen(bench, appearance[None], "appearance_")
+    for delay in bench.delays:
+        loops = np.minimum(appearance + delay, bench.exit)
+        kept = right[loops - 1, :, np.arange(bench.length)]
+        yield _row("appearance_cached_exact", kept.all(0), delay=delay)

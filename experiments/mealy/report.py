@@ -5,22 +5,31 @@ import numpy as np
 from loopjax.report import figures
 from loopjax.report.page import Page
 from loopjax.report.results import Results
+from loopjax_experiments.mealy.claims import claims
 from loopjax_experiments.mealy.measure import swap_position
 
 PERCENT = ".1%"
+MACHINES = {
+    "random": "a Mealy machine with random transitions",
+    "permutation": "a Mealy machine whose inputs permute its states",
+}
+# The prefix of a clock's metrics, and when it stops a position.
+CLOCKS = {"appearance_": "first appears", "": "last changes"}
 
 
 def report(results: Results, page: Page) -> None:
-    length, states = results.config.task.length, results.config.task.states
+    task = results.config.task
+    length, states = task.length, " or ".join(map(str, np.atleast_1d(task.states)))
     page.text(
-        "A looped transformer reads the table of a random Mealy machine, a start state and "
-        f"H = {length} actions, and must give the state and output after the last. "
-        f"Machine sizes: {states} states. Every figure is on machines that training never draws."
+        f"A looped transformer reads the table of {MACHINES[task.get('transitions', 'random')]}, "
+        f"a start state and H = {length} actions, and must give the state and output after the "
+        f"last. Machines have {states} states. Every figure is on ones that training never draws."
     )
     _findings(results, page, length)
     _compute(results, page, length)
     _retain(results, page, length)
     _reuse(results, page, length)
+    _freeze(results, page, length)
     _published(results, page, length)
 
 
@@ -28,7 +37,7 @@ def _findings(results: Results, page: Page, length: int) -> None:
     for condition in results.learned().distinct("condition"):
         own = results.learned().where(condition=condition)
         endpoint = own.where(metric="endpoint_accuracy", length=length)
-        frozen = own.where(metric="frozen_accuracy")
+        frozen = own.where(metric="appearance_frozen_accuracy")
         delays = sorted(frozen.distinct("delay"))
         swaps = own.where(metric="swap_success")
         page.finding(
@@ -38,7 +47,7 @@ def _findings(results: Results, page: Page, length: int) -> None:
             f"{endpoint.where(loop=4 * length).mean():.1%} at loop {4 * length}. "
             + (f"{swaps.mean():.1%} of frontier swaps follow the source. " if swaps.rows else "")
             + "".join(
-                f"Frozen {delay} loops after arrival: {frozen.where(delay=delay).mean():.1%}. "
+                f"Frozen {delay} loops after it appears: {frozen.where(delay=delay).mean():.1%}. "
                 for delay in delays[:1] + delays[1:][-1:]
             )
         )
@@ -74,10 +83,19 @@ def _compute(results: Results, page: Page, length: int) -> None:
         )
     page.curves(
         "arrival",
-        {"Mean arrival loop": results.where(metric="arrival_loop")},
+        {
+            "The loop at which an answer first appears": results.where(metric="appearance_loop"),
+            "The mean loop of its last change": results.where(metric="arrival_loop"),
+        },
         "position",
-        caption="An answer arrives at the last loop that changes it, up to the trained exit.",
+        caption="The two clocks of a freeze. In a model that forgets, the last change comes late.",
     )
+    columns = {
+        "stage reached": results.where(metric="curriculum_stage"),
+        "by step": results.where(metric="curriculum_step"),
+        "loop of the last answer": results.where(metric="appearance_loop", position=length),
+    }
+    page.summary_table(columns, ".0f", "curriculum")
 
 
 def _retain(results: Results, page: Page, length: int) -> None:
@@ -96,9 +114,10 @@ def _retain(results: Results, page: Page, length: int) -> None:
         "at the trained exit": results.where(metric="exit_accuracy"),
         "at 2H": endpoint.where(length=length, loop=2 * length),
         "at 4H": endpoint.where(length=length, loop=4 * length),
+        "floor": results.where(metric="guess_accuracy"),
         "every answer at 2H": exact.where(loop=2 * length),
     }
-    page.summary_table(columns, PERCENT)
+    page.summary_table(columns, PERCENT, "retention")
     on_frontier = Results(
         [row for row in endpoint.rows if row["loop"] == row["length"]], results.runs, results.config
     )
@@ -136,24 +155,49 @@ def _reuse(results: Results, page: Page, length: int) -> None:
     off = results.where(metric="off_frontier_swap_success")
     columns = {f"swap at loop {position}": results.where(metric="swap_success")}
     columns |= {f"control: loop {loop}": off.where(loop=loop) for loop in off.distinct("loop")}
-    page.summary_table(columns, PERCENT)
-    frozen = results.where(metric="frozen_accuracy")
+    columns["exact continuation"] = results.where(metric="swap_continuation_exact")
+    columns[f"right after a reset at loop {position}"] = results.where(
+        metric="reset_accuracy", loop=position
+    )
+    page.summary_table(columns, PERCENT, "swaps")
+
+
+def _freeze(results: Results, page: Page, length: int) -> None:
+    prefix, panels = swap_position(length), {}
+    for clock, when in CLOCKS.items():
+        for metric, which in (("frozen", "All"), ("prefix_frozen", f"The first {prefix}")):
+            part = results.where(metric=f"{clock}{metric}_accuracy")
+            panels[f"{which} frozen when the answer {when}"] = part
+            if delays := part.distinct("delay"):
+                page.text(f"{which} positions frozen after their answer {when}:")
+                columns = {f"delay {delay}": part.where(delay=delay) for delay in delays}
+                page.summary_table(columns, PERCENT, clock + metric)
     page.curves(
         "freeze",
-        {
-            "All positions frozen": frozen,
-            f"Positions 1 to {position} frozen": results.where(metric="prefix_frozen_accuracy"),
-            "Nothing frozen: the prediction is cached": results.where(metric="cached_accuracy"),
-            "Position k frozen at loop k + delay": results.where(metric="frontier_frozen_accuracy"),
-        },
+        panels,
         "delay",
         percent=True,
-        caption="Endpoint accuracy when each position is frozen this many loops after its answer "
-        "arrives, or in the last panel after the loop of its own number. A frozen position still "
-        "runs its layers; it has not exited.",
+        caption="How often the last answer is right when positions are frozen this many loops "
+        "later. A frozen position still runs its layers; it has not exited.",
     )
-    delays = frozen.distinct("delay")
-    page.summary_table({f"frozen, delay {d}": frozen.where(delay=d) for d in delays}, PERCENT)
+    page.curves(
+        "errors",
+        {
+            "Frozen as it appears": results.where(
+                metric="appearance_frozen_position_accuracy", delay=0
+            )
+        },
+        "position",
+        percent=True,
+        caption="Where errors begin: the accuracy of each position when all are frozen.",
+    )
+    cached = results.where(metric="appearance_cached_exact")
+    if delays := cached.distinct("delay"):
+        page.text(
+            "The control reads each answer at the same loop and lets the state run on. These are "
+            "the traces in which every answer is then right."
+        )
+        page.summary_table({f"delay {d}": cached.where(delay=d) for d in delays}, PERCENT, "cached")
 
 
 def _published(results: Results, page: Page, length: int) -> None:
@@ -164,27 +208,4 @@ def _published(results: Results, page: Page, length: int) -> None:
         f"H = {length}, width {results.config.model.width}, {results.config.train.steps:,} steps "
         f"of {results.config.train.batch_size}."
     )
-    twice = {"length": length, "loop": 2 * length}
-    endpoint = ("Last answer at loop 2H", {"metric": "endpoint_accuracy", **twice})
-    exact = ("Every answer at loop 2H", {"metric": "trajectory_exact", **twice})
-    swap = ("Frontier swaps that follow", {"metric": "swap_success"})
-    frozen = [(f"Frozen, delay {d}", {"metric": "frozen_accuracy", "delay": d}) for d in (0, 2)]
-    published: list[tuple[tuple[str, dict], str, str]] = [
-        (endpoint, "final_only", "22.3%"),
-        (endpoint, "sampled_prefix", "99.8%"),
-        (endpoint, "matched_random_exit", "97.9%"),
-        (exact, "sampled_prefix", "96.0%"),
-        (exact, "all_prefix", "74.3%"),
-        (swap, "final_only", "100% (237 pairs)"),
-        (frozen[0], "sampled_prefix", "4.1%"),
-        (frozen[1], "sampled_prefix", "99.8%"),
-    ]
-    rows = [
-        [label, name, figure, results.where(condition=name, **cells).summary(PERCENT)]
-        for (label, cells), name, figure in published
-        if name in results.distinct("condition")
-    ]
-    if learned := results.where(metric="learned", condition="progressive").values():
-        ours = f"{sum(learned):.0f} of {len(learned)}"
-        rows.append(["Seeds that learn", "progressive", "1 of 3", ours])
-    page.table(["measurement", "condition", "published (H = 32)", f"here (H = {length})"], rows)
+    page.claims(claims(results))

@@ -21,6 +21,13 @@ ON_MACHINES: dict[str, dict] = {
     "confidence": FROZEN | {"reuse.at": "confidence"},
     "random": FROZEN | {"reuse.share": 0.25},
 }
+# The designs were made and measured on random machines, with this recipe.
+ON_A_CPU = {
+    "task.transitions": "random",
+    "task.probe": "last",
+    "optimizer.learning_rate": 4e-3,
+    "optimizer.decay_share": 0.4,
+}
 ON_TEXT: dict[str, Condition] = {
     "ordinary": {},
     "half": lambda config: {"model.loops": config.model.loops // 2},
@@ -50,7 +57,7 @@ OPTIONS = {
 # Seeds, the size of `mealy` with its steps, and the conditions.
 SIZES: dict[str, tuple[int, str, int, tuple[str, ...]]] = {
     "smoke": (1, "smoke", 80, ("mealy_arrival", "lm_random")),
-    "demo": (1, "demo", 3000, ("mealy_ordinary", "mealy_arrival", "lm_ordinary", "lm_random")),
+    "demo": (1, "demo", 3000, ("mealy_ordinary", "mealy_confidence", "lm_ordinary", "lm_random")),
     "small": (3, "demo", 3000, ()),
     "paper": (3, "paper", 132_000, ()),
 }
@@ -70,8 +77,9 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
 
 def get_study(size: str = "demo") -> loopjax.Study:
     seeds, recipe, steps, chosen = pick_variant(SIZES, size)
+    shared = {"train.steps": steps} | (ON_A_CPU if recipe == "demo" else {})
     conditions: dict[str, Condition] = {
-        f"mealy_{name}": functools.partial(_on_machines, recipe, {"train.steps": steps} | changes)
+        f"mealy_{name}": functools.partial(_on_machines, recipe, shared | changes)
         for name, changes in ON_MACHINES.items()
     }
     return loopjax.Study(

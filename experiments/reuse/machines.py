@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 import loopjax
@@ -17,6 +18,7 @@ from loopjax.model.predictions import Prediction, predict
 from loopjax.recurrence.loop import At
 from loopjax.report.results import Row
 from loopjax.runs.saved import saved_task
+from loopjax_experiments.mealy.guesser import guessed
 
 
 def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]:
@@ -33,6 +35,10 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
 
     learned = survey.by_loop[passes.loops - 1].accuracy >= run.options.learned_accuracy
     yield {"metric": "learned", "value": learned}
+    rows = jax.tree.map(lambda *each: np.concatenate(each), *batches)
+    tokens, targets = (rows[name][rows["weights"].any(1)] for name in ("inputs", "targets"))
+    floor = guessed(tokens, targets[:, -run.config.task.length :]).mean()
+    yield {"metric": "guess_accuracy", "value": floor}
     for loop, metrics in enumerate(survey.by_loop, 1):
         yield {"metric": "endpoint_accuracy", "value": metrics.accuracy, "loop": loop}
     stopped = survey.stopped | {("online", delay): metrics for delay, metrics in online.items()}

@@ -6,9 +6,9 @@ from loopjax import Page, Results
 from loopjax.report import figures
 
 STOPS = {
+    "online": "frozen when sure",
     "frozen": "frozen at arrival",
     "exited": "exited at arrival",
-    "online": "frozen when sure",
 }
 
 
@@ -23,14 +23,16 @@ def _machines(results: Results, retention: Results, page: Page) -> None:
     deepest = max(retention.distinct("loop"))
     columns = {"at H": retention.where(loop=deepest // 4), "at 4H": retention.where(loop=deepest)}
     columns |= {title: results.where(metric=f"{s}_accuracy", delay=0) for s, title in STOPS.items()}
+    columns["floor"] = results.where(metric="guess_accuracy")
     page.heading("Mealy machines")
     table = {
         name: [part.where(condition=name).summary(".1%") for part in columns.values()]
         for name in retention.distinct("condition")
     }
-    for name, (trained, retained, frozen, *_) in table.items():
-        page.finding(f"{name}: {trained} at H, {retained} at 4H, {frozen} frozen at arrival.")
-    page.table(["last answer right", *columns], ([name, *cells] for name, cells in table.items()))
+    for name, (trained, retained, online, *_) in table.items():
+        page.finding(f"{name}: {trained} at H, {retained} at 4H, {online} frozen when sure.")
+    rows = ([name, *cells] for name, cells in table.items())
+    page.table(["last answer right", *columns], rows, "machines")
     page.curves(
         "reuse_delay",
         {title: results.where(metric=f"{form}_accuracy") for form, title in STOPS.items()},

@@ -33,6 +33,10 @@ class MealyTask(Task):
     stage_steps: int = 25
     pass_accuracy: float = 0.95
     read_extra: int = 0
+    transitions: mealy.Transitions = "random"
+    probe: Literal["last", "supervised"] = "last"
+    # How many loops before the trained exit the curriculum asks for the answer.
+    probe_early: int = 0
 
     def __post_init__(self) -> None:
         for name, most in (("states", mealy.MAX_STATES), ("inputs", mealy.MAX_INPUTS)):
@@ -42,6 +46,10 @@ class MealyTask(Task):
             )
         require(
             min(self.length, self.stage_steps) >= 1, "task.length and task.stage_steps start at 1."
+        )
+        require(
+            0 <= self.probe_early <= max(0, self.read_extra),
+            f"task.probe_early must be 0 to task.read_extra={self.read_extra}.",
         )
         self.stages = self.stages or tuple(range(1, self.length + 1))
         require(
@@ -58,7 +66,8 @@ class MealyTask(Task):
 
     def diagnosis_batches(self, batch_size: int) -> Iterator[Batch]:
         """The Mealy study's examples, scored on their last answer at the trained exit."""
-        tokens, answers = jax.device_get(_held_out(self.states, self.inputs, self.length))
+        sizes = self.states, self.inputs, self.length
+        tokens, answers = jax.device_get(_held_out(*sizes, self.transitions))
         header = tokens.shape[1] - self.length
         action = np.broadcast_to(np.arange(tokens.shape[1]) - header + 1, tokens.shape[:2])
         whole = {
@@ -80,24 +89,27 @@ class MealyTask(Task):
 
     def _accuracy(self, step: int, model: Any) -> float:
         length, right = self.stages[self.stage], []
+        asked = self.supervise if self.probe == "supervised" else "final"
         for index in range(-(-256 // self.batch_size)):
-            batch = jax.device_get(self._draw(PROBE_STREAM, step * 256 + index, length, "final"))
-            logits = model(batch["inputs"], loops=length + self.read_extra).logits
+            batch = jax.device_get(self._draw(PROBE_STREAM, step * 256 + index, length, asked))
+            loops = length + self.read_extra - self.probe_early
+            logits = model(batch["inputs"], loops=loops).logits
             exact = (np.asarray(logits).argmax(-1) == batch["targets"]).all(-1)
             right.append(exact[batch["weights"] > 0])
-        return float(np.mean(right))
+        return float(np.concatenate(right).mean())
 
     def _draw(self, stream: int, index: int, length: int, supervise: str) -> Batch:
         # Powers of two, so that the stages share a few compiled programs.
         bucket = min(self.length, max(SMALLEST_BUCKET, 2 ** (length - 1).bit_length()))
         numbers = np.array([self.seed, stream, index, length], np.int32)
         mode = np.int32(("final", "all", "sampled").index(supervise))
-        batch = _draw_batch(numbers, mode, self.states, self.inputs, self.batch_size, self.length)
+        sizes = self.states, self.inputs, self.batch_size, self.length
+        batch = _draw_batch(numbers, mode, *sizes, self.transitions)
         kept = batch["inputs"].shape[1] - self.length + bucket
         return {name: value[:, :kept] if value.ndim else value for name, value in batch.items()}
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
 def _draw_batch(
     numbers: Int[Array, "4"],
     mode: Int[Array, ""],
@@ -105,12 +117,13 @@ def _draw_batch(
     inputs: tuple[int, ...],
     size: int,
     longest: int,
+    transitions: mealy.Transitions,
 ) -> Batch:
     seed, stream, index, length = numbers
 
     def example(key: PRNGKeyArray) -> Batch:
         machine_key, trace_key, position_key = jax.random.split(key, 3)
-        machine = mealy.draw_from_split(machine_key, states, inputs, held_out=False)
+        machine = mealy.draw_from_split(machine_key, states, inputs, False, transitions)
         trace = mealy.draw_trace(trace_key, machine, longest)
         tokens, position = mealy.encode(machine, trace), jnp.arange(1, longest + 1)
         sampled = jax.random.randint(position_key, (), 1, length + 1)
@@ -127,9 +140,11 @@ def _draw_batch(
     return {**jax.vmap(example)(jax.random.split(key, size)), "loops": length}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _held_out(states: tuple[int, ...], inputs: tuple[int, ...], length: int) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _held_out(
+    states: tuple[int, ...], inputs: tuple[int, ...], length: int, transitions: mealy.Transitions
+) -> tuple[Array, Array]:
     counts = mealy.HELD_OUT_MACHINES, mealy.HELD_OUT_TRACES
-    machines, traces, _ = mealy.held_out_examples(states, inputs, *counts, length)
+    machines, traces, _ = mealy.held_out_examples(states, inputs, *counts, length, transitions)
     traces = traces._replace(actions=traces.actions[:, :length])
     return jax.vmap(mealy.encode)(machines, traces), jax.vmap(mealy.execute)(machines, traces)

@@ -1,9 +1,11 @@
 """The measurements, on a network whose mechanism is known because it is written by hand."""
 
 import json
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import loopjax
@@ -11,6 +13,9 @@ from loopjax.report.results import RunStatus
 from loopjax.studies.definition import Design
 from loopjax.tasks import mealy
 from loopjax_experiments.mealy import CONDITIONS, get_study
+from loopjax_experiments.mealy.examples import draw_examples
+from loopjax_experiments.mealy.guesser import guessed
+from loopjax_experiments.mealy.measure import _freezes_at_appearance
 
 LENGTH = 6
 
@@ -84,6 +89,19 @@ def test_a_state_that_lags_its_answer_cannot_be_frozen_at_arrival(tmp_path):
     assert results.where(metric="frozen_accuracy").values() == [0, 1]
     assert results.where(metric="prefix_frozen_accuracy").values() == [0, 1]
     assert results.where(metric="cached_accuracy").values() == [1, 1]
+    assert results.where(metric="appearance_loop").values() == [1, 3, 5, 7, 9, 11]
+    assert results.where(metric="appearance_frozen_accuracy").values() == [0, 1]
+    assert results.where(metric="appearance_prefix_frozen_accuracy").values() == [0, 1]
+    assert results.where(metric="appearance_cached_exact").values() == [1, 1]
+
+
+def test_the_cached_control_fails_where_positions_err_on_different_traces():
+    right = np.ones((4, 20, 2), bool)
+    right[0, 0, 0] = right[0, 1, 1] = False
+    bench = SimpleNamespace(exit=4, length=2, delays=[0, 1], position=np.zeros((20, 3), int))
+    bench.options, bench.right = SimpleNamespace(learned_accuracy=0.9), lambda edit: right[-1]
+    rows = _freezes_at_appearance(bench, right)
+    assert [row["value"] for row in rows if row["metric"] == "appearance_cached_exact"] == [0.9, 1]
 
 
 @pytest.mark.parametrize("size", ["smoke", "demo", "small", "paper"])
@@ -91,3 +109,13 @@ def test_every_size_has_seven_valid_conditions(size):
     design = Design(get_study(size), {"seed": 9})
     assert len({design.run_config(name, 9).to_json() for name in CONDITIONS}) == 7
     assert design.asked[0] == ("final_only", 9)
+
+
+def test_a_tiny_model_learns_to_run_machines_that_it_has_not_seen(tmp_path):
+    tiny = {"task.length": 1, "model.loops": 1, "model.width": 32, "model.ffn_width": 32}
+    tiny |= {"optimizer.learning_rate": 0.01, "train.steps": 300, "mesh.data": 1, "mesh.fsdp": 1}
+    model = loopjax.train("mealy:demo", tmp_path, tiny | {"mesh.tensor": 1})
+    examples, _ = jax.device_get(draw_examples((4,), (2,), 16, 16, 1, 1, "permutation"))
+    tokens, truth = examples.tokens[:, :-1], examples.answers[:, :1]
+    right = (np.asarray(model(tokens).logits)[:, -1].argmax(-1) == truth[:, 0]).all(-1)
+    assert guessed(tokens, truth).mean() < 0.35 and right.mean() > 0.9

@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -76,6 +77,53 @@ def test_evaluation_machines_are_never_trained_on_and_pairs_are_exact():
         assert interpret(source) == (interpret(base)[0], counterfactual.tolist())
         np.testing.assert_array_equal(source[-3:], base[-9:-6])
         assert differs == (counterfactual[5].tolist() != answers[5].tolist())
+
+
+def permuting_tables(states):
+    """Those of training, and the held-out ones."""
+    task = MealyTask(512, 0, states=states, length=1, transitions="permutation")
+    examples, _ = draw_examples(states, (2,), 64, 1, 2, 1, "permutation")
+    sets = task.batch(0)["inputs"], examples.tokens
+    return [[dict(interpret(row)[0]) for row in np.asarray(tokens)] for tokens in sets]
+
+
+def test_permuting_machines_forget_nothing_and_have_no_period():
+    sizes = set()
+    for table in itertools.chain(*permuting_tables((3, 4))):
+        sizes.add(count := len(table) // 2)
+        states = set(range(count))
+        assert all({table[state, symbol][0] for state in states} == states for symbol in (0, 1))
+        reached = {0}
+        for _ in range(count**2):
+            reached = {table[state, symbol][0] for state in reached for symbol in (0, 1)}
+        assert reached == states
+    assert sizes == {3, 4}
+
+
+def test_no_held_out_permuting_machine_is_a_trained_one_renamed():
+    def however_named(table):
+        namings = itertools.product(itertools.permutations(range(3)), (0, 1), (0, 1))
+        return min(
+            tuple(sorted((new[s], x ^ a, new[t], y ^ b) for (s, x), (t, y) in table.items()))
+            for new, a, b in namings
+        )
+
+    trained, held_out = (set(map(however_named, tables)) for tables in permuting_tables((3,)))
+    assert len(trained) > 50 and len(held_out) > 3 and not trained & held_out
+
+
+@pytest.mark.parametrize(("probe", "stage"), [("last", 2), ("supervised", 3)])
+def test_the_curriculum_can_ask_what_training_asks(probe, stage):
+    def wrong_at_the_third(inputs, loops):
+        answers = np.zeros((*inputs.shape[:2], 2), int)
+        answers[:, -4:] = [interpret(tokens)[1] for tokens in inputs]
+        answers[:, -2, 1] ^= 1
+        return type("Output", (), {"logits": np.eye(8)[answers]})
+
+    task = MealyTask(256, 0, length=4, supervise="sampled", pass_accuracy=0.5, probe=probe)
+    task.stage = 2
+    task.advance(25, lambda: wrong_at_the_third)
+    assert task.stage == stage
 
 
 def test_the_curriculum_waits_for_accuracy():

@@ -1,0 +1,80 @@
+"""The paper's claims about Mealy machines."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from loopjax.report.claims import Claim, compare, each_seed
+from loopjax.report.results import Results
+from loopjax_experiments.mealy.measure import OFF_FRONTIER, swap_position
+
+FINAL, SAMPLED, MATCHED = "final_only", "sampled_prefix", "matched_random_exit"
+
+
+def claims(results: Results) -> Iterator[Claim]:
+    length = results.config.task.length
+    middle = swap_position(length)
+
+    def of(condition: str, metric: str = "exit_accuracy", **at: int) -> Results:
+        return results.where(condition=condition, metric=metric, **at)
+
+    def late(condition: str, times: int = 2, metric: str = "endpoint_accuracy") -> Results:
+        return of(condition, metric, length=length, loop=times * length)
+
+    def frozen(condition: str, delay: int, what: str = "frozen", **at: int) -> Results:
+        return of(condition, f"appearance_{what}_accuracy", delay=delay, **at)
+
+    higher = partial(compare, floor=results.where(metric="guess_accuracy"), style=".1%")
+    lower, equal = partial(higher, expect="lower"), partial(higher, expect="equal", within=0.05)
+
+    def lag(loops: list[float]) -> float:
+        return float(np.abs(loops - np.arange(1, length + 1)).mean())
+
+    yield equal(
+        f"In {FINAL}, position k is computed at loop k: the mean distance is under half a loop",
+        "Exactly",
+        each_seed(of(FINAL, "appearance_loop"), lag),
+        0,
+        within=0.5,
+        floor="",
+        style=".2f",
+    )
+    yield higher(
+        "A swap on the frontier steers the rest, and one two loops later does not",
+        "237 of 237 follow",
+        of(FINAL, "swap_success"),
+        of(FINAL, "off_frontier_swap_success", loop=middle + OFF_FRONTIER),
+        floor="",
+    )
+    text = "After that swap every later position is exact, to within 5 points"
+    yield equal(text, "237 of 237", of(FINAL, "swap_continuation_exact"), 1, floor="")
+
+    yield lower(f"{FINAL} has lost its answer at 2H", "22.3%", late(FINAL), of(FINAL))
+    yield higher(f"{SAMPLED} keeps it better", "99.8% against 22.3%", late(SAMPLED), late(FINAL))
+    # With a short trace, its trained exit may be as late as 2H.
+    sides = late(MATCHED, 4), late(FINAL, 4)
+    yield higher(f"So does {MATCHED}, at 4H", "97.9% against 22.3%, at 2H", *sides)
+    whole = (late(name, metric="trajectory_exact") for name in (SAMPLED, "all_prefix"))
+    text = f"{SAMPLED} keeps every answer at 2H more often than all_prefix"
+    yield higher(text, "96.0% against 74.3%", *whole, floor="")
+    text = "Jitter keeps the answer better than slack, at 4H"
+    yield higher(text, "Much better", late("jitter", 4), late("slack", 4))
+    text = f"Truncated gradients hinder: progressive is less accurate than {MATCHED}"
+    yield lower(text, "1 seed of 3 learns, against 3", of("progressive"), of(MATCHED))
+
+    text = f"{SAMPLED} fails when frozen as its answers appear"
+    yield lower(text, "4.1% against 100%", frozen(SAMPLED, 0), of(SAMPLED))
+    text = "Frozen two loops later, it is back to within 5 points"
+    yield equal(text, "99.8% against 100%", frozen(SAMPLED, 2), of(SAMPLED))
+    text = f"{MATCHED} does better with a delay of 4 than of 2"
+    yield higher(text, "It needs 4", frozen(MATCHED, 4), frozen(MATCHED, 2))
+    text = f"{FINAL} fails with only its first {middle} positions frozen"
+    yield lower(text, "11.9% at most", frozen(FINAL, 0, "prefix_frozen"), of(FINAL))
+    third, second = (frozen(FINAL, 0, "frozen_position", position=k) for k in (3, 2))
+    yield lower(
+        "Frozen, its errors begin early: position 3 is less accurate than position 2",
+        "68%",
+        third,
+        second,
+    )
