@@ -6,12 +6,17 @@ from loopjax.tasks.graded import FIRST_DIGIT
 from loopjax_experiments.halting.measure import measure
 from loopjax_experiments.halting.report import report
 
+JOINT = {"objective.kind": "gate", "model.gate": "linear"}
 TRAJECTORIES: dict[str, dict] = {
     "last": {"objective.kind": "last_loop"},
     "uniform_prior": {"objective.kind": "prior", "objective.prior": "uniform"},
     "geometric_prior": {"objective.kind": "prior", "objective.prior": "geometric"},
-    "joint_linear": {"objective.kind": "gate", "model.gate": "linear"},
-    "joint_mlp": {"objective.kind": "gate", "model.gate": "mlp"},
+    "joint_linear": JOINT,
+    "joint_mlp": JOINT | {"model.gate": "mlp"},
+    # The sweep of the penalty's weight, which is otherwise Ouro's 0.05.
+    **{f"joint_linear_beta_{b:g}": JOINT | {"objective.beta": b} for b in (0.01, 0.2, 1.0)},
+    "joint_kl": JOINT | {"objective.penalty": "kl"},
+    "joint_kl_beta_1": JOINT | {"objective.penalty": "kl", "objective.beta": 1.0},
     # The control: if one loop is enough, there is nothing to halt.
     "one_loop": {"objective.kind": "last_loop", "model.loops": 1},
 }
@@ -28,9 +33,13 @@ OPTIONS = {
 PARITY = {
     "task.kind": "parity",
     "task.modulus": 2,
+    # With counts of ones held out, this model fits training and guesses on the test.
+    "task.split_by": "tokens",
+    "task.labels": "answer",
     "task.stage_steps": 25,
     "task.pass_accuracy": 0.75,
     "model.positions": "none",
+    "model.visibility": "causal",
     "model.vocab_size": FIRST_DIGIT + 2,
     "model.outputs": (2,),
 }
@@ -40,23 +49,24 @@ NARROW = {
     "model.heads": 2,
     "model.ffn_width": 3,
     "optimizer.learning_rate": 2e-3,  # at MANO's rate most runs stall
+    "train.batch_size": 64,
 }
 PARITY_SIZES: dict[str, dict] = {
     "smoke": {"task.difficulty": 6},
-    "demo": NARROW | {"task.difficulty": 14, "train.steps": 2000},
+    "demo": NARROW | {"task.difficulty": 14, "model.loops": 4, "train.steps": 2000},
     "small": NARROW | {"task.difficulty": 26, "model.loops": 6, "train.steps": 5000},
-    "paper": {"task.difficulty": 40, "train.steps": 100_000},
+    "paper": NARROW
+    | {"task.difficulty": 40, "model.blocks": 1, "train.batch_size": 256, "train.steps": 100_000},
 }
 
-HEADLINE = tuple(
-    f"{task}_{name}" for task in ("mano", "parity") for name in ("geometric_prior", "joint_linear")
-)
+HEADLINE = ("mano_geometric_prior", "mano_joint_linear", "mano_one_loop")
+ON_MANO = tuple(f"mano_{name}" for name in TRAJECTORIES)
 
 # Seeds, conditions (empty: all), and changes to OPTIONS.
 SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
     "smoke": (1, ("mano_joint_linear",), {"examples": 32, "timings": 1, "gate_steps": 2}),
     "demo": (1, HEADLINE, {}),
-    "small": (3, (), {}),
+    "small": (3, ON_MANO, {}),
     "paper": (3, (), {"examples": 8192, "gate_steps": 5000}),
 }
 

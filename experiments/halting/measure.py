@@ -16,6 +16,7 @@ from loopjax.halting.readouts import ORACLE
 from loopjax.model.network import Batch
 from loopjax.report.results import Row
 from loopjax.tasks.graded import EVEN_ODDS
+from loopjax_experiments.halting.guessers import distinct_questions, guess_accuracy
 
 TARGET = 0.95
 BUDGET_STEP = 0.125
@@ -37,10 +38,12 @@ def _measure(model: loopjax.Network, run: loopjax.Run) -> Iterator[Row]:
     validation, test = (_record(model, split) for split in splits)
     right = _right_as_trained(test)
     yield {"metric": "accuracy", "value": right.mean()}
+    yield {"metric": "guess_accuracy", "value": guess_accuracy(task, splits[1])}
+    yield {"metric": "distinct_questions", "value": distinct_questions(task, splits[1])}
     yield from _by_difficulty("accuracy_by_difficulty", right, splits[1])
     for loop, at_loop in enumerate(test.right, 1):
         yield {"metric": "accuracy_by_loop", "value": at_loop.mean(), "loop": loop}
-    if model.loops == 1:  # a control, which is expected to fail
+    if model.loops == 1:  # the control, which has nothing to halt
         return
     yield {"metric": "learned", "value": right.mean() >= run.options.learned_accuracy}
     yield from _real_exits(model, validation, test, splits[1], run.options.timings)

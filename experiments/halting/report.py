@@ -8,11 +8,13 @@ from loopjax.halting.readouts import ORACLE
 from loopjax.report import figures
 from loopjax.report.page import Page
 from loopjax.report.results import Results
+from loopjax_experiments.halting.claims import claims
 from loopjax_experiments.halting.measure import FRONT, TARGET, TIMED_READOUT
 
 PERCENT, DEPTH = ".1%", ".2f"
 # One readout of each kind is drawn. The tables have them all.
 DRAWN = ("fixed", "top1", "kl", "hidden_l2", "gate", "refit_mlp")
+SUMMARISED = ("fixed", "top1", "gate", "refit_mlp")
 STYLES: dict[str, dict] = {
     **{name: {"color": c, "lw": 1.2} for name, c in zip(DRAWN, figures.COLOURS, strict=False)},
     FRONT: {"color": "black", "lw": 3, "alpha": 0.2},
@@ -31,23 +33,13 @@ def report(results: Results, page: Page) -> None:
         own = results.where(task=task)
         _findings(own, page, task)
         page.heading(task)
-        _tables(own, page)
+        _tables(own, page, task)
         _figures(own, page, task)
     page.heading("Latency")
     _latency(results, page)
     page.heading("Beside the paper")
     page.text("The published figures are from a different scale: larger models and harder tasks.")
-    depths = results.where(metric="depth_at_95")
-    published = [("geometric_prior", FRONT, "1.38"), ("joint_linear", "gate", "2.80")]
-    tasks = results.distinct("task")
-    page.table(
-        ["D@95", "readout", "published", *(f"here, {task}" for task in tasks)],
-        (
-            [name, readout, figure]
-            + [depths.where(task=t, trajectory=name, readout=readout).summary(DEPTH) for t in tasks]
-            for name, readout, figure in published
-        ),
-    )
+    page.claims(claims(results))
 
 
 def _findings(results: Results, page: Page, task: str) -> None:
@@ -69,17 +61,24 @@ def _loops(results: Results) -> int:
     return max(results.where(metric="accuracy_by_loop").distinct("loop"), default=0)
 
 
-def _tables(results: Results, page: Page) -> None:
-    names = results.distinct("trajectory")
-    accuracy = results.where(metric="accuracy")
-    last = results.where(metric="accuracy_by_loop", loop=_loops(results))
-    page.table(
-        ["accuracy", *names],
-        (
-            [label, *(part.where(trajectory=name).summary(PERCENT) for name in names)]
-            for label, part in (("at the trained exit", accuracy), ("at the last loop", last))
-        ),
+def _tables(results: Results, page: Page, task: str) -> None:
+    depths = results.where(metric="depth_at_95")
+    columns = {
+        "accuracy": (results.where(metric="accuracy"), PERCENT),
+        **{f"D@95, {readout}": (depths.where(readout=readout), DEPTH) for readout in SUMMARISED},
+    }
+    rows = (
+        [name, *(part.where(trajectory=name).summary(style) for part, style in columns.values())]
+        for name in results.distinct("trajectory")
     )
+    floor = "".join(format(v, PERCENT) for v in results.where(metric="guess_accuracy").values()[:1])
+    header = ["trajectory", *columns]
+    header[1] += f" (floor {floor})" * bool(floor)
+    page.table(header, rows, task)
+    if distinct := results.where(metric="distinct_questions").values():
+        page.text(
+            f"The test set holds {distinct[0]:,.0f} questions of which no two are equivalent."
+        )
     for metric, title, style in (
         ("depth_at_95", "D@95", DEPTH),
         ("accuracy_at_95", "test accuracy there", PERCENT),

@@ -4,12 +4,12 @@ import dataclasses
 import hashlib
 import operator
 import random
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from loopjax.errors import require
+from loopjax.errors import UserError, require
 from loopjax.halting.readouts import READOUTS
 from loopjax.model.readout_scores import refusal
 from loopjax.model.transformer import LoopedTransformer
@@ -18,11 +18,21 @@ from loopjax.tasks.task import Batch, Task
 # A sequence is START, the question, then ASK, which is also the padding.
 ASK, START, FIRST_OPERATOR, FIRST_DIGIT = 0, 1, 2, 5
 OPERATORS = (operator.add, operator.sub, operator.mul)
+MINUS, TIMES = FIRST_OPERATOR + 1, FIRST_OPERATOR + 2
 
 Split = Literal["train", "validation", "test"]
 SPLITS: list[Split] = ["test", "validation", "train", "train", "train", "train", "train", "train"]
 PROBES, VALIDATION_EXAMPLES = 256, 512
 EVEN_ODDS = 0.5
+
+
+class Part(NamedTuple):
+    """A question inside a question, and the index of the token that is asked for its answer."""
+
+    at: int
+    tokens: list[int]
+    difficulty: int
+    answer: int
 
 
 @dataclasses.dataclass
@@ -38,14 +48,22 @@ class GradedTask(Task):
     stage_steps: int = 25
     pass_accuracy: float = 0.9
     modulus: int = 2
+    # What no two splits share: a question as it is written, or any equivalent of it.
+    split_by: Literal["tokens", "equivalents"] = "tokens"
+    # Whether training also asks for the answer to each part of a question.
+    labels: Literal["answer", "parts"] = "answer"
 
     def __post_init__(self) -> None:
         require(
-            self.difficulty >= self.easiest_held_out,
-            f"task.difficulty must be at least {self.easiest_held_out}, to leave examples to test.",
+            self.difficulty >= self.easiest_tested,
+            f"task.difficulty must be at least {self.easiest_tested}, to leave examples to test.",
         )
         require(self.stage_steps >= 0, "task.stage_steps must be at least 0.")
         self.stage = 0 if self.stage_steps else self.difficulty - 1
+
+    @property
+    def easiest_tested(self) -> int:
+        return self.easiest_held_out
 
     @property
     def longest(self) -> int:
@@ -56,12 +74,34 @@ class GradedTask(Task):
         """Its tokens, and its answer."""
         raise NotImplementedError
 
+    def parts(self, tokens: list[int]) -> Iterable[Part]:
+        raise UserError(f"{type(self).__name__} has no parts to label. Set task.labels='answer'.")
+
+    def normal_form(self, tokens: list[int]) -> str:
+        """Text that equivalent questions share, and no others."""
+        return str(tokens)
+
+    def split_of(self, tokens: list[int]) -> Split:
+        key = bytes(tokens) if self.split_by == "tokens" else self.normal_form(tokens).encode()
+        return SPLITS[hashlib.blake2b(key, digest_size=1).digest()[0] % len(SPLITS)]
+
     def batch(self, step: int) -> Batch:
-        return self._draw(f"{self.seed} {step}", "train", self.batch_size, 1, self.stage + 1)
+        hardest = self.stage + 1
+        # The easiest questions turn up as parts of harder ones, and then need no rows of their own.
+        easiest = min(self.easiest_tested, hardest) if self.labels == "parts" else 1
+        batch = self._draw(f"{self.seed} {step}", "train", self.batch_size, easiest, hardest)
+        if self.labels == "parts":
+            for row, asked in enumerate(batch["weights"].argmax(1)):
+                for part in self.parts(batch["inputs"][row, 1:asked].tolist()):
+                    # A part's label would give away the answer to a held-out question.
+                    if self._is_in("train", part.tokens, part.difficulty):
+                        batch["targets"][row, part.at + 1] = part.answer
+                        batch["weights"][row, part.at + 1] = 1
+        return batch
 
     def held_out(self, split: Split, count: int) -> Batch:
         """The same examples for every seed. No question is in two splits."""
-        return self._draw(split, split, count, self.easiest_held_out, self.difficulty)
+        return self._draw(split, split, count, self.easiest_tested, self.difficulty)
 
     def validation_batches(self, batch_size: int) -> Iterable[Batch]:
         count = -(-VALIDATION_EXAMPLES // batch_size) * batch_size
@@ -84,6 +124,9 @@ class GradedTask(Task):
         accuracy = max((given == probe["targets"])[asked].mean() for given in answers)
         self.stage += bool(accuracy >= self.pass_accuracy)
 
+    def _is_in(self, split: Split, tokens: list[int], difficulty: int) -> bool:
+        return split == (self.split_of(tokens) if difficulty >= self.easiest_tested else "train")
+
     def _draw(self, name: str, split: Split, count: int, easiest: int, hardest: int) -> Batch:
         draws = random.Random(name)
         inputs, targets = np.full((2, count, self.longest + 2), ASK, np.int32)
@@ -91,16 +134,12 @@ class GradedTask(Task):
         for row in range(count):
             level = levels[row] = draws.randint(easiest, hardest)
             tokens, answer = self.question(draws, level)
-            while level >= self.easiest_held_out and _split_of(tokens) != split:
+            while not self._is_in(split, tokens, level):
                 tokens, answer = self.question(draws, level)
             asked = len(tokens) + 1
             inputs[row, :asked] = START, *tokens
             targets[row, asked], weights[row, asked] = answer, 1
         return {"inputs": inputs, "targets": targets, "weights": weights, "difficulty": levels}
-
-
-def _split_of(tokens: list[int]) -> Split:
-    return SPLITS[hashlib.blake2b(bytes(tokens), digest_size=1).digest()[0] % len(SPLITS)]
 
 
 @dataclasses.dataclass
@@ -116,6 +155,12 @@ class ManoTask(GradedTask):
         require(2 <= self.modulus <= 251, f"task.modulus must be 2 to 251, not {self.modulus}.")
 
     @property
+    def easiest_tested(self) -> int:
+        # With a small modulus, two operators make only a few dozen questions that differ.
+        spares = self.split_by == "equivalents" and self.difficulty > self.easiest_held_out
+        return self.easiest_held_out + spares
+
+    @property
     def longest(self) -> int:
         return 2 * self.difficulty + 1
 
@@ -127,6 +172,49 @@ class ManoTask(GradedTask):
         left, a = self.question(draws, on_left)
         right, b = self.question(draws, difficulty - 1 - on_left)
         return [FIRST_OPERATOR + kind, *left, *right], OPERATORS[kind](a, b) % self.modulus
+
+    def parts(self, tokens: list[int]) -> Iterator[Part]:
+        """Each subexpression, asked at its operator."""
+        stack: list[tuple[int, int]] = []  # a value, and where its tokens end
+        for at, token in reversed(list(enumerate(tokens))):
+            if token >= FIRST_DIGIT:
+                stack.append((token - FIRST_DIGIT, at + 1))
+                continue
+            (a, _), (b, end) = stack.pop(), stack.pop()
+            value = OPERATORS[token - FIRST_OPERATOR](a, b) % self.modulus
+            stack.append((value, end))
+            yield Part(at, tokens[at:end], (end - at) // 2, value)
+
+    def advance(self, step: int, model: Callable[[], Any]) -> None:
+        if step == 1 and self.labels == "parts":
+            network = model()
+            require(
+                not isinstance(network, LoopedTransformer) or network.config.visibility != "causal",
+                "task.labels='parts' asks each operator for its value, so it must see the operands "
+                "after it. Set model.visibility='bidirectional', or task.labels='answer'.",
+            )
+        super().advance(step, model)
+
+    def normal_form(self, tokens: list[int]) -> str:
+        """Sums and products lose their order and grouping. Modulo 2, a minus is a plus."""
+        return _joined(*self._terms(iter(tokens)))
+
+    def _terms(self, tokens: Iterator[int]) -> tuple[str, list[str]]:
+        """The next subexpression: a sum's signed terms, or a product's factors."""
+        token = next(tokens)
+        if token >= FIRST_DIGIT:
+            return "product", [str(token)]
+        kind, sides = "product" if token == TIMES else "sum", []
+        for own, terms in (self._terms(tokens), self._terms(tokens)):
+            sides.append(terms if own == kind else ["+" * (kind == "sum") + _joined(own, terms)])
+        left, right = sides
+        if token == MINUS and self.modulus > 2:
+            right = [("-" if term[0] == "+" else "+") + term[1:] for term in right]
+        return kind, left + right
+
+
+def _joined(kind: str, terms: list[str]) -> str:
+    return f"{kind}({' '.join(sorted(terms))})"
 
 
 @dataclasses.dataclass
@@ -146,3 +234,24 @@ class ParityTask(GradedTask):
     def question(self, draws: random.Random, difficulty: int) -> tuple[list[int], int]:
         bits = [draws.getrandbits(1) for _ in range(difficulty)]
         return [FIRST_DIGIT + bit for bit in bits], sum(bits) % 2
+
+    def parts(self, tokens: list[int]) -> Iterator[Part]:
+        """Each prefix, asked at its last bit."""
+        for length in range(1, len(tokens) + 1):
+            prefix = tokens[:length]
+            yield Part(length - 1, prefix, length, prefix.count(FIRST_DIGIT + 1) % 2)
+
+    def normal_form(self, tokens: list[int]) -> str:
+        return str(sorted(tokens))
+
+    def split_of(self, tokens: list[int]) -> Split:
+        if self.split_by == "tokens":
+            return super().split_of(tokens)
+        # A length has too few counts of ones for a hash, which could leave a split with none. One
+        # of the five commonest is tested, in a rotation that gives both answers and leaves no
+        # count of ones or of zeros unseen at other lengths.
+        length = len(tokens)
+        above_half = tokens.count(FIRST_DIGIT + 1) - length // 2
+        if above_half == 2 * length % 5 - 2:
+            return "test"
+        return "validation" if above_half == (2 * length + 2) % 5 - 2 else "train"

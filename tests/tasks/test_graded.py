@@ -8,6 +8,7 @@ from flax import nnx
 
 from loopjax import LoopedTransformer, ModelConfig, UserError
 from loopjax.tasks.graded import FIRST_DIGIT, START, ManoTask, ParityTask
+from loopjax_experiments.halting.guessers import guess_accuracy
 
 
 def questions(batch):
@@ -59,6 +60,66 @@ def test_no_question_is_in_two_splits_even_where_there_are_few(kind, options):
     other_seed = kind(2000, 1, stage_steps=0, **options)
     np.testing.assert_array_equal(other_seed.held_out("test", 500)["inputs"], batches[2]["inputs"])
     assert (other_seed.batch(0)["inputs"] != batches[0]["inputs"]).any()
+
+
+def rewritings(tokens):
+    """Each expression that one swap of the operands of a + or an x gives."""
+
+    def end(at):
+        return at + 1 if tokens[at] >= FIRST_DIGIT else end(end(at + 1))
+
+    for at, token in enumerate(tokens):
+        if token in (2, 4):
+            middle, last = end(at + 1), end(at)
+            yield tokens[: at + 1] + tokens[middle:last] + tokens[at + 1 : middle] + tokens[last:]
+
+
+def test_equivalent_expressions_share_a_split_and_only_they_share_a_form():
+    task = ManoTask(3000, 0, difficulty=3, stage_steps=0, modulus=3, split_by="equivalents")
+    trained, values = {tokens for tokens, _ in questions(task.batch(0))}, {}
+    tested = {tokens for tokens, _ in questions(task.held_out("test", 500))}
+    twins = {twin for tokens in tested for twin in rewritings(tokens)}
+    assert len(twins) > 200 and not twins & trained
+    for tokens in trained | tested | twins:
+        assert values.setdefault(task.normal_form(tokens), evaluate(tokens)) == evaluate(tokens)
+    # (0 - 1) + 2 and 0 - (1 - 2)
+    assert task.normal_form([2, 3, 5, 6, 7]) == task.normal_form([3, 5, 3, 6, 7])
+
+
+def test_no_tested_count_of_ones_is_trained_on_at_its_length():
+    task = ParityTask(2000, 0, difficulty=14, stage_steps=0, split_by="equivalents")
+    trained, tested = (
+        {(len(tokens), tokens.count(FIRST_DIGIT + 1)) for tokens, _ in questions(batch)}
+        for batch in (task.batch(0), task.held_out("test", 200))
+    )
+    assert {ones % 2 for _, ones in tested} == {0, 1} and not trained & tested
+
+
+def test_parts_are_labelled_with_their_values_unless_they_are_held_out():
+    options = {"modulus": 3, "split_by": "equivalents", "labels": "parts"}
+    task = ManoTask(200, 0, difficulty=5, stage_steps=0, **options)
+    batch, withheld = task.batch(0), 0
+    for inputs, targets, weights in zip(
+        batch["inputs"].tolist(), batch["targets"], batch["weights"], strict=True
+    ):
+        for at in (at for at, token in enumerate(inputs) if START < token < FIRST_DIGIT):
+            needed = 1 + np.cumsum([1 if token < FIRST_DIGIT else -1 for token in inputs[at:]])
+            part = inputs[at : at + 1 + np.flatnonzero(needed == 0)[0]]
+            is_held_out = len(part) >= 7 and task.split_of(part) != "train"
+            assert weights[at] == (not is_held_out)
+            assert is_held_out or targets[at] == evaluate(part) % 3
+            withheld += is_held_out
+    assert withheld > 10
+
+
+def test_the_floor_is_the_best_guesser_that_computes_nothing():
+    mano = ManoTask(1, 0, difficulty=4, stage_steps=0, modulus=3, split_by="equivalents")
+    test = mano.held_out("test", 500)
+    commonest = np.bincount([answer for _, answer in questions(test)]).max() / 500
+    assert commonest <= guess_accuracy(mano, test) < 0.7
+    # Where only the order of the bits is new, their count gives the answer away.
+    parity = ParityTask(1, 0, difficulty=8, stage_steps=0)
+    assert guess_accuracy(parity, parity.held_out("test", 200)) > 0.95
 
 
 def test_the_curriculum_waits_for_accuracy():

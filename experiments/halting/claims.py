@@ -1,0 +1,60 @@
+"""The paper's claims about halting, on each task."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from loopjax.report.claims import Claim, by_seed, compare, each_seed
+from loopjax.report.results import Results
+from loopjax_experiments.halting.measure import FRONT
+
+PRIOR, JOINT = "geometric_prior", "joint_linear"
+TASKS = {"mano": "MANO", "parity": "Parity"}
+
+
+def claims(results: Results) -> Iterator[Claim]:
+    for task in results.distinct("task"):
+        for claim in _on_a_task(results.where(task=task)):
+            if claim.seeds:
+                yield claim._replace(claim=f"{TASKS.get(task, task)}: {claim.claim}")
+    yield Claim("Ouro's own gate is not always the best rule", "3.13 against 3.94 loops")
+
+
+def _on_a_task(results: Results) -> Iterator[Claim]:
+    def of(trajectory: str, metric: str, **at: object) -> Results:
+        return results.where(trajectory=trajectory, metric=metric, **at)
+
+    def depth(trajectory: str, readout: str) -> Results:
+        return of(trajectory, "depth_at_95", readout=readout)
+
+    def mean_depth(trajectory: str) -> float:
+        return float(np.mean([*by_seed(depth(trajectory, "gate")).values()] or np.inf))
+
+    sides, floor = (
+        (of(name, "accuracy") for name in (PRIOR, "one_loop")),
+        of(PRIOR, "guess_accuracy"),
+    )
+    yield compare("the task needs its loops (our control)", "", *sides, floor=floor, style=".1%")
+
+    # The floor of a depth is that of stopping every question at the same loop.
+    sooner = partial(compare, expect="lower", floor=depth(PRIOR, "fixed"), style=".2f")
+    text = "a fixed prior with a readout exits sooner than a joint linear gate"
+    yield sooner(text, "1.38 against 2.80", depth(PRIOR, FRONT), depth(JOINT, "gate"))
+    gates = [name for name in results.distinct("trajectory") if name.startswith("joint_")]
+    if (best := min(gates, key=mean_depth, default=JOINT)) != JOINT:
+        text = f"it exits sooner than the best of {len(gates)} joint gates, {best}"
+        yield sooner(text, "", depth(PRIOR, FRONT), depth(best, "gate"))
+
+    rise = each_seed(of(PRIOR, "exit_depth", readout="top1"), lambda each: each[-1] - each[0])
+    text = "under a fixed prior, the hardest questions exit later than the easiest"
+    yield compare(text, "", rise, 0, style=".2f")
+    text = "under a fixed prior, top1 exits sooner than a refitted MLP"
+    yield sooner(text, "Matches or beats it", depth(PRIOR, "top1"), depth(PRIOR, "refit_mlp"))
+    text = "joint training harms the trajectory: a refitted MLP exits sooner under a fixed prior"
+    yield sooner(text, "", depth(PRIOR, "refit_mlp"), depth(JOINT, "refit_mlp"))
+    text = "the joint gate is not the limit: a refitted MLP is within half a loop of it"
+    sides, floor = (depth(JOINT, name) for name in ("refit_mlp", "gate")), depth(JOINT, "fixed")
+    yield compare(text, "", *sides, expect="equal", within=0.5, floor=floor, style=".2f")
+    gain = each_seed(of(PRIOR, "latency"), lambda each: each[-1] - each[0])
+    yield compare("less depth is less latency: the share of time saved", "", gain, 0, style=".0%")
