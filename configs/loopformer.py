@@ -64,7 +64,8 @@ SIZES: dict[str, dict] = {
         "model.positions": "learned",
         "model.vocab_size": 50304,
         "model.init_std": 0.02,
-        "data.train": "pile",  # a folder of shards; left empty, it would be Python's own text
+        # The shards of EleutherAI/the_pile_deduplicated. Left empty, it would be Python's own text.
+        "data.train": "pile",
         "data.tokenizer": "openai-community/gpt2",
         "data.valid_tokens": 2**21,
         "optimizer.learning_rate": 6e-4,

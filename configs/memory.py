@@ -93,7 +93,8 @@ SIZES: dict[str, dict] = {
         "model.local_slots": 1024,
         "model.global_slots": 512,
         "model.init_std": 0.02,
-        "data.train": "fineweb-edu",  # a folder of shards; if empty, it would be Python's own text
+        # The shards of HuggingFaceFW/fineweb-edu. Left empty, it would be Python's own text.
+        "data.train": "fineweb-edu",
         "data.tokenizer": "openai-community/gpt2",
         "data.valid_tokens": 2**21,
         "optimizer.warmup_steps": 386,
@@ -105,6 +106,7 @@ SIZES: dict[str, dict] = {
 }
 
 NO_MEMORY = {"model.local_slots": 0, "model.global_slots": 0}
+PUBLISHED_START = {"model.step_scale": -7.0, "optimizer.step_scale_boost": 1.0}
 
 
 def without_memory(derive: Callable[[ConfigDict], dict], config: ConfigDict) -> dict:
@@ -115,6 +117,8 @@ RELATIVES: dict[str, Condition] = {
     "base": functools.partial(without_memory, same_parameters),
     "deep": functools.partial(without_memory, same_flops),
     **{f"loop{loops}": NO_MEMORY | {"model.loops": loops} for loops in (3, 5, 7)},
+    "loop3_published_start": NO_MEMORY | {"model.loops": 3} | PUBLISHED_START,
+    "open_published_start": PUBLISHED_START,
     "closed": {"model.memory_gate_bias": -3.0},
     "balanced": {"model.memory_gate_bias": 0.0},
     "scalar": {"model.memory_gate": "scalar"},

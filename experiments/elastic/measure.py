@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
+from jaxtyping import ArrayLike, Float
 from ml_collections import ConfigDict
 
 import loopjax
-from loopjax.config.run import parse_config
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks.metrics import exponential
 from loopjax.model.network import Batch
@@ -19,12 +19,13 @@ from loopjax.parallel.batches import place_batch
 from loopjax.parallel.placement import mesh_of
 from loopjax.report.results import Row
 from loopjax.settings import Settings, build
-from loopjax.studies.benchmarks import benchmark_rows, check_benchmarks
-from loopjax.tasks.text import TextData
+from loopjax.studies.benchmarks import benchmark_rows, check_benchmarks, task_name
+from loopjax.studies.text import guess_rows, validation_batches
 from loopjax.training.objectives.last_loop import last_loop_terms
 from loopjax_experiments.elastic.schedules import every_schedule, is_coarse_first, label
 
 MOST_SCHEDULES = 2000
+MEANS = {"benchmark/acc": "mean_accuracy", "benchmark/guess": "mean_guess"}
 GEOMETRY = {
     "curvature": loopjax.curvature,
     "anisotropy": loopjax.anisotropy,
@@ -89,13 +90,14 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
     last = loopjax.read_metrics(run.folder)[-1]
     yield {"metric": "learned", "value": last["valid/loss"] < math.log(model.config.vocab_size)}
     yield {"metric": "parameters", "value": count_parameters(model)}
-    by_budget = itertools.chain(
-        _logged(last, model.loops), benchmark_rows(model, run, headline_budgets(model.loops))
-    )
+    yield from guess_rows(model, run)
+    scores = list(benchmark_rows(model, run, headline_budgets(model.loops)))
+    by_budget = itertools.chain(_logged(last, model.loops), scores, mean_accuracies(scores))
     yield from ({**row, "block_passes": passes(row["loop"])} for row in by_budget)
     if model.loops == 1:
         return
-    batches = _validation(model, run, max(options.schedule_tokens, options.geometry_tokens))
+    tokens = max(options.schedule_tokens, options.geometry_tokens)
+    batches = list(validation_batches(model, run, tokens))
     yield from _geometry(model, batches, options.geometry_tokens)
     if model.config.reads_schedule:
         batches = batches[: math.ceil(options.schedule_tokens / batches[0]["weights"].size)]
@@ -110,20 +112,17 @@ def _logged(last: Row, loops: int) -> Iterator[Row]:
         yield from ({"metric": name, "value": v, "loop": loop} for name, v in values.items())
 
 
-def _validation(model: loopjax.LoopedTransformer, run: loopjax.Run, tokens: int) -> list[Batch]:
-    """The first of the run's own validation batches that together hold `tokens`."""
-    config = parse_config(run.config)
-    length = config.train.length or model.config.context
-    size = config.train.batch_size // config.train.micro_batches
-    text = TextData(
-        config.data,
-        length=length,
-        batch_size=size,
-        seed=config.seed,
-        cache=run.folder / "data",
-        tokenizer=model.tokenizer,
-    )
-    return list(itertools.islice(text.validation_batches(size), math.ceil(tokens / size / length)))
+def mean_accuracies(scores: list[Row]) -> Iterator[Row]:
+    """Over the benchmarks at each budget. ARC's two parts count as one, as in the paper's ten."""
+    groups: dict[tuple[str, int], dict[str, list[float]]] = {}
+    for row in scores:
+        if (metric := MEANS.get(row["metric"])) is not None:
+            name = task_name(row["task"])
+            own = groups.setdefault((metric, row["loop"]), {})
+            own.setdefault("arc" if name.startswith("arc_") else name, []).append(row["value"])
+    for (metric, loop), own in groups.items():
+        value = np.mean([np.array(values, float).mean() for values in own.values()])
+        yield {"metric": metric, "value": value, "loop": loop}
 
 
 def _schedules(
@@ -150,10 +149,20 @@ def _geometry(model: loopjax.LoopedTransformer, batches: list[Batch], tokens: in
     if not len(inputs):
         return
     states = model(inputs, observe=loopjax.Trace()).observed
+    yield from _shapes(states)
+    noise = np.random.default_rng(0).standard_normal(states.shape, np.float32)
+    yield from ({**row, "metric": f"noise/{row['metric']}"} for row in _shapes(noise))
+
+
+def _shapes(states: Float[ArrayLike, "loops rows length width"]) -> Iterator[Row]:
+    states = np.asarray(states)
     for loop, state in enumerate(states, 1):
         for name, function in GEOMETRY.items():
             yield {"metric": name, "value": function(state).mean(), "loop": loop}
     vectors = states.reshape(len(states), -1, states.shape[-1])
+    for loop in range(2, len(states)):
+        path = vectors[loop - 2 : loop + 1].swapaxes(0, 1)
+        yield {"metric": "loop_curvature", "value": loopjax.curvature(path).mean(), "loop": loop}
     for a, b in itertools.product(range(len(states)), repeat=2):
         at = {"loop": a + 1, "other_loop": b + 1}
         yield {"metric": "cka", "value": loopjax.cka(vectors[a], vectors[b]), **at}

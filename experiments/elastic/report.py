@@ -6,10 +6,11 @@ import itertools
 import numpy as np
 
 from loopjax.report import figures
+from loopjax.report.claims import NOT_RUN
 from loopjax.report.page import Page
-from loopjax.report.results import Results
-from loopjax.studies.benchmarks import NOT_RUN
+from loopjax.report.results import Results, RunStatus
 from loopjax.training.objectives.shortcut import Shortcut
+from loopjax_experiments.elastic.claims import claims, paired_gaps
 from loopjax_experiments.elastic.measure import GEOMETRY, headline_budgets
 from loopjax_experiments.elastic.schedules import from_label, front_loading, sequential_chance
 
@@ -22,6 +23,13 @@ PUBLISHED = {
     "early_exit": "11.60 / 11.66 / 12.61",
     "tmlt_early_exit_consistency": "- / 12.18 / 15.79",
 }
+# The mean of its ten benchmarks, from the same kind of source.
+PUBLISHED_ACCURACY = {
+    "loopformer": "44.8% / 43.7%",
+    "base": "45.3% / 44.9%",
+    "base_loop": "42.9% / -",
+    "tmlt": "44.7% / -",
+}
 UNSHARED = ("base", "base_half", "base_quarter")
 FULL_DEPTH_ONLY = ("base_loop", "tmlt")
 
@@ -31,12 +39,15 @@ def report(results: Results, page: Page) -> None:
     page.text(
         "All models train on the same batches for as many steps. A block pass is one block applied "
         "once. LoopFormer takes equal steps at each budget, the other looped models stop early, "
-        "and base is a separate unshared model for each budget. Cells give the mean of the seeds "
+        "and base is a separate unshared model of as many passes. Cells give the mean of the seeds "
         "and their range."
     )
+    page.heading("The paper's claims for LoopFormer")
+    page.claims(claims(results))
     page.heading("Perplexity by budget")
     _findings(results, page)
     _perplexity(results, page)
+    _variants(results, page)
     page.heading("Benchmarks")
     _benchmarks(results, page)
     if results.where(metric="schedule_loss").learned().rows:
@@ -77,32 +88,49 @@ def _findings(results: Results, page: Page) -> None:
     for passes in _passes(results):
         at = results.where(metric="perplexity", block_passes=passes).learned()
         means = {name: at.where(condition=name).mean() or 0 for name in at.distinct("condition")}
-        looped = sorted((name for name in means if name != "base"), key=means.__getitem__)
-        shown = dict.fromkeys(n for n in ("loopformer", "base_loop", "base") if n in means)
+        rivals = sorted((n for n in means if not n.startswith("loopformer")), key=means.__getitem__)
+        shown = ["loopformer", *[name for name in rivals if name != "base"][:1], "base"]
         page.finding(
-            f"Perplexity at {passes} block passes: "
-            + ", ".join(f"{name} {means[name]:.2f}" for name in shown)
-            + f". The best looped model is {looped[0]}, at {means[looped[0]]:.2f}."
+            f"Perplexity at {passes} block passes, with the best looped rival: "
+            + ", ".join(f"{name} {means[name]:.2f}" for name in shown if name in means)
+            + "."
         )
 
 
 def _by_budget(results: Results, condition: str, style: str) -> list[str]:
     own = results.where(condition=condition)
-    return [own.where(block_passes=passes).summary(style) for passes in _passes(results)]
+    if condition == "base":
+        return [own.where(block_passes=passes).summary(style) for passes in _passes(results)]
+    return [own.where(loop=budget).summary(style) for budget in _budgets(results)]
+
+
+def _budgets(results: Results) -> list[int]:
+    return headline_budgets(results.config.model.loops)
+
+
+def _floor(results: Results, metric: str, style: str) -> list[list[str]]:
+    """A table's last row, unless the runs were measured without it."""
+    floor = results.where(metric=metric).mean()
+    return [] if floor is None else [["floor", *[format(floor, style)] * len(_budgets(results))]]
 
 
 def _perplexity(results: Results, page: Page) -> None:
     perplexity, bits = (results.where(metric=name) for name in ("perplexity", "bits_per_byte"))
-    names, columns = perplexity.distinct("condition"), [f"{n} passes" for n in _passes(results)]
+    names, columns = perplexity.distinct("condition"), [f"{n} loops" for n in _budgets(results)]
+    ours = [[name, *_by_budget(perplexity, name, ".2f")] for name in names]
+    ours += _floor(results, "guess_perplexity", ".2f")
     page.table(
         ["perplexity", *columns, "published, at 24 / 12 / 6"],
-        ([n, *_by_budget(perplexity, n, ".2f"), PUBLISHED.get(n, "")] for n in names),
+        ([*row, PUBLISHED.get(row[0], "")] for row in ours),
+        "perplexity",
     )
     page.text(
         "The published figures are for the Pile, GPT-2's tokens and width 2048. Unless this study "
-        "ran at that size, only their order can be compared."
+        "ran at that size, only their order can be compared. The floor is a guess from the "
+        "tokens' frequencies alone."
     )
-    page.table(["bits per byte", *columns], ([n, *_by_budget(bits, n, ".3f")] for n in names))
+    ours = [[name, *_by_budget(bits, name, ".3f")] for name in names]
+    page.table(["bits per byte", *columns], ours + _floor(results, "guess_bits_per_byte", ".3f"))
     trained = [r for r in perplexity.rows if r["condition"] not in FULL_DEPTH_ONLY]
     page.curves(
         "perplexity",
@@ -115,6 +143,13 @@ def _perplexity(results: Results, page: Page) -> None:
     )
 
 
+def _variants(results: Results, page: Page) -> None:
+    if rows := list(paired_gaps(results.where(metric="perplexity"), _budgets(results))):
+        page.text("Differences at each seed: their mean, and with several seeds its 90% interval.")
+        header = ["perplexity of", "less that of", *(f"{n} loops" for n in _budgets(results))]
+        page.table(header, rows, "variants")
+
+
 def _benchmarks(results: Results, page: Page) -> None:
     if not results.distinct("task"):
         page.finding(f"Benchmark accuracy: {NOT_RUN}.")
@@ -122,15 +157,24 @@ def _benchmarks(results: Results, page: Page) -> None:
             f"Accuracy: {NOT_RUN}. Add --config.measure.tasks=NAME=PATH,... to this command to "
             "score the trained models."
         )
+    columns = [f"{n} loops" for n in _budgets(results)]
+    if (means := results.where(metric="mean_accuracy")).rows:
+        rows = [[name, *_by_budget(means, name, ".1%")] for name in means.distinct("condition")]
+        page.table(
+            ["mean accuracy", *columns, "published, at 24 / 12"],
+            (
+                [*row, PUBLISHED_ACCURACY.get(row[0], "")]
+                for row in rows + _floor(results, "mean_guess", ".1%")
+            ),
+        )
     for task in results.distinct("task"):
         has_accuracy = results.where(task=task, metric="benchmark/acc").rows
         metric, style = ("acc", ".1%") if has_accuracy else ("bits_per_byte", ".3f")
         own = results.where(task=task, metric=f"benchmark/{metric}")
         title = f"{task}: {metric}, {own.distinct('items')[0]:,} items"
-        page.table(
-            [title, *(f"{n} passes" for n in _passes(results))],
-            ([name, *_by_budget(own, name, style)] for name in own.distinct("condition")),
-        )
+        rows = [[name, *_by_budget(own, name, style)] for name in own.distinct("condition")]
+        floor = _floor(results.where(task=task), "benchmark/guess", style)
+        page.table([title, *columns], rows + floor)
 
 
 def _coarse_first(results: Results, page: Page) -> None:
@@ -151,7 +195,7 @@ def _coarse_first(results: Results, page: Page) -> None:
                 f"At {budget} loops under the {samplers[name]} sampler, coarse-first gains "
                 f"{gain.summary('+.4f')} nats on fine-first."
             )
-    page.table(["condition", "loops", "coarse-first gain", "pairs that it wins"], rows)
+    page.table(["condition", "loops", "coarse-first gain", "pairs that it wins"], rows, "schedules")
 
 
 def _ranked(losses: Results, page: Page) -> None:
@@ -193,15 +237,43 @@ def _ranked(losses: Results, page: Page) -> None:
         page.table(*table)
 
 
-def _geometry(results: Results, page: Page) -> None:
-    titles = {"curvature": "Curvature (radians)", "entropy": "Entropy (nats)"}
-    panels = {titles.get(n, n.capitalize()): results.where(metric=n) for n in GEOMETRY}
-    caption = (
-        "Of each sequence's token states after each loop of a full run, before the final norm."
+def _with_noise(results: Results) -> Results:
+    """Gaussian noise, measured as each model was, as one more condition."""
+    noise = {
+        (r["metric"], r["loop"], r.get("other_loop")): {
+            **r,
+            "condition": "noise",
+            "seed": 0,
+            "metric": r["metric"].removeprefix("noise/"),
+        }
+        for r in results.rows
+        if r["metric"].startswith("noise/")
+    }
+    rows, runs = (
+        [*results.rows, *noise.values()],
+        [*results.runs, RunStatus("noise", 0, "finished")],
     )
+    return dataclasses.replace(results, rows=rows, runs=runs)
+
+
+def _geometry(results: Results, page: Page) -> None:
+    beside, last = _with_noise(results), results.config.model.loops
+    titles = {"curvature": "Curvature along the text", "loop_curvature": "Curvature across loops"}
+    measures = {titles.get(n, n.capitalize()): n for n in (*GEOMETRY, "loop_curvature")}
+    panels = {title: beside.where(metric=name) for title, name in measures.items()}
+    caption = "Of the states after each loop of a full run, before the final norm."
     page.curves("geometry", panels, "loop", caption=caption)
+    panels["CKA with the last loop"] = beside.where(metric="cka", other_loop=last)
+    page.table(
+        [f"at loop {last // 2}", *panels],
+        (
+            [name, *(p.where(condition=name, loop=last // 2).summary() for p in panels.values())]
+            for name in beside.where(metric="cka").distinct("condition")
+        ),
+        "geometry",
+    )
     alignment = results.where(metric="cka").learned()
-    names, last = alignment.distinct("condition"), max(alignment.distinct("loop"))
+    names = alignment.distinct("condition")
     with figures.styled():
         figure, all_axes = figures.panels(len(names), columns=4, height=2.4)
         for axes, name in zip(all_axes, names, strict=True):
@@ -210,14 +282,3 @@ def _geometry(results: Results, page: Page) -> None:
             axes.set(title=name, ylabel="Loop")
         figure.colorbar(image, ax=all_axes, label="CKA", aspect=30)
         page.figure("cka", figure, "Near 1 throughout means that the loops change little.")
-    page.table(
-        ["CKA with the last loop", *(f"loop {n}" for n in dict.fromkeys((1, last // 2)))],
-        (
-            [name]
-            + [
-                alignment.where(condition=name, loop=n, other_loop=last).summary()
-                for n in dict.fromkeys((1, last // 2))
-            ]
-            for name in names
-        ),
-    )

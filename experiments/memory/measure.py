@@ -15,6 +15,7 @@ from loopjax.model.network import Batch
 from loopjax.model.parameters import count_parameters
 from loopjax.report.results import Row
 from loopjax.studies.benchmarks import benchmark_rows, check_benchmarks
+from loopjax.studies.text import guess_rows
 
 TEST_ROWS, FACTS_AT_ONCE = 2048, 4096
 SOLVED = 0.9
@@ -47,6 +48,7 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
         by_layer = list(_by_layer(log[-1]))
         yield from by_layer + list(_history(log))
         values |= _correlations(by_layer) | {"onset_loss": onset_loss(log)}
+        values["loops_gained"] = log[-1]["expected_loops"] - log[0]["expected_loops"]
         changes = _changes(log[0], log[-1])
         values |= changes | {"moved": min(changes.values()) >= MOVED}
         learned &= values["moved"]
@@ -54,10 +56,10 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
     if run.config.task.kind == "text":
         values["bits_per_byte"] = log[-1]["valid/bits_per_byte"]
         scores = list(benchmark_rows(model, run))
-        yield from scores
+        yield from scores + list(guess_rows(model, run))
         values |= benchmark_means(scores)
     else:
-        right = _right(model, run)
+        right, values["guess_accuracy"] = _right(model, run)
         values["accuracy"] = right.mean()
         if run.config.task.kind == "facts":
             values["facts_recalled"] = right.sum()
@@ -118,15 +120,18 @@ def onset_loss(log: Sequence[Row]) -> float:
 
 def benchmark_means(scores: Sequence[Row]) -> dict[str, float]:
     """Every task with an accuracy counts as commonsense. MATH counts once, without its subjects."""
-    accuracy, bits = (
+    accuracy, bits, olmes, guess = (
         {row["task"]: row["value"] for row in scores if row["metric"] == f"benchmark/{metric}"}
-        for metric in ("acc", "bits_per_byte")
+        for metric in ("acc", "bits_per_byte", "olmes", "guess")
     )
     subjects = {task for task in bits if task != (whole := _whole_of(task)) and whole in bits}
     maths = [t for t in bits if re.search("math|gsm", t) and t not in {*accuracy, *subjects}]
     groups = {
         "maths_bits_per_byte": [bits[task] for task in maths],
         "commonsense_accuracy": list(accuracy.values()),
+        "commonsense_guess": list(guess.values()),
+        "olmes_accuracy": list(olmes.values()),
+        "olmes_guess": [guess[task] for task in olmes],
     }
     return {name: np.array(values, float).mean() for name, values in groups.items() if values}
 
@@ -135,17 +140,22 @@ def _whole_of(task: str) -> str:
     return re.sub(r"^math/\w+", "math", task)
 
 
-def _right(model: loopjax.LoopedTransformer, run: loopjax.Run) -> np.ndarray:
-    """Whether each answer is right, as [examples, positions]."""
+def _right(model: loopjax.LoopedTransformer, run: loopjax.Run) -> tuple[np.ndarray, float]:
+    """Whether each answer is right, as [examples, positions], and a trivial guesser's accuracy."""
     task = parse_config(run.config).task.make(TASKS, batch_size=1, seed=run.seed)
     batches: Sequence[Batch] = (
-        task.validation_batches(FACTS_AT_ONCE)
+        list(task.validation_batches(FACTS_AT_ONCE))
         if run.config.task.kind == "facts"
         else [task.test_rows(TEST_ROWS)]
     )
-    return np.concatenate(
-        [
-            (np.asarray(model(b["inputs"]).logits.argmax(-1)) == b["targets"])[b["weights"].all(1)]
-            for b in batches
-        ]
+    inputs, targets, answers = (
+        np.concatenate([np.asarray(of(b))[b["weights"].all(1)] for b in batches])
+        for of in (
+            lambda b: b["inputs"],
+            lambda b: b["targets"],
+            lambda b: model(b["inputs"]).logits.argmax(-1),
+        )
     )
+    # The commonest answer, or else the last shuffle alone, which is right at the first position.
+    guesses = [np.bincount(targets.ravel()).argmax(), *[inputs] * (inputs.shape == targets.shape)]
+    return answers == targets, max(np.mean(guess == targets) for guess in guesses)

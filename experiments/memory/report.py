@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-import math
 
 from loopjax.report import figures
+from loopjax.report.claims import NOT_RUN, by_seed
 from loopjax.report.page import Page
 from loopjax.report.results import Results
-from loopjax.studies.benchmarks import NOT_RUN
 from loopjax_experiments.memory import pair
+from loopjax_experiments.memory.claims import claims
 from loopjax_experiments.memory.measure import BANKS, MOVED, SOLVED
 
 # The paper's table: maths bits per byte and commonsense accuracy, from a third party's notes.
@@ -23,6 +23,11 @@ PUBLISHED = {
     "closed": ("", ""),
     "wide": ("", ""),
     "deep_wide": ("1.761", "53.5%"),
+}
+FLOORS = {
+    "bits_per_byte": "guess_bits_per_byte",
+    "commonsense_accuracy": "commonsense_guess",
+    "olmes_accuracy": "olmes_guess",
 }
 PUBLISHED_ONSET = 3.27
 PUBLISHED_SCALE = -7.0
@@ -41,6 +46,8 @@ def report(results: Results, page: Page) -> None:
         "and deep_wide have the parameters and the FLOPs of those. Cells give the mean of the "
         "seeds and their range."
     )
+    page.heading("The paper's claims")
+    page.claims(claims(results))
     _movement(results, page)
     text = _on_task(results, "")
     if text.rows:
@@ -86,8 +93,10 @@ def _cells(results: Results, name: str, columns: Columns) -> list[str]:
     return [part.summary(style) if part.rows else NOT_RUN for part, style in parts]
 
 
-def _table(results: Results, page: Page, title: str, columns: Columns, names: list[str]) -> None:
-    page.table([title, *columns], ([name, *_cells(results, name, columns)] for name in names))
+def _table(
+    results: Results, page: Page, title: str, columns: Columns, names: list[str], name: str = ""
+) -> None:
+    page.table([title, *columns], ([n, *_cells(results, n, columns)] for n in names), name)
 
 
 def _contrasts(results: Results, page: Page, what: str, metric: str, style: str) -> None:
@@ -136,13 +145,19 @@ def _papers_table(text: Results, page: Page) -> None:
         "Validation bits per byte": ("bits_per_byte", ".3f"),
         "Maths bits per byte": ("maths_bits_per_byte", ".3f"),
         "Commonsense accuracy": ("commonsense_accuracy", ".1%"),
+        "OLMES accuracy": ("olmes_accuracy", ".1%"),
     }
+    floors = (
+        format(floor, style) if (floor := text.where(metric=FLOORS.get(metric)).mean()) else ""
+        for metric, style in scores.values()
+    )
+    rows = [
+        [name, *_cells(text, name, SIZE | scores), *PUBLISHED.get(name, ("", ""))]
+        for name in dict.fromkeys([*PUBLISHED, *text.distinct("condition")])
+    ]
     page.table(
-        ["model", *SIZE, *scores, "published maths", "published commonsense"],
-        (
-            [name, *_cells(text, name, SIZE | scores), *PUBLISHED.get(name, ("", ""))]
-            for name in dict.fromkeys([*PUBLISHED, *text.distinct("condition")])
-        ),
+        ["model", *SIZE, *scores, "published maths", "published OLMES accuracy"],
+        [*rows, ["floor", "", "", *floors, "", ""]],
     )
     for title, (metric, style) in scores.items():
         _contrasts(text, page, title, metric, style)
@@ -155,7 +170,7 @@ def _papers_table(text: Results, page: Page) -> None:
         f"Scored on: {', '.join(tasks) or 'validation text alone'}. Add "
         "--config.measure.tasks=gsm8k=PATH,piqa=PATH,... to this command to score the trained "
         "models on other files, and --config.conditions=NAME,... to train other rows. The "
-        "published figures are for 162M parameters and 13.9B tokens, on other benchmarks. Unless "
+        "published figures are for 162M parameters and 13.9B tokens, scored by OLMES. Unless "
         "this study ran at that size, only their order can be compared."
     )
 
@@ -182,6 +197,13 @@ def _by_layer(text: Results, page: Page, names: list[str]) -> None:
         )
 
 
+def _onsets(own: Results) -> list[float]:
+    """A run that only wins back some of the loops that it dropped at first has no onset."""
+    gained = by_seed(own.where(metric="loops_gained"))
+    onsets = by_seed(own.where(metric="onset_loss"))
+    return [loss for seed, loss in onsets.items() if gained.get(seed, 0) >= MOVED]
+
+
 def _onset(text: Results, page: Page) -> None:
     history = text.where(metric="expected_loops_by_step")
     names = history.distinct("condition")
@@ -193,16 +215,24 @@ def _onset(text: Results, page: Page) -> None:
                 own = history.where(condition=name, seed=seed)
                 losses = [row["valid_loss"] for row in own.rows]
                 axes.plot(losses, own.values(), ".-", color=colours[name], linewidth=1)
-            onset = text.where(condition=name, metric="onset_loss").mean()
-            if onset is not None and not math.isnan(onset):
-                figures.mark(axes, onset, "onset")
+            if onsets := _onsets(text.where(condition=name)):
+                figures.mark(axes, sum(onsets) / len(onsets), "onset")
+            seeds = len(text.where(condition=name).distinct("seed"))
+            page.finding(f"In {name}, looping set in at {len(onsets)} of {seeds} seed(s).")
             axes.set(title=name, xlabel="validation loss (nats a token)", ylabel="expected loops")
             axes.invert_xaxis()
         page.figure("onset", figure, "A line for each seed. Training runs from left to right.")
-    _table(text, page, "model", {"validation loss at onset": ("onset_loss", ".2f")}, names)
+    columns = {
+        "validation bits per byte": ("bits_per_byte", ".3f"),
+        "floor": ("guess_bits_per_byte", ".3f"),
+        "greatest change of a scale": ("step_scale_change", ".3f"),
+        "expected loops gained": ("loops_gained", "+.2f"),
+    }
+    _table(text, page, "model", columns, names, "onset")
     page.text(
         "The onset is the first validation at which the expected loops have made a tenth of their "
-        f"greatest rise. The paper finds it near {PUBLISHED_ONSET} nats for each of GPT-2's "
+        f"greatest rise, in a run that ends with at least {MOVED} more than it began with. The "
+        f"paper finds it near {PUBLISHED_ONSET} nats for each of GPT-2's "
         "tokens, which cannot be compared with the loss of another tokenizer."
     )
 
@@ -219,7 +249,7 @@ def _pair(permutations: Results, facts: Results, page: Page) -> None:
         ("Facts", facts, {"facts recalled": ("facts_recalled", ",.0f")}),
     ):
         if results.rows:
-            columns = SIZE | {"accuracy": accuracy} | count
+            columns = SIZE | {"accuracy": accuracy, "floor": ("guess_accuracy", ".1%")} | count
             _table(results, page, title, columns, results.distinct("condition"))
             _contrasts(results, page, f"{title}, accuracy", *accuracy)
     panel = {"Accuracy on permutations": permutations.where(metric="accuracy_by_steps")}

@@ -47,6 +47,7 @@ class ModelConfig(Settings):
         embedding_scale, tie_head, outputs: The embedding and the head.
         injection, adapter_bias, state_std: How the loop's input enters each iteration.
         modulation, modulation_init: Whether blocks are told where the run stands.
+        modulation_scale: Multiplies what they are told, before its sinusoids.
         gate, step_scale: An exit gate or router, and a learned scale for each iteration.
         local_slots, global_slots, memory_gate, memory_gate_bias, memory_norm_eps: Memory banks.
         init_std, embedding_std, residual_init: The sizes of the first weights.
@@ -116,6 +117,7 @@ class ModelConfig(Settings):
     options: Any = None
     visibility: Literal["causal", "bidirectional", "prefix"] = "causal"
     cache_sharing: Literal["none", "first"] | int = "none"
+    modulation_scale: float = 1.0
 
     def check(self) -> None:
         object.__setattr__(self, "options", _with_defaults(self.options, self.declared_options))
@@ -128,7 +130,7 @@ class ModelConfig(Settings):
         self.at_least(1, "context", "width", "heads", "kv_heads", "head_size", "ffn_width")
         self.at_least(1, "groups", "blocks", "loops")
         self.at_least(0, "vocab_size", "prelude", "coda", "local_slots", "global_slots")
-        self.at_least(0, "state_std", "norm_eps", "init_std", "embedding_std")
+        self.at_least(0, "state_std", "norm_eps", "init_std", "embedding_std", "modulation_scale")
         self.at_least(1, "rotary_base")
         require(
             (blocks := self.block_passes(1)) <= MOST_BLOCKS,

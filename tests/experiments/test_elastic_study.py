@@ -2,26 +2,30 @@
 
 import json
 import math
+import runpy
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from flax import nnx
-from scipy import special
+from scipy import special, stats
 
 import loopjax
 from loopjax.config.run import parse_config
 from loopjax.training.objectives import make_objective
 from loopjax.training.optimizer import learning_rate
 from loopjax_configs.loopformer import BASELINES
-from loopjax_experiments.elastic import schedules
+from loopjax_experiments.elastic import get_study, schedules
+from loopjax_experiments.elastic.claims import claims
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
+TESTS = Path(__file__).parents[1]
 D = 2048
 ENDS = (50304 + 1024) * D + D
 MATRICES = 4 * D * D + 2 * D * 5120
@@ -63,7 +67,7 @@ def test_the_paper_configs_have_the_published_size_and_recipe(name):
     if loss == "last_loop":
         assert run.objective.kind == loss
     else:
-        expected = (0.1, 0.1 if loss is None else loss, "hidden", "sequential")
+        expected = (0.1, 0.1 if loss is None else loss, "hidden", "sequential", 0)
         assert tuple(vars(make_objective(run.objective)).values()) == expected
 
 
@@ -103,7 +107,7 @@ def test_schedules_are_counted_and_told_apart():
     assert [schedules.front_loading(s) for s in ((2, 2, 2, 2), (5, 1, 1, 1))] == [0.5, 0.75]
 
 
-def test_the_study_measures_what_plain_calls_give(small_run, tmp_path):
+def test_the_study_measures_what_plain_calls_give(small_run, tmp_path, monkeypatch):
     (valid := tmp_path / "valid.txt").write_text(text := "7 times 7 is 49.\n" * 2)
     overrides = small_run | {"data.valid": str(valid), "data.valid_tokens": 32}
     overrides |= {"data.tokenizer": "bytes", "conditions": "loopformer,base_half"}
@@ -127,27 +131,55 @@ def test_the_study_measures_what_plain_calls_give(small_run, tmp_path):
         results.where(condition="loopformer"),
         model(inputs, observe=loopjax.Trace()).observed,
     )
+    steps = np.diff(np.asarray(states[1:], np.float64), axis=0)
+    cosines = (steps / np.linalg.norm(steps, axis=-1, keepdims=True)).prod(0).sum(-1)
+    noise = own.where(metric="noise/curvature").values()
+    assert noise == pytest.approx([2 * math.pi / 3] * 4, abs=0.15)
     for at, expected in (
         ({"metric": "perplexity", "block_passes": 2}, math.exp(loss(2, 2))),
         ({"metric": "schedule_loss", "schedule": "3+1"}, loss(3, 1)),
         ({"metric": "coarse_first_gain"}, loss(1, 3) - loss(3, 1)),
         ({"metric": "entropy", "loop": 3}, float(loopjax.entropy(states[2]).mean())),
+        ({"metric": "loop_curvature", "loop": 3}, np.arccos(cosines).mean()),
+        ({"metric": "guess_perplexity"}, math.exp(stats.entropy(np.bincount(tokens[1:])))),
     ):
         assert own.where(**at).values() == pytest.approx([expected], rel=1e-5, abs=3e-6), at
     ranked = own.where(metric="schedule_loss")
     assert ranked.distinct("rank") == [1, 2, 3] and ranked.values() == sorted(ranked.values())
 
-    question = {"goal": "Up?", "sol1": "sky", "sol2": "mud", "label": 0}
-    (piqa := tmp_path / "piqa.jsonl").write_text(json.dumps(question))
-    again = loopjax.study(
-        "elastic:smoke",
-        tmp_path / "out",
-        overrides | {"measure.tasks": f"piqa={piqa},text={valid}"},
-    )
+    samples = runpy.run_path(str(TESTS / "evaluation/test_benchmarks_reading.py"))["ROWS"]
+    monkeypatch.chdir(tmp_path)
+    Path("benchmarks").mkdir()
+    for task, row in samples.items():
+        Path(f"benchmarks/{task}.jsonl").write_text(json.dumps(row))
+    tasks = (*get_study("paper").options["tasks"], f"text={valid}")
+    again = loopjax.study("elastic:smoke", "out", overrides | {"measure.tasks": tasks})
     accuracy = again.where(metric="benchmark/acc", condition="loopformer", task="piqa")
     assert accuracy.distinct("block_passes") == [1, 2, 4]
+    # With ARC once, six samples have two choices, one has three and two have four. One is a word.
+    floor = again.where(metric="mean_guess", condition="loopformer", loop=4)
+    assert floor.values() == pytest.approx([(6 / 2 + 1 / 3 + 2 / 4 + 1) / 10])
     page = (tmp_path / "out" / "report.html").read_text()
-    assert "not run" not in page and "piqa: acc" in page and "text: bits_per_byte" in page
+    assert "accuracy: not run" not in page and "mean accuracy" in page
+    assert "piqa: acc" in page and "text: bits_per_byte" in page
+
+
+def test_a_curvature_like_that_of_noise_decides_nothing():
+    def verdict(first, middle):
+        rows = [
+            {"condition": "loopformer", "seed": s, "metric": m, "loop": n, "value": v + s * n / 1e4}
+            for m, n, v in (
+                ("curvature", 1, first),
+                ("curvature", 2, middle),
+                ("noise/curvature", 1, 2.09),
+            )
+            for s in range(3)
+        ]
+        results = loopjax.Results(rows, [], loopjax.load_config("loopformer:smoke"))
+        return next(each.verdict for each in claims(results) if "curvature" in each.claim)
+
+    found = [verdict(*pair) for pair in ((2.1, 2.08), (1.9, 1.7), (1.7, 1.9))]
+    assert found == ["inconclusive", "not held", "held"]
 
 
 def test_a_run_that_blew_up_is_named_and_wins_nothing(small_run, tmp_path):

@@ -1,13 +1,20 @@
+import json
 import math
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import loopjax
 from loopjax.config.run import parse_config
+from loopjax.evaluation.scoring import Scorer
 from loopjax.studies.baselines import _parameters
+from loopjax.studies.benchmarks import benchmark_rows
 from loopjax.studies.definition import Design
 from loopjax_experiments.memory import get_study
 from loopjax_experiments.memory.measure import benchmark_means, onset_loss
+from loopjax_experiments.memory.report import _onsets
 
 ONE_DEVICE = {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1}
 
@@ -19,6 +26,53 @@ def history(*loops):
 def test_the_onset_is_where_the_greatest_rise_begins():
     assert onset_loss(history(1.7, 1.5, 1.2, 1.25, 1.6, 2.2, 2.1)) == 5
     assert math.isnan(onset_loss(history(1.7, 1.5, 1.2, 1.21)))
+
+
+def test_a_run_that_ends_with_fewer_loops_than_it_began_with_has_no_onset():
+    rows = [
+        {"seed": seed, "metric": metric, "value": value}
+        for seed, pair in enumerate([(1.59, -0.3), (2.5, 0.4)])
+        for metric, value in zip(("onset_loss", "loops_gained"), pair, strict=True)
+    ]
+    assert _onsets(loopjax.Results(rows, [], None)) == [2.5]
+
+
+def test_the_paper_size_takes_each_tasks_own_olmes_metric(tmp_path, monkeypatch, random_model):
+    """The right choice loses on raw likelihood, and wins by its own task's rule alone."""
+    options, choices = Design(get_study("paper"), {}).options, (" a", " long")
+    monkeypatch.chdir(tmp_path)
+    for entry in options.tasks:
+        (folder := Path(entry.partition("=")[2])).mkdir(parents=True)
+        task = folder.parent.name
+        rows = [
+            {"task_name": task, "doc_id": document, "idx": index, "label": label}
+            | {"request": {"context": context, "continuation": choice}}
+            for label in [int(task != "winogrande")]
+            for document, context in [(0, task), (10**6, "Answer:")][
+                : 1 + (task == "arc_challenge")
+            ]
+            for index, choice in enumerate(choices[: 1 + ("math" not in task)])
+        ]
+        (folder / "requests.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def requests(self, asked, name):
+        long = {"arc_challenge": -9.0, "Answer:": -20.0}
+        scores = np.array(
+            [[long.get(r.context, -3.0) if "l" in r.continuation else -2.0 for r in asked]]
+        )
+        return SimpleNamespace(log_probability=scores, is_greedy=scores > 0, spent=scores)
+
+    monkeypatch.setattr(Scorer, "requests", requests)
+    run = loopjax.Run("open", 0, loopjax.load_config("memory:paper"), options, tmp_path)
+    assert benchmark_means(list(benchmark_rows(random_model("gpt2"), run))) == pytest.approx(
+        {
+            "maths_bits_per_byte": 1 / math.log(2),
+            "commonsense_accuracy": 1 / 6,
+            "commonsense_guess": 0.5,
+            "olmes_accuracy": 1.0,
+            "olmes_guess": 0.5,
+        }
+    )
 
 
 def test_maths_and_commonsense_are_means_over_their_own_tasks():
@@ -63,4 +117,6 @@ def test_the_smoke_study_says_what_was_not_run_and_what_did_not_move(tmp_path, c
     values = {(row["condition"], row["metric"]): row["value"] for row in results.rows}
     assert values["facts_base", "facts_recalled"] == 64 * values["facts_base", "accuracy"]
     assert values["permutations_base", "steps_solved"] == 0
+    # Repeating the shuffle is right at the first of four positions, and else one time in six.
+    assert values["permutations_base", "guess_accuracy"] == pytest.approx(0.375, abs=0.02)
     assert (tmp_path / "figures" / "by_layer.png").exists()

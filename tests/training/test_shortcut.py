@@ -1,6 +1,7 @@
 """The shortcut's samplers against exact chances, and its objective against separate plain runs."""
 
 import collections
+import functools
 import math
 
 import jax
@@ -101,6 +102,35 @@ def test_loss_and_gradient_equal_those_of_two_plain_runs(options, consistency, m
         np.testing.assert_allclose(a, b, atol=2e-5)
 
 
+@pytest.mark.parametrize(
+    "options", [{"modulation": "time_and_step", "groups": 2}, {"modulation": "iteration"}]
+)
+def test_each_group_of_rows_takes_its_own_shortcut(options):
+    model, key = tiny(**options), jax.random.key(2)
+    keys = jax.random.split(key, 2)
+    assert len({int(draw_shortcut(each, LOOPS, LOOPS, "sequential").loops) for each in keys}) == 2
+
+    @functools.partial(jax.jit, static_argnums=0)
+    @functools.partial(jax.value_and_grad, argnums=1)
+    def loss(group_rows, model, weights, key):
+        return Shortcut(1, 1, group_rows=group_rows)(model, BATCH | {"weights": weights}, key)[
+            "loss"
+        ][0]
+
+    first = np.array([[1], [1], [0]], np.float32)
+    apart = [
+        loss(0, model, WEIGHTS * own, k) for own, k in zip((first, 1 - first), keys, strict=True)
+    ]
+    found, expected = loss(2, model, WEIGHTS, key), jax.tree.map(np.add, *apart)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, atol=2e-4)
+
+
+def test_a_router_refuses_groups():
+    with pytest.raises(loopjax.UserError, match="group_rows=0"):
+        Shortcut(group_rows=1)(tiny(gate="router"), BATCH, jax.random.key(0))
+
+
 @pytest.mark.parametrize(("modulation", "again"), [("time_and_step", True), ("iteration", False)])
 def test_the_short_pass_runs_only_its_own_loops(modulation, again):
     calls = []
@@ -134,6 +164,12 @@ def test_tmlt_is_told_the_loop_index_from_zero_and_no_step_size():
     np.testing.assert_allclose(exited, expected, atol=1e-5)
 
 
+def test_the_scale_multiplies_times_and_step_sizes():
+    plain, scaled = (tiny(modulation="time_and_step", modulation_scale=n) for n in (1.0, 4.0))
+    whole = loopjax.Plan(np.arange(4.0), np.ones(4))
+    np.testing.assert_allclose(scaled(TOKENS).state, plain(TOKENS, plan=whole).state, atol=1e-5)
+
+
 def test_zero_modulation_starts_as_the_identity_and_can_leave_it():
     model = tiny(modulation="time_and_step", modulation_init="zero")
     np.testing.assert_array_equal(model(TOKENS).state, model.embedding[...][TOKENS])
@@ -154,11 +190,18 @@ def test_mistakes_are_named(overrides, message, small_run, tmp_path):
         loopjax.train("loopformer:smoke", tmp_path, small_run | overrides)
 
 
-def test_every_device_and_micro_batch_takes_the_same_shortcut(small_run, tmp_path):
+def test_a_folder_that_was_begun_without_groups_refuses_them(small_run, tmp_path):
+    loopjax.train("loopformer:smoke", tmp_path, small_run)
+    with pytest.raises(loopjax.UserError, match="group_rows was 0 and is now 2"):
+        loopjax.train("loopformer:smoke", tmp_path, small_run | {"objective.group_rows": 2})
+
+
+def test_shortcuts_do_not_depend_on_devices_or_micro_batches(small_run, tmp_path):
+    small_run = small_run | {"objective.group_rows": 3}  # which neither of them divides
     spread = {"mesh.fsdp": 2, "mesh.tensor": 2, "train.micro_batches": 2}
     for name, overrides in (("one", {}), ("spread", spread)):
         loopjax.train("loopformer:smoke", tmp_path / name, small_run | overrides)
     one, many = (loopjax.read_metrics(tmp_path / name) for name in ("one", "spread"))
-    assert len({row["shortcut_loops"] for row in one}) > 1
+    assert any(row["shortcut_loops"] % 1 for row in one)
     for key in ("shortcut_loops", "loss", "loss_shortcut", "loss_consistency"):
         assert [row[key] for row in many] == pytest.approx([row[key] for row in one], abs=1e-4)

@@ -22,9 +22,10 @@ class ScalarEmbedding(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.first = Linear(config, 2 * FREQUENCIES, config.width, rngs, bias=True)
         self.second = Linear(config, config.width, config.width, rngs, bias=True)
+        self.scale = config.modulation_scale
 
     def __call__(self, value: Float[Array, "*loops"]) -> Float[Array, "*loops width"]:
-        angles = value[..., None] * 10000.0 ** -(jnp.arange(FREQUENCIES) / FREQUENCIES)
+        angles = self.scale * value[..., None] * 10000.0 ** -(jnp.arange(FREQUENCIES) / FREQUENCIES)
         waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1)
         return self.second(jax.nn.silu(self.first(waves))).astype(jnp.float32)
 

@@ -5,10 +5,11 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from loopjax.errors import UserError, require
 from loopjax.model.chunks import in_chunks
+from loopjax.model.controls import Stops, controlled, controls_of
 from loopjax.model.layers import Hidden
 from loopjax.model.network import Batch, Network
 from loopjax.model.transformer import LoopedTransformer
@@ -53,6 +54,23 @@ def _uniform_ends(key: PRNGKeyArray, count: Count, loops: Count, room: int) -> I
     return jnp.sort(jnp.where(index < count - 1, shuffled, loops))
 
 
+def _short_pass(
+    model: LoopedTransformer, batch: Batch, shortcut: Plan, loops: Int[Array, "*#rows"]
+) -> PyTree:
+    """A row whose own shortcut has ended keeps its state, while longer ones go on."""
+    if loops.ndim:
+        reads_ticks = getattr(model.config.cell, "reads_schedule", False)
+        require(
+            not (model.groups[0].mixes_states or reads_ticks),
+            "A router, or a cell of your own that reads step.tick, takes one plan for all rows. "
+            "Set objective.group_rows=0.",
+        )
+        stops = controls_of(batch).stops or Stops(loops, exits=False)
+        after = jnp.broadcast_to(jnp.minimum(stops.after, loops), batch["weights"].shape)
+        batch = controlled(batch, stops=Stops(after, stops.exits))
+    return model.run(batch, shortcut).state
+
+
 @dataclasses.dataclass(frozen=True)
 class Shortcut(Settings):
     """Cross-entropy after the step's plan and after a drawn shortcut, and their squared distance.
@@ -66,9 +84,11 @@ class Shortcut(Settings):
     consistency_weight: float = 0.1
     consistency: Literal["hidden", "logits"] = "hidden"
     sampler: Sampler = "sequential"
+    # How many successive rows of a step's batch share a shortcut. 0: all of them.
+    group_rows: int = 0
 
     def check(self) -> None:
-        self.at_least(0, "shortcut_weight", "consistency_weight")
+        self.at_least(0, "shortcut_weight", "consistency_weight", "group_rows")
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
         if not isinstance(model, LoopedTransformer):
@@ -79,19 +99,19 @@ class Shortcut(Settings):
             "objective.kind='shortcut' needs at least 2 loops, so that a shorter pass exists. "
             "Raise model.loops, or use objective.kind='last_loop'.",
         )
-        shortcut = draw_shortcut(key, plan.loops, plan.max_loops, self.sampler)
+        shortcut, loops = self._draw(key, batch)
         if model.shares_prefix and plan.keeps_gradient is None:  # the full pass goes through it
-            output = run(model, batch, plan, Capture(shortcut.loops))
+            output = run(model, batch, plan, Capture(loops))
             states = output.state, output.observed
         else:
             output = run(model, batch, plan)
-            states = output.state, model.run(batch, shortcut).state
+            states = output.state, _short_pass(model, batch, shortcut, loops)
         full, short = (model.features(state, batch) for state in states)
         values = {
             "loss_full": model.feature_losses(full, batch["targets"]),
             "loss_shortcut": model.feature_losses(short, batch["targets"]),
             "loss_consistency": self._distance(model, full, short),
-            "shortcut_loops": shortcut.loops,
+            "shortcut_loops": loops,
         }
         sums = {name: (value * weights).sum() for name, value in values.items()}
         sums["loss"] = (
@@ -100,6 +120,23 @@ class Shortcut(Settings):
             + self.consistency_weight * sums["loss_consistency"]
         )
         return {name: (x, weights.sum()) for name, x in sums.items()} | output.side_terms(weights)
+
+    def _draw(self, key: PRNGKeyArray, batch: Batch) -> tuple[Plan, Int[Array, "*#rows"]]:
+        """The short pass's plan and its loops. With groups, both have axes [batch, 1] as well."""
+        plan, controls = batch["plan"], controls_of(batch)
+        size = controls.batch_size or len(batch["weights"])
+
+        def draw(key: PRNGKeyArray) -> Plan:
+            return draw_shortcut(key, plan.loops, plan.max_loops, self.sampler)
+
+        if not 0 < self.group_rows < size:
+            return (shared := draw(key)), shared.loops
+        # Every device and micro-batch draws for all groups, so all agree on when the pass ends.
+        every = jax.vmap(draw)(jax.random.split(key, -(-size // self.group_rows)))
+        numbers = jnp.arange(size) if controls.row_numbers is None else controls.row_numbers
+        group, active = numbers[:, None] // self.group_rows, jnp.asarray(every.active)
+        time, step_size = (x.T[:, group] for x in (every.time, every.step_size))
+        return Plan(time, step_size, active.any(0)), active.sum(1)[group]
 
     def _distance(
         self, model: LoopedTransformer, full: Hidden, short: Hidden

@@ -1,0 +1,90 @@
+"""The paper's claims, and the comparisons that ask why one of them fails."""
+
+import itertools
+from collections.abc import Iterator
+
+from loopjax.report.claims import (
+    HELD,
+    INCONCLUSIVE,
+    Claim,
+    compare,
+    differences,
+    each_seed,
+    interval,
+    verdict,
+)
+from loopjax.report.results import Results
+
+TMLT = "tmlt_early_exit_consistency"
+# A rival, its name in words, the divisor of the trained loops, and the published perplexities.
+RIVALS = (
+    ("base_loop", "a plain loop", 1, "10.28 against 10.91"),
+    ("tmlt", "TMLT", 1, "10.28 against 10.38"),
+    ("early_exit", "naive early exit", 1, "10.28 against 11.60"),
+    ("early_exit", "naive early exit", 2, "11.12 against 11.66"),
+    ("early_exit", "naive early exit", 4, "14.30 against 12.61: not in the paper's own table"),
+    (TMLT, "TMLT's early-exit form", 2, "11.12 against 12.18"),
+    (TMLT, "TMLT's early-exit form", 4, "14.30 against 15.79"),
+)
+BUDGETS = {1: "full depth", 2: "half its loops", 4: "a quarter of its loops"}
+# Within this many radians of noise, a curvature says nothing of the model.
+LIKE_NOISE = 0.05
+PAIRS = (
+    *((f"loopformer_{n}", "loopformer") for n in ("zero", "logits", "groups", "whole_units")),
+    *((f"loopformer{n}", TMLT) for n in ("", "_zero", "_whole_units")),
+    ("loopformer", "tmlt_fractions"),
+    ("loopformer_3_blocks", "tmlt_3_blocks"),
+)
+
+
+def claims(results: Results) -> Iterator[Claim]:
+    """`results` has the unshared models under one name, `base`."""
+    model, floor = results.config.model, results.where(metric="guess_perplexity")
+    loops, middle = model.loops, max(1, model.loops // 2)
+
+    def of(metric: str, condition: str = "loopformer", **at: int) -> Results:
+        return results.where(metric=metric, condition=condition, **at)
+
+    def least_fall(losses: list[float]) -> float:
+        return min(a - b for a, b in itertools.pairwise(losses))
+
+    falls = each_seed(of("loss"), least_fall)
+    yield compare("Each added loop lowers the loss: the least fall", "", falls, 0, style=".4f")
+    for rival, words, divisor, published in RIVALS:
+        sides = (of("perplexity", n, loop=max(1, loops // divisor)) for n in ("loopformer", rival))
+        text = f"At {BUDGETS[divisor]}, its perplexity is below that of {words}"
+        yield compare(text, published, *sides, expect="lower", floor=floor, style=".2f")
+    passes = model.prelude + model.groups * model.blocks * loops + model.coda
+    sides = (of("perplexity", name, block_passes=passes) for name in ("base", "loopformer"))
+    text = "An unshared model of the same FLOPs is better still"
+    yield compare(text, "9.49 against 10.28", *sides, expect="lower", floor=floor, style=".2f")
+    sides = (of("mean_accuracy", name, loop=loops) for name in ("loopformer", "base_loop"))
+    text, floor = "Its zero-shot accuracy is above a plain loop's", of("mean_guess")
+    yield compare(text, "44.8% against 42.9%", *sides, floor=floor, style=".1%")
+
+    gain = of("coarse_first_gain", loop=middle)
+    yield compare("Coarse steps do best early: the gain in nats", "", gain, 0)
+    at, models = {"loop": middle, "other_loop": loops}, ("loopformer", "early_exit_consistency")
+    sides = (of("cka", name, **at) for name in models)
+    text = "Its state keeps moving where early exit's stagnates: CKA of the middle and last loops"
+    yield compare(text, "", *sides, expect="lower", floor=of("noise/cka", **at))
+    for name in ("curvature", "entropy"):
+        later, first, noise = of(name, loop=middle), of(name, loop=1), of(f"noise/{name}", loop=1)
+        text = f"Its {name} rises from the first loop to the middle one"
+        claim = compare(text, "", later, first, floor=noise)
+        distances = (verdict(differences(part, noise), LIKE_NOISE) for part in (later, first))
+        if name == "curvature" and all(each == HELD for each in distances):
+            claim = claim._replace(verdict=INCONCLUSIVE)
+        yield claim
+
+
+def paired_gaps(perplexity: Results, budgets: list[int]) -> Iterator[list[str]]:
+    """For each pair that was run, the first's perplexity less the second's at each budget."""
+    for pair in PAIRS:
+        cells = []
+        for budget in budgets:
+            if gaps := differences(*(perplexity.where(condition=n, loop=budget) for n in pair)):
+                spread = " ({:+.2f} to {:+.2f})".format(*interval(gaps)) * (len(gaps) > 1)
+                cells.append(f"{sum(gaps) / len(gaps):+.2f}{spread}")
+        if cells:
+            yield [*pair, *cells]
