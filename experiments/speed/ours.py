@@ -71,9 +71,15 @@ def train(scratch: Path, settings: Mapping[str, Any]) -> Job:
 
 
 def generate(
-    scratch: Path, source: str | None, prompts: list[Any], new: int, **options: Any
+    scratch: Path,
+    source: str | None,
+    prompts: list[Any],
+    new: int,
+    streams: bool = False,
+    **options: Any,
 ) -> Job:
     """From the stored weights, from a run in the scratch folder, or from a hub name."""
+    options["on_output"] = (lambda index, so_far: None) if streams else None
     if source is None:
         learner, _ = _stored(scratch, {})
         model = learner.network(_weights(scratch, learner))

@@ -202,9 +202,11 @@ def speculate(scratch: Path, data: Path) -> Iterator[Row]:
     sides = [
         Side("loopjax", "ours.generate", asked | DRAFT, True),
         Side("plain", "ours.generate", asked, True),
+        Side("loopjax: streaming", "ours.generate", asked | {"streams": True}, True),
     ]
-    ours, peer = take_turns(sides, scratch, ROUNDS).values()
+    ours, peer, streaming = take_turns(sides, scratch, ROUNDS).values()
     yield compared("speculate", ours, peer, 1.3)
+    yield compared("stream", streaming, peer, 1)
 
 
 def score(scratch: Path, data: Path) -> Iterator[Row]:

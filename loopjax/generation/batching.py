@@ -27,6 +27,8 @@ WAITING_SHARE = 0.25
 REFILL_SHARE = 1 / 16
 # A stream is read no more often than this, since each visit to the host leaves the device idle.
 STREAM_SECONDS = 0.05
+# A call that was quick because a row finished says little of how many rounds fit that time.
+MOST_GROWTH = 16
 UNTIL_DONE = 2**30
 
 # New tokens, and the depth of each.
@@ -137,8 +139,8 @@ def _decode_pool(
         )
         # Hosts must make the same calls, and their clocks differ.
         if report and not mesh.is_multi_process:
-            quick = time.perf_counter() - began < STREAM_SECONDS
-            rounds = min(2 * rounds, capacity) if quick else max(1, rounds * 3 // 4)
+            growth = min(STREAM_SECONDS / (time.perf_counter() - began), MOST_GROWTH)
+            rounds = int(np.clip(rounds * growth, 1, capacity))
         for row, index in list(held.items()):
             output = tokens[row, len(pool[index]) : lengths[row]].tolist()
             finished = bool(stopped[row]) or len(output) >= new
