@@ -23,6 +23,7 @@ ON_A_CPU = {
     "model.ffn_width": 160,
     "model.context": 64,
     "data.valid_tokens": 2**15,
+    "objective.group_rows": 1,
     "optimizer.kind": "muon",
     "optimizer.learning_rate": 8e-3,
     "optimizer.schedule": "wsd",
@@ -64,6 +65,8 @@ SIZES: dict[str, dict] = {
         "model.positions": "learned",
         "model.vocab_size": 50304,
         "model.init_std": 0.02,
+        # The authors draw 40 shortcuts for each update.
+        "objective.group_rows": 12,
         # The shards of EleutherAI/the_pile_deduplicated. Left empty, it would be Python's own text.
         "data.train": "pile",
         "data.tokenizer": "openai-community/gpt2",

@@ -11,10 +11,9 @@ from loopjax_experiments.elastic.report import report
 
 TMLT: Any = BASELINES["tmlt_early_exit_consistency"]
 
-# Each takes away one reason why TMLT's early-exit form might win at low budgets.
+# Each tests one reason why TMLT's early-exit form might win at low budgets.
 SUSPECTS: dict[str, Condition] = {
-    # The authors draw 40 shortcuts for each update.
-    "loopformer_groups": lambda config: {"objective.group_rows": -(-config.train.batch_size // 40)},
+    "loopformer_one_shortcut": {"objective.group_rows": 0},
     # Times of 0 to 1 barely turn sinusoids that a loop's index turns by whole radians.
     "loopformer_whole_units": lambda config: {"model.modulation_scale": float(config.model.loops)},
     "tmlt_fractions": lambda config: TMLT | {"model.modulation_scale": 1 / config.model.loops},

@@ -30,7 +30,7 @@ BUDGETS = {1: "full depth", 2: "half its loops", 4: "a quarter of its loops"}
 # Within this many radians of noise, a curvature says nothing of the model.
 LIKE_NOISE = 0.05
 PAIRS = (
-    *((f"loopformer_{n}", "loopformer") for n in ("zero", "logits", "groups", "whole_units")),
+    *((f"loopformer_{n}", "loopformer") for n in ("zero", "logits", "one_shortcut", "whole_units")),
     *((f"loopformer{n}", TMLT) for n in ("", "_zero", "_whole_units")),
     ("loopformer", "tmlt_fractions"),
     ("loopformer_3_blocks", "tmlt_3_blocks"),

@@ -21,13 +21,6 @@ ON_MACHINES: dict[str, dict] = {
     "confidence": FROZEN | {"reuse.at": "confidence"},
     "random": FROZEN | {"reuse.share": 0.25},
 }
-# The designs were made and measured on random machines, with this recipe.
-ON_A_CPU = {
-    "task.transitions": "random",
-    "task.probe": "last",
-    "optimizer.learning_rate": 4e-3,
-    "optimizer.decay_share": 0.4,
-}
 ON_TEXT: dict[str, Condition] = {
     "ordinary": {},
     "half": lambda config: {"model.loops": config.model.loops // 2},
@@ -77,7 +70,7 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
 
 def get_study(size: str = "demo") -> loopjax.Study:
     seeds, recipe, steps, chosen = pick_variant(SIZES, size)
-    shared = {"train.steps": steps} | (ON_A_CPU if recipe == "demo" else {})
+    shared = {"train.steps": steps}
     conditions: dict[str, Condition] = {
         f"mealy_{name}": functools.partial(_on_machines, recipe, shared | changes)
         for name, changes in ON_MACHINES.items()

@@ -61,6 +61,7 @@ LATER_OPTIONS = {
     "task.probe_early": 0,
     "task.split_by": "tokens",
     "task.labels": "answer",
+    "objective.group_rows": 0,
 }
 
 log = logging.getLogger("loopjax")
@@ -94,7 +95,6 @@ def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
 WHEN_ABSENT = {
     "reuse.share": 0.0,
     "train.teacher": "",
-    "objective.group_rows": 0,
     **LATER_OPTIONS,
 } | flatten(as_json({"model": vars(ModelConfig()), "optimizer": vars(OptimizerConfig())}))
 

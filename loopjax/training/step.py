@@ -268,11 +268,25 @@ class Learner:
         if count == 1:
             total, carry = gradient(examples)
             return *total, carry
+        examples = self._grouped_by_depth(examples, shared)
         # Taking every count-th row leaves each device's rows on that device.
         parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), examples)
         shapes, _ = jax.eval_shape(gradient, jax.tree.map(lambda x: x[0], parts))
         total, carry = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, shapes), parts)
         return *total, jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), carry)
+
+    def _grouped_by_depth(
+        self, examples: tuple[Batch, PyTree], shared: Shared
+    ) -> tuple[Batch, PyTree]:
+        """A micro-batch runs as long as its deepest row, so rows of like depth go together."""
+        if self.has_carry or not hasattr(self.objective, "loops_by_row"):
+            return examples
+        train = self.config.train
+        batch = controlled(shared.joined(examples[0]), batch_size=train.batch_size)
+        if (loops := self.objective.loops_by_row(self.skeleton, batch, shared.key)) is None:
+            return examples
+        order = jnp.argsort(loops).reshape(train.micro_batches, -1).T.ravel()
+        return jax.tree.map(lambda x: x[order], examples)
 
 
 def _shapes(tree: PyTree) -> PyTree:

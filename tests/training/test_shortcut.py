@@ -12,8 +12,11 @@ from flax import nnx
 from scipy.stats import chisquare
 
 import loopjax
+from loopjax.config.run import parse_config
 from loopjax.model import chunks
+from loopjax.model.controls import controlled
 from loopjax.model.parameters import named_parameters, with_parameters
+from loopjax.training.objectives import LastLoop, make_objective
 from loopjax.training.objectives.shortcut import Shortcut, draw_shortcut
 from loopjax_experiments.elastic.schedules import every_schedule, sequential_chance
 
@@ -117,7 +120,7 @@ def test_each_group_of_rows_takes_its_own_shortcut(options):
             "loss"
         ][0]
 
-    first = np.array([[1], [1], [0]], np.float32)
+    first = np.array([[1], [0], [1]], np.float32)
     apart = [
         loss(0, model, WEIGHTS * own, k) for own, k in zip((first, 1 - first), keys, strict=True)
     ]
@@ -126,9 +129,10 @@ def test_each_group_of_rows_takes_its_own_shortcut(options):
         np.testing.assert_allclose(a, b, atol=2e-4)
 
 
-def test_a_router_refuses_groups():
-    with pytest.raises(loopjax.UserError, match="group_rows=0"):
-        Shortcut(group_rows=1)(tiny(gate="router"), BATCH, jax.random.key(0))
+def test_a_router_says_that_it_takes_one_shortcut(caplog):
+    model, key = tiny(gate="router"), jax.random.key(0)
+    asked, shared = (Shortcut(group_rows=n)(model, BATCH, key)["loss"][0] for n in (1, 0))
+    assert asked == shared and "group_rows has no effect" in caplog.text
 
 
 @pytest.mark.parametrize(("modulation", "again"), [("time_and_step", True), ("iteration", False)])
@@ -190,10 +194,29 @@ def test_mistakes_are_named(overrides, message, small_run, tmp_path):
         loopjax.train("loopformer:smoke", tmp_path, small_run | overrides)
 
 
-def test_a_folder_that_was_begun_without_groups_refuses_them(small_run, tmp_path):
-    loopjax.train("loopformer:smoke", tmp_path, small_run)
+def test_a_folder_that_was_begun_without_groups_goes_on_without(small_run, tmp_path):
+    loopjax.train("loopformer:smoke", tmp_path, small_run | {"objective.group_rows": 0})
     with pytest.raises(loopjax.UserError, match="group_rows was 0 and is now 2"):
         loopjax.train("loopformer:smoke", tmp_path, small_run | {"objective.group_rows": 2})
+    loopjax.train("loopformer:smoke", tmp_path, small_run | {"train.steps": 6})
+    assert not any(row["shortcut_loops"] % 1 for row in loopjax.read_metrics(tmp_path))
+
+
+def test_a_program_that_replaces_the_objective_need_not_know_of_groups(caplog):
+    config = loopjax.load_config("loopformer:paper")
+    config.objective.kind = "last_loop"
+    assert make_objective(parse_config(config).objective) == LastLoop()
+    assert "group_rows has no effect" in caplog.text
+
+
+def test_micro_batches_of_the_papers_batch_run_few_spare_loops():
+    objective, rows = Shortcut(group_rows=12), np.arange(60)  # One GPU's of eight.
+    batch = controlled({"plan": loopjax.Plan.fixed(8)}, batch_size=480, row_numbers=rows)
+    model, keys = tiny(modulation="time_and_step"), jax.random.split(jax.random.key(0), 200)
+    loops = np.asarray(jax.vmap(lambda key: objective.loops_by_row(model, batch, key))(keys))
+    run = np.sort(loops).reshape(len(keys), 3, -1).max(-1).mean()
+    assert loops.mean() == pytest.approx(4, abs=0.1)
+    assert (8 + 4) / (8 + run) > 0.9 > (8 + 4) / (8 + loops.max(1).mean())
 
 
 def test_shortcuts_do_not_depend_on_devices_or_micro_batches(small_run, tmp_path):

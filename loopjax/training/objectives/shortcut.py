@@ -1,6 +1,7 @@
 """LoopFormer's objective: a full pass, a shorter one, and the distance between where they end."""
 
 import dataclasses
+import logging
 from typing import Literal
 
 import jax
@@ -19,6 +20,8 @@ from loopjax.settings import Settings
 from loopjax.training.objectives.terms import Terms, run
 
 Sampler = Literal["sequential", "uniform"]
+
+log = logging.getLogger("loopjax")
 
 
 def draw_shortcut(key: PRNGKeyArray, loops: Count, max_loops: int, sampler: Sampler) -> Plan:
@@ -54,17 +57,23 @@ def _uniform_ends(key: PRNGKeyArray, count: Count, loops: Count, room: int) -> I
     return jnp.sort(jnp.where(index < count - 1, shuffled, loops))
 
 
+def _takes_plans_by_row(model: Network) -> bool:
+    if not isinstance(model, LoopedTransformer):
+        return False
+    if model.groups[0].mixes_states or getattr(model.config.cell, "reads_schedule", False):
+        log.warning(
+            "objective.group_rows has no effect: a router, or a cell of your own that reads "
+            "step.tick, takes one plan for all rows. Set it to 0."
+        )
+        return False
+    return True
+
+
 def _short_pass(
     model: LoopedTransformer, batch: Batch, shortcut: Plan, loops: Int[Array, "*#rows"]
 ) -> PyTree:
     """A row whose own shortcut has ended keeps its state, while longer ones go on."""
     if loops.ndim:
-        reads_ticks = getattr(model.config.cell, "reads_schedule", False)
-        require(
-            not (model.groups[0].mixes_states or reads_ticks),
-            "A router, or a cell of your own that reads step.tick, takes one plan for all rows. "
-            "Set objective.group_rows=0.",
-        )
         stops = controls_of(batch).stops or Stops(loops, exits=False)
         after = jnp.broadcast_to(jnp.minimum(stops.after, loops), batch["weights"].shape)
         batch = controlled(batch, stops=Stops(after, stops.exits))
@@ -84,7 +93,7 @@ class Shortcut(Settings):
     consistency_weight: float = 0.1
     consistency: Literal["hidden", "logits"] = "hidden"
     sampler: Sampler = "sequential"
-    # How many successive rows of a step's batch share a shortcut. 0: all of them.
+    # How many rows of a step's batch share a shortcut. 0: all of them.
     group_rows: int = 0
 
     def check(self) -> None:
@@ -99,7 +108,7 @@ class Shortcut(Settings):
             "objective.kind='shortcut' needs at least 2 loops, so that a shorter pass exists. "
             "Raise model.loops, or use objective.kind='last_loop'.",
         )
-        shortcut, loops = self._draw(key, batch)
+        shortcut, loops = self._draw(model, key, batch)
         if model.shares_prefix and plan.keeps_gradient is None:  # the full pass goes through it
             output = run(model, batch, plan, Capture(loops))
             states = output.state, output.observed
@@ -121,7 +130,16 @@ class Shortcut(Settings):
         )
         return {name: (x, weights.sum()) for name, x in sums.items()} | output.side_terms(weights)
 
-    def _draw(self, key: PRNGKeyArray, batch: Batch) -> tuple[Plan, Int[Array, "*#rows"]]:
+    def loops_by_row(
+        self, model: Network, batch: Batch, key: PRNGKeyArray
+    ) -> Int[Array, " batch"] | None:
+        """So that the trainer can put rows with short shortcuts in the same micro-batch."""
+        loops = self._draw(model, key, batch)[1]
+        return loops[:, 0] if loops.ndim else None
+
+    def _draw(
+        self, model: Network, key: PRNGKeyArray, batch: Batch
+    ) -> tuple[Plan, Int[Array, "*#rows"]]:
         """The short pass's plan and its loops. With groups, both have axes [batch, 1] as well."""
         plan, controls = batch["plan"], controls_of(batch)
         size = controls.batch_size or len(batch["weights"])
@@ -129,14 +147,18 @@ class Shortcut(Settings):
         def draw(key: PRNGKeyArray) -> Plan:
             return draw_shortcut(key, plan.loops, plan.max_loops, self.sampler)
 
-        if not 0 < self.group_rows < size:
+        if not (0 < self.group_rows < size and _takes_plans_by_row(model)):
             return (shared := draw(key)), shared.loops
-        # Every device and micro-batch draws for all groups, so all agree on when the pass ends.
-        every = jax.vmap(draw)(jax.random.split(key, -(-size // self.group_rows)))
+        groups = -(-size // self.group_rows)
+        every = jax.vmap(draw)(jax.random.split(key, groups))
         numbers = jnp.arange(size) if controls.row_numbers is None else controls.row_numbers
-        group, active = numbers[:, None] // self.group_rows, jnp.asarray(every.active)
+        # Rows take the groups in turn, so each device has its share of long shortcuts.
+        group = numbers[:, None] % groups
+        loops = jnp.asarray(every.active).sum(1)[group]
+        # Devices must agree on when the pass ends.
+        longest = jax.lax.pmax(loops.max(), jax.sharding.get_abstract_mesh().manual_axes)
         time, step_size = (x.T[:, group] for x in (every.time, every.step_size))
-        return Plan(time, step_size, active.any(0)), active.sum(1)[group]
+        return Plan(time, step_size, jnp.arange(len(time)) < longest), loops
 
     def _distance(
         self, model: LoopedTransformer, full: Hidden, short: Hidden
