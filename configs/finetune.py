@@ -1,4 +1,4 @@
-"""Further training of whatever model `init.source` names: `finetune`, `:looped` and `:gate`."""
+"""Further training of whatever model `init.source` names."""
 
 from ml_collections import ConfigDict
 
@@ -16,10 +16,31 @@ SHARED = {
     "train.keep_checkpoints": 2,
 }
 
+ANSWERS = {"task.kind": "answers", "train.length": 512, "train.batch_size": 4}
+LORA = {
+    "model.lora_rank": 16,
+    "optimizer.only": ("*.lora_*",),
+    "optimizer.learning_rate": 1e-3,
+    "optimizer.weight_decay": 0.0,
+}
+
 VARIANTS = {
     "plain": {},
     # The middle third of SmolLM2-135M, at a depth drawn for each step.
     "looped": {"init.loop_layers": (10, 19), "init.loops": 3, "depth.kind": "uniform"},
+    # McLeish et al.'s recipe: some layers are dropped, and the depth rises as the model heals.
+    "retrofit": {
+        "init.prelude": 6,
+        "init.loop_layers": (14, 23),
+        "init.loops": 4,
+        "model.injection": "adapter",
+        "depth.kind": "poisson",
+        "depth.ramp_steps": 375,
+        "depth.gradient_loops": 8,
+    },
+    "answers": ANSWERS,
+    "lora": LORA,
+    "lora_answers": LORA | ANSWERS,
     # A new gate on a frozen trajectory. No gradient passes through the blocks.
     "gate": {
         "init.source": "run",

@@ -21,6 +21,8 @@ LIMITS = {
     **dict.fromkeys(("model.context", "model.vocab_size", "model.outputs"), MOST_POSITIONS),
     **dict.fromkeys(("model.ffn_width", "model.local_slots", "model.global_slots"), 2**20),
     **dict.fromkeys(("model.heads", "model.kv_heads", "model.head_size"), 2**12),
+    **dict.fromkeys(("model.lora_loops", "init.fold"), MOST_BLOCKS),
+    "objective.teacher_loops": MOST_LOOPS,
     "model.width": 2**16,
     "task.size": 2**10 + 1,
     "train.steps": 2**31 - 1,

@@ -10,6 +10,7 @@ OPTIONS = {
     "larger_by": (4,),
     "delays": (0, 1, 2, 3, 4, 6, 8),
     "learned_accuracy": 0.9,
+    "confidence": 0.99,
 }
 
 # Seeds, and changes to OPTIONS.

@@ -1,7 +1,9 @@
 """Mazes solved by loop, and with each pixel frozen some loops after its answer arrives."""
 
+import itertools
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -29,6 +31,9 @@ def measure(model: loopjax.Network, run: Run) -> Iterator[Row]:
         solved = _solved(clean, mazes)
         for loop, value in enumerate(solved, 1):
             yield {"metric": "maze_accuracy", "value": value, "size": size, "loop": loop}
+        # The best trivial guess is that the path takes in every open pixel.
+        floor = _solved(mazes["weights"].astype(int), mazes)
+        yield {"metric": "guess_accuracy", "value": floor, "size": size}
         if size == trained_size:
             yield {
                 "metric": "learned",
@@ -40,10 +45,20 @@ def measure(model: loopjax.Network, run: Run) -> Iterator[Row]:
         arrival, is_open = loopjax.arrival_loops(clean[:horizon]), mazes["weights"] > 0
         at = {"size": size, "loop": horizon}
         yield {"metric": "arrival_loop", "value": arrival[is_open].mean(), **at}
-        for delay in np.atleast_1d(options.delays):
-            freeze = loopjax.Freeze(arrival + delay, is_open)
+        clocks = {"": arrival, "sure_": _first_sure(model, mazes, horizon, options.confidence)}
+        for (prefix, clock), delay in itertools.product(clocks.items(), np.ravel(options.delays)):
+            freeze, at = loopjax.Freeze(clock + delay, is_open), at | {"delay": delay}
             logits = model(mazes["inputs"], loops=horizon, edit=freeze).logits
             frozen = np.asarray(logits).argmax(-1)
-            kept = np.take_along_axis(clean, np.minimum(arrival + delay, horizon)[None] - 1, 0)[0]
-            for metric, answers in (("frozen_accuracy", frozen), ("cached_accuracy", kept)):
-                yield {"metric": metric, "value": _solved(answers, mazes), "delay": delay, **at}
+            kept = np.take_along_axis(clean, np.minimum(clock + delay, horizon)[None] - 1, 0)[0]
+            yield {"metric": f"{prefix}frozen_accuracy", "value": _solved(frozen, mazes), **at}
+            yield {"metric": f"{prefix}cached_accuracy", "value": _solved(kept, mazes), **at}
+
+
+def _first_sure(
+    model: loopjax.Network, mazes: Batch, horizon: int, confidence: float
+) -> Int[np.ndarray, "mazes rows columns"]:
+    """A clock that does not know the answer, so that reading by it can fail."""
+    is_sure = loopjax.Trace(lambda x: jax.nn.softmax(model.read(x, mazes)).max(-1) >= confidence)
+    sure = np.asarray(model(mazes["inputs"], loops=horizon, observe=is_sure).observed)
+    return np.where(sure.any(0), 1 + sure.argmax(0), horizon)

@@ -45,9 +45,26 @@ def report(results: Results, page: Page) -> None:
         caption="Mazes solved when each open pixel is frozen this many loops after its answer last "
         "changes in a clean run. Its neighbours go on reading the frozen vector.",
     )
-    cached = results.where(metric="cached_accuracy", delay=0)
-    columns = {f"cached at arrival, {label}": cached.where(size=n) for label, n in sizes.items()}
-    page.summary_table(columns, PERCENT)
+    page.text(
+        "Arrival takes the whole run to know, and an answer read at it is the final one. The other "
+        "clock is the loop at which a pixel is first sure. Cached, only its answer is kept then, "
+        "and its state runs on."
+    )
+    shown = {
+        "No intervention": ("maze_accuracy", None),
+        "Frozen at arrival": ("frozen_accuracy", 0),
+        "Frozen 4 loops later": ("frozen_accuracy", 4),
+        "Frozen when sure": ("sure_frozen_accuracy", 0),
+        "Control: cached when sure": ("sure_cached_accuracy", 0),
+    }
+    at = [{"size": n, "loop": frozen.where(size=n).distinct("loop")[0]} for n in sizes.values()]
+    rows = [
+        [title, *(results.where(metric=metric, delay=delay, **own).summary(PERCENT) for own in at)]
+        for title, (metric, delay) in shown.items()
+    ]
+    floors = (results.where(metric="guess_accuracy", size=n) for n in sizes.values())
+    rows.append(["Floor: every open pixel", *(floor.summary(PERCENT) for floor in floors)])
+    page.table(["Mazes solved", *sizes], rows, "freeze")
 
     page.heading("Beside the paper")
     page.text(

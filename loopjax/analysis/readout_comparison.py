@@ -73,6 +73,11 @@ def compare_readouts(
     require(depth is None or depth >= 1, "The target depth must be at least 1.")
     folder, tasks = as_path(workdir), read_tasks(task, format, shots, (), limit, 0)
     require(len(tasks) == 1, "Readouts are compared on one task at a time.")
+    require(
+        not tasks[0].questions,
+        f"Readouts are compared on scores, and {tasks[0].name} has the model write. Give it to "
+        "eval with --readout.",
+    )
     require_nothing_lost(folder, REPORT_FILES, "empty", is_ours=False)
     model = loaded(model, mesh, config, dtype, param_dtype)
     found, scorer = recordable(model, readouts), Scorer(model, loops, max_length)

@@ -19,7 +19,7 @@ from loopjax.terminal import printable
 
 TASK_NAMES = (
     "arc_easy, arc_challenge, hellaswag, piqa, winogrande, openbookqa, copa, lambada, gsm8k, "
-    "math, olmes or text"
+    "math, olmes or text; or, to have answers written, answers or gsm8k_answers"
 )
 NAMED: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "NAME=PATH"}
 
@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="for drawing examples (default: 0)")
     accept_readout(parser)
     add("--batch-size", type=int, metavar="N", help="rows at once (default: what memory allows)")
+    add("--max-new-tokens", type=int, metavar="N", help="the most that a written answer may have")
+    add("--outputs", metavar="FILE.jsonl", help="where to save written answers")
     add("--json", action="store_true", help="print a list of rows, and nothing else")
     accept_hosts(parser)
 
@@ -85,6 +87,8 @@ def run(args: argparse.Namespace) -> None:
         delay=args.delay,
         policy=args.policy,
         batch_size=args.batch_size,
+        max_new_tokens=args.max_new_tokens,
+        outputs=args.outputs,
     )
     if is_first():
         print(json.dumps(rows, indent=1, allow_nan=False) if args.json else printable(_table(rows)))

@@ -9,7 +9,12 @@ from loopjax.cli import accept_model
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     accept_model(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--unroll", action="store_true", help="as a plain model that transformers loads"
+    )
+    parser.add_argument("--loops", type=int, metavar="N", help="to unroll (default: as trained)")
 
 
 def run(args: argparse.Namespace) -> None:
-    loopjax.export(args.model, args.out, config=args.config, step=args.step, averaged=args.averaged)
+    options = ("config", "step", "averaged", "unroll", "loops")
+    loopjax.export(args.model, args.out, **{name: getattr(args, name) for name in options})

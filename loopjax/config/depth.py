@@ -25,9 +25,11 @@ class DepthConfig(Settings):
     sigma: float = 0.5
     max_loops: int | None = None
     gradient_loops: int | None = None
+    # R rises from 1 over this many steps.
+    ramp_steps: int = 0
 
     def check(self) -> None:
-        self.at_least(0, "extra", "jitter", "sigma")
+        self.at_least(0, "extra", "jitter", "sigma", "ramp_steps")
         self.at_least(1, "min_loops", "max_loops", "gradient_loops")
         for key, kind in (("jitter", "jitter"), ("max_loops", "poisson")):
             require(

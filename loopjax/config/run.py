@@ -8,6 +8,7 @@ from typing import Any, Literal
 from flax import nnx
 
 from loopjax.config.depth import DepthConfig
+from loopjax.config.init import InitConfig
 from loopjax.config.optimizer import OptimizerConfig
 from loopjax.config.reuse import ReuseConfig
 from loopjax.data.config import DataConfig
@@ -30,6 +31,8 @@ TASKS = {
     "permutations": PermutationsTask,
     "facts": FactsTask,
 }
+# These read the section `data`.
+TEXT_TASKS = ("text", "answers")
 # The keys that the trainer chooses while they have these values.
 TUNED = {"model.remat": "loop", "train.micro_batches": 1}
 
@@ -77,27 +80,6 @@ class TrainConfig(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
-class InitConfig(Settings):
-    """A model to start from. `loop_layers=(first, last)` makes those of a plain model a loop."""
-
-    section = "init"
-
-    source: str = ""
-    loop_layers: tuple[int, ...] = ()
-    loops: int | None = None
-    # A new exit gate, in place of any that the source has.
-    gate: Literal["linear", "mlp"] | None = None
-
-    def check(self) -> None:
-        self.at_least(1, "loops")
-        require(len(self.loop_layers) in (0, 2), "init.loop_layers must be (first, last).")
-        require(
-            self.source or not (self.loop_layers or self.loops or self.gate),
-            "init.loop_layers, init.loops and init.gate have no effect without init.source.",
-        )
-
-
-@dataclasses.dataclass(frozen=True)
 class EvalConfig(Settings):
     """Benchmarks, each as `NAME=PATH`, that are scored at every validation."""
 
@@ -108,10 +90,11 @@ class EvalConfig(Settings):
     format: Literal["harness", "olmes"] = "harness"
     shots: int = 0
     limit: int | None = None
+    max_new_tokens: int | None = None
 
     def check(self) -> None:
         self.at_least(0, "shots")
-        self.at_least(1, "limit")
+        self.at_least(1, "limit", "max_new_tokens")
         require(all(depth >= 1 for depth in self.loops), "eval.loops must be depths from 1.")
 
 
@@ -125,7 +108,8 @@ class Component:
 
     def make(self, shipped: Mapping[str, Callable], **supplied: Any) -> Any:
         if isinstance(self.kind, str) and self.kind not in shipped:
-            raise unknown(f"{self.section}.kind", self.kind, shipped)
+            others = TEXT_TASKS if self.section == "task" else ()
+            raise unknown(f"{self.section}.kind", self.kind, [*shipped, *others])
         factory = shipped[self.kind] if isinstance(self.kind, str) else self.kind
         if dataclasses.is_dataclass(factory) and isinstance(factory, type):
             return build(factory, self.section, {**self.options, **supplied})
@@ -231,8 +215,8 @@ def parse_config(config: Any) -> RunConfig:
             parsed[name] = build(SECTIONS[name], name, section)
     run = RunConfig(seed=seed, **parsed)
     require(
-        run.train.length is None or run.task.kind == "text",
-        "train.length has no effect unless task.kind is 'text'.",
+        run.train.length is None or run.task.kind in TEXT_TASKS,
+        "train.length has no effect unless task.kind is 'text' or 'answers'.",
     )
     if not run.init.source:  # otherwise the model is not yet known
         check_depth(run)

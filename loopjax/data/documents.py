@@ -6,15 +6,14 @@ import re
 import sysconfig
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loopjax.data.files import BLOCK_CHARACTERS, BYTE_ORDER_MARK, open_text, read_json_lines
-from loopjax.data.json_objects import read_json_objects
-from loopjax.data.options import DEFAULT_FIELD, listing, missing_field
+from loopjax.data.files import BLOCK_CHARACTERS, BYTE_ORDER_MARK, open_text
+from loopjax.data.options import DEFAULT_FIELD, listing
+from loopjax.data.records import read_records
 from loopjax.data.sources import Names, Source, find_sources
-from loopjax.data.tables import arrow_cells, delimited_cells, parquet_cells
 from loopjax.errors import UserError, require
 
 logger = logging.getLogger("loopjax")
@@ -77,33 +76,8 @@ def _pieces(source: Source, field: str, separator: str | None) -> Iterator[Piece
         return _text_pieces(source.path, _unescaped(separator or ""))
     if source.kind == "builtin":
         return (Piece(text, True) for text in _python_documents())
-    unit, values = _values(source, field)
-    place = f"{source}, {unit}"
-    return (Piece(_as_text(value, field, f"{place} {n}"), True) for n, value in values)
-
-
-def _values(source: Source, field: str) -> tuple[str, Iterable[tuple[int, Any]]]:
-    """What the source is counted in, and the field's value in each of its rows."""
-    path, kind = source.path, source.kind
-    if kind in ("csv", "tsv"):
-        return "line", delimited_cells(path, "," if kind == "csv" else "\t", field, source.caller)
-    if kind in ("parquet", "arrow"):
-        read = parquet_cells if kind == "parquet" else arrow_cells
-        return "row", enumerate(read(path, field, source.caller), start=1)
-    rows: Iterable[tuple[int, Mapping[str, Any]]]
-    if kind == "tfds":
-        from loopjax.data.tfds import read_examples
-
-        unit, rows = "example", enumerate(read_examples(path, source.split), start=1)
-    else:
-        unit, rows = "line", read_json_lines(path) if kind == "jsonl" else read_json_objects(path)
-
-    def value(number: int, row: Mapping[str, Any]) -> Any:
-        if field not in row:
-            raise missing_field(f"{source}, {unit} {number}", field, row, source.caller)
-        return row[field]
-
-    return unit, ((number, value(number, row)) for number, row in rows)
+    rows = read_records(source, lambda _: (field,))
+    return (Piece(as_text(row[field], field, place), True) for place, row in rows)
 
 
 def _text_pieces(path: Path, separator: str) -> Iterator[Piece]:
@@ -119,7 +93,7 @@ def _text_pieces(path: Path, separator: str) -> Iterator[Piece]:
         yield Piece(rest, True)
 
 
-def _as_text(text: Any, field: str, place: str) -> str:
+def as_text(text: Any, field: str, place: str) -> str:
     if text is None:
         return ""
     try:

@@ -10,7 +10,7 @@ from loopjax.errors import UserError, unknown
 Caller = Literal["prepare", "train"] | None
 
 DEFAULT_FIELD = "text"
-_HAVE_FIELDS = {"jsonl", "json", "csv", "tsv", "parquet", "arrow", "tfds"}
+HAVE_FIELDS = {"jsonl", "json", "csv", "tsv", "parquet", "arrow", "tfds"}
 _OTHER_KINDS = {"tfds": "TFDS", "store": "prepared tokens", "builtin": "Python's own text"}
 _NAMES_SHOWN = 8
 
@@ -34,7 +34,7 @@ def require_used(
     """Refuses an option that no source of these kinds would heed."""
     if format and format not in kinds:
         option, reason = "format", "It applies to none of them. Leave it out"
-    elif (field != DEFAULT_FIELD or isinstance(field, TypedField)) and not _HAVE_FIELDS & {*kinds}:
+    elif (field != DEFAULT_FIELD or isinstance(field, TypedField)) and not HAVE_FIELDS & {*kinds}:
         option, reason = "field", "Only tables and JSON have fields. Leave it out"
         if "text" in kinds:
             reason += f", or name the files' format with {option_name('format', caller)}"
@@ -57,6 +57,8 @@ def missing_field(place: str, field: str, present: Iterable[str], caller: Caller
     # Quoted where a space would otherwise hide why a name differs.
     names = [name if name and name == name.strip() else repr(name) for name in present]
     fields = listing(names, most=40) or "none"
+    if caller == "train" and field == DEFAULT_FIELD and {"messages", "prompt", "answer"} & {*names}:
+        remedy += ", or train on its answers with task.kind=answers"
     return UserError(f"{place}: no field {str(field)!r}. The fields are: {fields}. {remedy}.")
 
 

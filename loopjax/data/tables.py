@@ -1,7 +1,7 @@
-"""Streams one column of a table: CSV, TSV, Parquet or Arrow."""
+"""Streams some columns of a table: CSV, TSV, Parquet or Arrow."""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,10 @@ from loopjax.data.options import Caller, missing_field, option_name
 from loopjax.data.packages import import_for
 from loopjax.errors import UserError, require
 from loopjax.storage.paths import in_bucket
+
+# From the names of a row's fields, those that are wanted.
+Choose = Callable[[Sequence[str]], Sequence[str]]
+Record = dict[str, Any]
 
 _ROWS = 256
 _LONGEST_CELL = 2**31 - 1
@@ -20,25 +24,27 @@ _QUOTING = (
 )
 
 
-def delimited_cells(
-    path: Path, delimiter: str, field: str, caller: Caller
-) -> Iterator[tuple[int, str]]:
-    """Each cell of the column, with the line on which its row starts."""
-    rows = _delimited_rows(path, delimiter)
+def delimited_rows(
+    path: Path, delimiter: str, choose: Choose, caller: Caller
+) -> Iterator[tuple[int, Record]]:
+    """Each row's chosen cells, with the line on which it starts."""
+    rows = _lines(path, delimiter)
     line, header = next(((line, row) for line, row in rows if not _is_blank(row)), (0, []))
     if not header:
         return
-    # People type a header, so its case and a space after a name are forgiven. A space before one
-    # is not: every cell may then start with a space, which would hide its quotes.
-    names = header
-    if field not in header:
-        names = [field if name.rstrip().lower() == field.lower() else name for name in header]
-    if field not in names:
-        raise _bad_header(f"{path}, line {line}", header, delimiter, field, caller)
-    column = _column_index(path, names, field, caller)
+    columns = {}
+    for field in choose(header):
+        # People type a header, so its case and a space after a name are forgiven. A space before
+        # one is not: every cell may then start with a space, which would hide its quotes.
+        names = header
+        if field not in header:
+            names = [field if name.rstrip().lower() == field.lower() else name for name in header]
+        if field not in names:
+            raise _bad_header(f"{path}, line {line}", header, delimiter, field, caller)
+        columns[field] = _column_index(path, names, field, caller)
     for line, row in rows:
         if len(row) != len(header) and _is_blank(row):
-            yield line, ""
+            yield line, dict.fromkeys(columns, "")
         elif len(row) != len(header):
             raise UserError(
                 f"{path}, line {line}: the row has {len(row)} cell{'s' * (len(row) != 1)}, and "
@@ -46,23 +52,23 @@ def delimited_cells(
             )
         # Files joined with `cat` repeat their header. With one column, it may as well be text.
         elif len(row) == 1 or [row[0].removeprefix(BYTE_ORDER_MARK), *row[1:]] != header:
-            yield line, row[column]
+            yield line, {field: row[column] for field, column in columns.items()}
 
 
-def parquet_cells(path: Path, field: str, caller: Caller) -> Iterator[Any]:
+def parquet_rows(path: Path, choose: Choose, caller: Caller) -> Iterator[Record]:
     pyarrow = import_for(f"Reading {path}", "pyarrow", "pyarrow")
     parquet = import_for(f"Reading {path}", "pyarrow.parquet", "pyarrow")
     try:
         # These settings stream a row group, which can be the whole file.
         with parquet.ParquetFile(name_or_stream(path), buffer_size=1 << 20, pre_buffer=False) as f:
-            _column_index(path, f.schema_arrow.names, field, caller)
-            batches = f.iter_batches(_ROWS, columns=[field], use_threads=False)
-            yield from _cells(pyarrow, (batch.column(field) for batch in batches))
+            fields = _chosen(path, f.schema_arrow.names, choose, caller)
+            batches = f.iter_batches(_ROWS, columns=fields, use_threads=False)
+            yield from _records(pyarrow, batches, fields)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is cut short, damaged or not Parquet: {error}") from None
 
 
-def arrow_cells(path: Path, field: str, caller: Caller) -> Iterator[Any]:
+def arrow_rows(path: Path, choose: Choose, caller: Caller) -> Iterator[Record]:
     """Arrow's stream format, which `datasets` writes, or its file format."""
     pyarrow = import_for(f"Reading {path}", "pyarrow", "pyarrow")
     try:
@@ -71,24 +77,33 @@ def arrow_cells(path: Path, field: str, caller: Caller) -> Iterator[Any]:
             is_stream = file.read(6) != b"ARROW1"
             file.seek(0)
             reader = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(file)
-            column = _column_index(path, reader.schema.names, field, caller)
+            fields = _chosen(path, reader.schema.names, choose, caller)
             batches = reader
             if not is_stream:
                 batches = map(reader.get_batch, range(reader.num_record_batches))
-            yield from _cells(pyarrow, (batch.column(column) for batch in batches))
+            yield from _records(pyarrow, batches, fields)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is cut short, damaged or not Arrow: {error}") from None
 
 
-def _cells(pyarrow: Any, columns: Iterable[Any]) -> Iterator[Any]:
+def _records(pyarrow: Any, batches: Iterable[Any], fields: list[str]) -> Iterator[Record]:
+    for batch in batches:
+        columns = (_cells(pyarrow, batch.column(field)) for field in fields)
+        yield from (dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True))
+
+
+def _cells(pyarrow: Any, column: Any) -> Iterator[Any]:
     # Decoded row by row instead, so that an error can name the row.
     as_bytes = {pyarrow.string(): pyarrow.binary(), pyarrow.large_string(): pyarrow.large_binary()}
-    for column in columns:
-        if column.type in as_bytes:
-            column = column.view(as_bytes[column.type])
-        column.validate(full=True)  # Arrow trusts a file's offsets, and would crash on bad ones.
-        for start in range(0, len(column), _ROWS):
-            yield from column.slice(start, _ROWS).to_pylist()
+    if column.type in as_bytes:
+        column = column.view(as_bytes[column.type])
+    column.validate(full=True)  # Arrow trusts a file's offsets, and would crash on bad ones.
+    for start in range(0, len(column), _ROWS):
+        yield from column.slice(start, _ROWS).to_pylist()
+
+
+def _chosen(path: Path, names: list[str], choose: Choose, caller: Caller) -> list[str]:
+    return [names[_column_index(path, names, field, caller)] for field in choose(names)]
 
 
 def _column_index(path: Path, names: list[str], field: str, caller: Caller) -> int:
@@ -98,7 +113,7 @@ def _column_index(path: Path, names: list[str], field: str, caller: Caller) -> i
     return names.index(field)
 
 
-def _delimited_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _lines(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(_LONGEST_CELL)  # Its default is shorter than a book's chapter.
     with open_text(path) as file:
         reader, line = csv.reader(file, delimiter=delimiter, strict=True), 1

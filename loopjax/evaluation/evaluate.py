@@ -1,8 +1,10 @@
 """Runs a model on tasks, and reports each metric at each depth."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,15 @@ from loopjax.config.run import EvalConfig
 from loopjax.errors import require, unknown
 from loopjax.evaluation.benchmarks import FORMATS, TASKS, Benchmark, measure, read_benchmark
 from loopjax.evaluation.benchmarks.metrics import Estimate, depth_metrics
+from loopjax.evaluation.exact_match import (
+    ANSWERS,
+    GSM8K,
+    Questions,
+    measure_answers,
+    read_questions,
+    require_free,
+    write_outputs,
+)
 from loopjax.evaluation.perplexity import measure_text
 from loopjax.evaluation.scoring import Scorer
 from loopjax.evaluation.text_task import TextTask
@@ -21,8 +32,11 @@ from loopjax.halting.readouts import ReadoutLike, make_exit
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import without_mesh
+from loopjax.parallel.hosts import is_first
+from loopjax.storage.paths import as_path
 
 TEXT = "text"
+NAMES = (*TASKS, TEXT, ANSWERS, GSM8K)
 
 NamedPaths = Mapping[str, str | os.PathLike] | Sequence[str] | str
 Result = dict[str, Any]
@@ -35,6 +49,7 @@ class EvalTask(NamedTuple):
     suffix: str
     benchmarks: list[Benchmark]
     text: TextTask | None = None
+    questions: Questions | None = None
 
 
 @without_mesh()
@@ -59,6 +74,8 @@ def evaluate(
     dtype: Any = None,
     param_dtype: Any = None,
     batch_size: int | None = None,
+    max_new_tokens: int | None = None,
+    outputs: str | os.PathLike | None = None,
 ) -> list[Result]:
     """Scores a language model on text or on benchmarks, at each of several depths.
 
@@ -77,6 +94,8 @@ def evaluate(
             as "entropy", reaches the threshold, and after `loops` at the most.
         policy: A file from `diagnose`, which gives those three and `loops`.
         batch_size: Packed rows at a time. By default it follows the devices' memory.
+        max_new_tokens: For `answers` and `gsm8k_answers`, the most that an answer may have.
+        outputs: A JSON Lines file, to which those answers are written.
 
     Returns:
         Rows of `task`, `format`, `shots`, `loops`, `metric`, `value`, `stderr` and `items`, with
@@ -86,13 +105,25 @@ def evaluate(
     loops, readout, threshold, delay = with_policy(policy, given, schedule)
     exit = make_exit(readout, threshold, delay)
     read = read_tasks(tasks, format, shots, examples, limit, seed)
+    _require_writing(read, max_new_tokens=max_new_tokens, outputs=outputs)
+    require_counts(1, max_new_tokens=1 if max_new_tokens is None else max_new_tokens)
+    if path := None if outputs is None else as_path(outputs):
+        require_free(path)
     model = loaded(model, mesh, config, dtype, param_dtype)
     scorer = Scorer(model, loops, max_length, exit, schedule, batch_size)
     rule: Result = {"readout": exit.readout.name, "threshold": _finite(threshold)} if exit else {}
     rule |= {"delay": int(delay)} if delay else {}
     rule |= {} if schedule is None else {"schedule": [float(size) for size in schedule]}
     rule |= scorer.settings
-    return [row | rule for task in read for row in _results(scorer, task, format, limit)]
+    return [row | rule for row in _all_results(scorer, read, format, limit, max_new_tokens, path)]
+
+
+def _require_writing(tasks: Sequence[EvalTask], **options: Any) -> None:
+    for name, value in options.items():
+        require(
+            value is None or any(task.questions for task in tasks),
+            f"{name} has no effect: only the tasks {ANSWERS} and {GSM8K} write answers.",
+        )
 
 
 def loaded(
@@ -106,13 +137,14 @@ def loaded(
     return with_dtypes(model, dtype, param_dtype)
 
 
-def training_evaluator(config: EvalConfig) -> Callable[[Network], dict[str, float]]:
+def training_evaluator(config: EvalConfig) -> Callable[[Network, Path], dict[str, float]]:
     """Reads the files now. Keys are `eval/TASK/METRIC` at the trained depth, and `..._at_N`."""
     tasks = read_tasks(config.tasks, config.format, config.shots, (), config.limit, 0)
+    _require_writing(tasks, **{"eval.max_new_tokens": config.max_new_tokens})
 
-    def metrics(model: Network) -> dict[str, float]:
+    def metrics(model: Network, outputs: Path | None = None) -> dict[str, float]:
         values = {}
-        for row in lenient_results(model, (*config.loops, model.loops), tasks, config):
+        for row in lenient_results(model, (*config.loops, model.loops), tasks, config, outputs):
             key = f"eval/{row['task']}/{row['metric']}"
             if row["loops"] == model.loops:
                 values[key] = row["value"]
@@ -124,11 +156,15 @@ def training_evaluator(config: EvalConfig) -> Callable[[Network], dict[str, floa
 
 
 def lenient_results(
-    model: Network, loops: Sequence[int] | None, tasks: Sequence[EvalTask], config: EvalConfig
+    model: Network,
+    loops: Sequence[int] | None,
+    tasks: Sequence[EvalTask],
+    config: EvalConfig,
+    outputs: Path | None = None,
 ) -> list[Result]:
     """For a run that must go on: a depth whose scores are not finite has None for its values."""
     scorer = Scorer(model, loops, lenient=True)
-    rows = [row for task in tasks for row in _results(scorer, task, config.format, config.limit)]
+    rows = _all_results(scorer, tasks, config.format, config.limit, config.max_new_tokens, outputs)
     return [row | {"value": None} if row["loops"] in scorer.not_finite else row for row in rows]
 
 
@@ -153,6 +189,9 @@ def read_tasks(
         suffix = f"/{path}" if names.count(name) > 1 else ""
         if name == TEXT:
             read.append(EvalTask(name, suffix, [], TextTask(path, limit)))
+        elif name in (ANSWERS, GSM8K):
+            questions = read_questions(name, path, pools.get(name), format, shots, limit, seed)
+            read.append(EvalTask(name, suffix, [], questions=questions))
         else:
             prompts: dict[str, Any] = {"format": format, "shots": shots, "seed": seed}
             found = read_benchmark(name, path, examples=pools.get(name), limit=limit, **prompts)
@@ -167,22 +206,53 @@ def _named_paths(given: NamedPaths) -> list[tuple[str, str]]:
     for entry in [given] if isinstance(given, str) else given:
         name, _, path = str(entry).partition("=")
         require(path, f"'{entry}' is not NAME=PATH. Write, for instance, piqa=valid.jsonl.")
-        if name not in (*TASKS, TEXT):
-            raise unknown("task", name, (*TASKS, TEXT))
+        if name not in NAMES:
+            raise unknown("task", name, NAMES)
         pairs.append((name, path))
     return list(dict.fromkeys(pairs))
 
 
-def _results(scorer: Scorer, task: EvalTask, format: str, limit: int | None) -> Iterator[Result]:
-    def rows(
-        name: str, format: str, shots: int, by_depth: list[dict[str, Estimate]], items: int
-    ) -> Iterator[Result]:
-        about = {"task": name + task.suffix, "format": format, "shots": shots}
-        for loops, metrics in zip(scorer.depths, by_depth, strict=True):
-            for metric, (value, error) in metrics.items():
-                estimate = {"value": _finite(value), "stderr": _finite(error), "items": items}
-                yield about | {"loops": loops, "metric": metric} | estimate
+def _all_results(
+    scorer: Scorer,
+    tasks: Sequence[EvalTask],
+    format: str,
+    limit: int | None,
+    max_new_tokens: int | None,
+    outputs: Path | None,
+) -> list[Result]:
+    results: list[Result] = []
+    written: list[Result] = []
+    for task in tasks:
+        if not (questions := task.questions):
+            results += _scored(scorer, task, format, limit)
+            continue
+        by_depth, answers = zip(*measure_answers(scorer, questions, max_new_tokens), strict=True)
+        about = (task.name, format, questions.shot_count, by_depth, len(questions.items))
+        results += _rows(scorer, task, *about)
+        written += ({"task": task.name + task.suffix} | row for own in answers for row in own)
+    if outputs and written and is_first():
+        write_outputs(outputs, written)
+    return results
 
+
+def _rows(
+    scorer: Scorer,
+    task: EvalTask,
+    name: str,
+    format: str,
+    shots: int,
+    by_depth: Sequence[dict[str, Estimate]],
+    items: int,
+) -> Iterator[Result]:
+    about = {"task": name + task.suffix, "format": format, "shots": shots}
+    for loops, metrics in zip(scorer.depths, by_depth, strict=True):
+        for metric, (value, error) in metrics.items():
+            estimate = {"value": _finite(value), "stderr": _finite(error), "items": items}
+            yield about | {"loops": loops, "metric": metric} | estimate
+
+
+def _scored(scorer: Scorer, task: EvalTask, format: str, limit: int | None) -> Iterator[Result]:
+    rows = functools.partial(_rows, scorer, task)
     if task.text:
         documents = task.text.documents(scorer.tokenizer, scorer.length)
         yield from rows(TEXT, format, 0, *measure_text(scorer, documents, limit, TEXT))

@@ -84,7 +84,7 @@ class Scorer:
             self.model.check_readout(exit.readout)
         self.tokenizer, self.mesh = tokenizer_of(self.model), mesh_of(self.model)
         self.length = window_length(self.model, max_length)
-        self.plan = None
+        self.plan, self._schedule = None, schedule
         if schedule is not None:
             self.plan = asked_plan(self.model, loops, schedule)
             loops = self.plan.max_loops
@@ -99,6 +99,14 @@ class Scorer:
     def settings(self) -> dict[str, Any]:
         """What a result records, since its figures depend on these too."""
         return dtypes_of(self.model) | {"max_length": self.length}
+
+    def decoding(self, loops: int) -> dict[str, Any]:
+        """The arguments with which `generate` runs the model as this does."""
+        asked: dict[str, Any] = {"schedule": self._schedule} if self.plan else {"loops": loops}
+        if exit := self.exit:
+            threshold = np.asarray(exit.threshold).item()
+            asked |= {"readout": exit.readout, "threshold": threshold, "delay": exit.delay}
+        return asked | {"batch_size": self.batch_size}
 
     def default_rows(self, width: int) -> int:
         free, exits = free_bytes(self.model, self.mesh), self.exit is not None

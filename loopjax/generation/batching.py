@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import UInt32
 
-from loopjax.errors import require
+from loopjax.errors import UserError
 from loopjax.generation.decoding import admit, advance, prefill, vacant
 from loopjax.generation.depth_batching import mixes_depths
 from loopjax.generation.state import Decoder, Decoding
@@ -37,6 +37,10 @@ Written = tuple[list[int], list[float]]
 Report = Callable[[int, list[int], bool], bool]
 Prompts = Mapping[int, list[int]]
 Seeds = UInt32[np.ndarray, "prompts 2"]
+
+
+class NotFinite(UserError):
+    """Decoding met logits that are not finite."""
 
 
 def cache_capacity(model: LoopedTransformer, length: int) -> int:
@@ -132,11 +136,11 @@ def _decode_pool(
             state = advance(decoder, state, limits, rounds, busy)
         # Copies, since a view would keep the next call from reusing these buffers.
         tokens, lengths, stopped, _, depths, failed = map(np.array, state[:6])
-        require(
-            not failed.any(),
-            "The model's logits are not finite, so no token can be chosen. Its weights are "
-            "damaged, or its state overflows: try fewer loops, or an earlier checkpoint.",
-        )
+        if failed.any():
+            raise NotFinite(
+                "The model's logits are not finite, so no token can be chosen. Its weights are "
+                "damaged, or its state overflows: try fewer loops, or an earlier checkpoint."
+            )
         # Hosts must make the same calls, and their clocks differ.
         if report and not mesh.is_multi_process:
             growth = min(STREAM_SECONDS / (time.perf_counter() - began), MOST_GROWTH)

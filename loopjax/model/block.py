@@ -15,6 +15,7 @@ from loopjax.model.cache import LayerCache, StackCache
 from loopjax.model.config import ModelConfig
 from loopjax.model.context import Context
 from loopjax.model.layers import FeedForward, Hidden, stream_norm
+from loopjax.model.lora import add_adapters
 from loopjax.model.remat import BLOCK_INPUT, REMAT_ONCE
 from loopjax.model.residual import Modulation, Residual
 
@@ -64,7 +65,10 @@ class Block(nnx.Module):
 def make_blocks(config: ModelConfig, count: int, rngs: nnx.Rngs, *, looped: bool) -> nnx.List:
     if not looped:
         config = dataclasses.replace(config, modulation="none")
-    return nnx.List([(config.block or Block)(config, rngs) for _ in range(count)])
+    blocks = [(config.block or Block)(config, rngs) for _ in range(count)]
+    for block in blocks if config.lora_rank and (looped or config.lora_blocks == "all") else ():
+        add_adapters(block, config, rngs, looped)
+    return nnx.List(blocks)
 
 
 def apply_block(

@@ -50,6 +50,8 @@ class ModelConfig(Settings):
         modulation_scale: Multiplies what they are told, before its sinusoids.
         gate, step_scale: An exit gate or router, and a learned scale for each iteration.
         local_slots, global_slots, memory_gate, memory_gate_bias, memory_norm_eps: Memory banks.
+        lora_rank, lora_loops, lora_blocks: Low-rank adapters, how many iterations have their own
+            (0: all share them), and whether the prelude and the coda have any.
         init_std, embedding_std, residual_init: The sizes of the first weights.
         dtype, attention, remat: How the work is done, which does not change what it computes.
     """
@@ -118,6 +120,9 @@ class ModelConfig(Settings):
     visibility: Literal["causal", "bidirectional", "prefix"] = "causal"
     cache_sharing: Literal["none", "first"] | int = "none"
     modulation_scale: float = 1.0
+    lora_rank: int = 0
+    lora_loops: int = 0
+    lora_blocks: Literal["all", "loop"] = "all"
 
     def check(self) -> None:
         object.__setattr__(self, "options", _with_defaults(self.options, self.declared_options))
@@ -132,6 +137,11 @@ class ModelConfig(Settings):
         self.at_least(0, "vocab_size", "prelude", "coda", "local_slots", "global_slots")
         self.at_least(0, "state_std", "norm_eps", "init_std", "embedding_std", "modulation_scale")
         self.at_least(1, "rotary_base")
+        self.at_least(0, "lora_rank", "lora_loops")
+        require(
+            self.lora_rank or (self.lora_loops, self.lora_blocks) == (0, "all"),
+            "model.lora_loops and model.lora_blocks have no effect without model.lora_rank.",
+        )
         require(
             (blocks := self.block_passes(1)) <= MOST_BLOCKS,
             f"The model has {blocks:,} distinct blocks, past the limit of {MOST_BLOCKS:,}. Lower "

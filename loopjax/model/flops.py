@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from loopjax.halting.readouts import Readout
 from loopjax.model.config import ModelConfig
+from loopjax.model.lora import adapter_weights
 from loopjax.model.profile import profile
 
 
@@ -18,7 +19,8 @@ def forward_flops(config: ModelConfig, length: int, loops: float) -> float:
     keys = length if config.visibility == "bidirectional" else length / 2
     block = projections + ffn + 2 * inner * keys
     cell = profile(config, length)
-    iteration = 2 * block * cell.shipped_passes + cell.flops
+    iteration = 2 * (block + adapter_weights(config)) * cell.shipped_passes + cell.flops
+    block += adapter_weights(config) * (config.lora_blocks == "all")
     if config.block and config.prelude + config.coda:
         block = profile(replace(config, **config.plain_settings, blocks=1), length).flops / 2
     ends = block * (config.prelude + config.coda) + width * config.classes

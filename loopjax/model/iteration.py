@@ -13,6 +13,7 @@ from loopjax.model.block import apply_block
 from loopjax.model.cache import StackCache
 from loopjax.model.context import Context
 from loopjax.model.layers import Hidden
+from loopjax.model.lora import at_iteration
 from loopjax.recurrence.loop import Tick
 
 # Two side values have a meaning to the library.
@@ -84,6 +85,8 @@ class Iteration:
         """
         layer = self._cache[len(self.layers)] if self._cache else None
         remat = jax.checkpoint if self.model.config.remat == "block" else None
+        if self.model.config.lora_loops:
+            block = at_iteration(block, self.number)
         x, layer, side = apply_block(block, x, self.context, layer, remat)
         self.layers.append(layer)
         for name, value in side.items():

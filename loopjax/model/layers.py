@@ -28,6 +28,10 @@ def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> nnx.Param:
 
 
 class Linear(nnx.Module):
+    # A low-rank adapter, which `add_adapters` may give it.
+    lora_a: nnx.Param | None = None
+    lora_b: nnx.Param | None = None
+
     def __init__(
         self,
         config: ModelConfig,
@@ -45,6 +49,9 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
         y = matmul("...i,io->...o", x, self.kernel[...], self.dtype)
+        if self.lora_a is not None and self.lora_b is not None:
+            narrow = matmul("...i,ir->...r", x, self.lora_a[...], self.dtype)
+            y += matmul("...r,ro->...o", kept(narrow), self.lora_b[...], self.dtype)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 

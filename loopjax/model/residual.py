@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from loopjax.backend import as_matrix
 from loopjax.model.config import ModelConfig
@@ -39,6 +39,10 @@ def _times(factor: Array | float, matrix: Array, shape: tuple[int, ...]) -> Arra
     return factor * matrix if jnp.ndim(factor) < 2 else as_matrix(factor * matrix.reshape(shape))
 
 
+def _gates_and_gains(signals: Float[Array, "*rows signals"]) -> Float[Array, "2 2 *rows width"]:
+    return jnp.moveaxis(signals.reshape(*signals.shape[:-1], 2, 2, -1), (-3, -2), (0, 1))
+
+
 class Modulation(Linear):
     """From an iteration's condition to a gate and a gain for each of a block's two layers."""
 
@@ -51,9 +55,13 @@ class Modulation(Linear):
 
     def signals(self, context: Context) -> Float[Array, "2 2 *rows width"]:
         assert context.condition is not None
-        planned = self._planned
-        signals = self._of(context.condition) if planned is None else planned[context.slot]
-        return jnp.moveaxis(signals.reshape(*signals.shape[:-1], 2, 2, -1), (-3, -2), (0, 1))
+        if self._planned is None:
+            return _gates_and_gains(self._of(context.condition))
+        return self.planned_signals(context.slot)
+
+    def planned_signals(self, slot: Int[Array, ""] | int) -> Float[Array, "2 2 *rows width"]:
+        assert self._planned is not None
+        return _gates_and_gains(self._planned[slot])
 
     def plan(self, conditions: Float[Array, "loops width"]) -> None:
         """From now on, each iteration's signals are looked up and not computed."""

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from loopjax.config.names import load_config
-from loopjax.config.run import TASKS, RunConfig, parse_config
+from loopjax.config.run import TASKS, TEXT_TASKS, RunConfig, parse_config
 from loopjax.data.prepare import bpe_size
 from loopjax.data.sources import find_sources, split_names
 from loopjax.data.store import TokenStore
@@ -67,7 +67,7 @@ def _on_this_machine(source: str, remedy: str) -> Iterator[None]:
 
 def settled(run: RunConfig) -> tuple[RunConfig, Shapes]:
     """The run with its vocabulary known, and the shapes of its batch."""
-    return _text(run) if run.task.kind == "text" else (run, _task_shapes(run))
+    return _text(run) if run.task.kind in TEXT_TASKS else (run, _task_shapes(run))
 
 
 def _with_source_model(run: RunConfig, overridden: Collection[str]) -> RunConfig:
@@ -98,7 +98,7 @@ def _text(run: RunConfig) -> tuple[RunConfig, Shapes]:
     model, length = run.text_model()
     model = dataclasses.replace(model, vocab_size=model.vocab_size or _vocabulary(run))
     types: dict[str, type] = {"inputs": np.int32, "targets": np.int32, "weights": np.float32}
-    if run.data.mask_documents:
+    if run.data.mask_documents or run.task.kind == "answers":
         types |= {"segments": np.int32, "positions": np.int32}
     shape = (run.train.batch_size, length)
     shapes = {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in types.items()}

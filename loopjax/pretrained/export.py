@@ -6,8 +6,11 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
+
+import jax
 
 from loopjax.errors import UserError, require
 from loopjax.model.network import Network
@@ -18,6 +21,7 @@ from loopjax.pretrained import native
 from loopjax.pretrained.families import FAMILIES
 from loopjax.pretrained.files import CONFIG_FILE, STAGING
 from loopjax.pretrained.loading import load
+from loopjax.pretrained.unrolling import unrolled
 from loopjax.pretrained.weights import write_weights
 from loopjax.storage.outputs import require_nothing_lost
 from loopjax.storage.paths import local_path
@@ -33,6 +37,8 @@ def export(
     config: Any = None,
     step: int | Literal["best"] | None = None,
     averaged: bool = False,
+    unroll: bool = False,
+    loops: int | None = None,
 ) -> None:
     """Writes a model in the layout of the released family that it fits, or else in loopjax's own.
 
@@ -42,8 +48,16 @@ def export(
         config: The config that trained it, if it has your own block or cell.
         step: Which of a run's kept checkpoints: a step, or `"best"`. By default it is the newest.
         averaged: Whether to write the run's weight average.
+        unroll: Whether to write a plain transformer, with a layer for each pass of a block and
+            with any adapters merged, which `transformers` loads.
+        loops: The depth to unroll, by default the trained one.
     """
     folder = local_path(out)
+    require(unroll or loops is None, "loops has no effect without unroll (--unroll).")
+    require(
+        loops is None or (isinstance(loops, Integral) and loops >= 1),
+        f"loops must be a whole number from 1, not {loops!r}.",
+    )
     require(
         not isinstance(model, Network) or (config is None and step is None and not averaged),
         "step=, averaged= or config= has no effect on a model that is already loaded. "
@@ -52,21 +66,22 @@ def export(
     with _staged(folder) as staging:
         if not isinstance(model, Network):
             model = load(model, config=config, step=step, averaged=averaged)
-        model_type = _write(model, staging)
+        model_type = _write(model, staging, (loops or model.loops) if unroll else None)
     log.info("Exported to %s in the '%s' layout.", folder, model_type)
 
 
-def _write(model: Network, folder: Path) -> str:
+def _write(model: Network, folder: Path, unrolled_loops: int | None) -> str:
     if type(model) is not LoopedTransformer:
         raise UserError(
             f"Only the transformer can be exported, and this is a {type(model).__name__}. "
             "Keep its run folder, which loopjax.load reads with config=."
         )
-    config, parameters = model.config, named_parameters(model)
     require(
-        all(getattr(value, "is_fully_addressable", True) for value in parameters.values()),
+        all(getattr(value, "is_fully_addressable", True) for value in jax.tree.leaves(model)),
         "The model is spread over several hosts. Export its run folder from a single process.",
     )
+    model = unrolled(model, unrolled_loops) if unrolled_loops else model
+    config, parameters = model.config, named_parameters(model)
     if family := next((family for family in FAMILIES.values() if family.fits(config)), None):
         fields, layout = family.fields(config), family.layout(config, parameters)
     else:
@@ -81,20 +96,24 @@ def _write(model: Network, folder: Path) -> str:
     return fields["model_type"]
 
 
+def require_empty(out: str | os.PathLike) -> None:
+    require_nothing_lost(local_path(out), None, "empty", is_ours=False, scratch=STAGING)
+
+
 @contextlib.contextmanager
 def _staged(folder: Path) -> Iterator[Path]:
     """A place to write, whose files move into `folder` only when all are whole."""
     staging, is_new = folder / STAGING, not folder.exists()
     unfinished = f"{folder} holds an unfinished export. Wait for it, or delete {staging}."
     require(not staging.exists(), unfinished)
-    require_nothing_lost(folder, None, "empty", is_ours=False, scratch=STAGING)
+    require_empty(folder)
     try:
         staging.mkdir(parents=True)  # of two exports to one folder, only one gets past this
     except FileExistsError:
         raise UserError(unfinished) from None
     try:
         yield staging
-        require_nothing_lost(folder, None, "empty", is_ours=False, scratch=STAGING)
+        require_empty(folder)
         # safetensors makes its files private, whatever the umask.
         for path in staging.glob("*.safetensors"):
             shutil.copymode(staging / CONFIG_FILE, path)

@@ -82,10 +82,18 @@ class Family:
             raise UserError(message) from None
 
     def fits(self, config: ModelConfig) -> bool:
+        return not self.misfits(config)
+
+    def misfits(self, config: ModelConfig) -> list[str]:
+        """The settings that would be lost in this family's config.json."""
+        ours = function_of(config)
         try:
-            return function_of(self.read(self.fields(config))) == function_of(config)
+            theirs = function_of(self.read(self.fields(config)))
         except UserError:
-            return False
+            theirs = {}
+        return [
+            f"model.{key}={ours[key]!r}" for key in ours if (key, ours[key]) not in theirs.items()
+        ]
 
     def layout(self, config: ModelConfig, parameters: Mapping[str, Any]) -> list[Tensor]:
         head = Tensor(f"{self.head}.weight", ("head.kernel",), transposed=True)

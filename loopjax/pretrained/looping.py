@@ -1,38 +1,112 @@
-"""Regroups a plain transformer's layers as a prelude, a loop and a coda."""
+"""Regroups a plain transformer's layers as a prelude, a loop and a coda, and folds the loop."""
 
 import dataclasses
-import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from loopjax.config.init import InitConfig
 from loopjax.errors import require
 from loopjax.model.config import PLAIN, ModelConfig
+from loopjax.model.parameters import Parameters
+
+PARTS = ("prelude", "groups.0.blocks", "coda")
 
 
-def with_loop(config: ModelConfig, first: int, last: int) -> ModelConfig:
-    """Layers `first` to `last`, both included and counted from 0, as the loop."""
-    plain = PLAIN | {"cell": None}
-    looped = [f"{key}={vars(config)[key]!r}" for key in plain if vars(config)[key] != plain[key]]
+class Layers(NamedTuple):
+    """The source's layers that go to each part, counted from 0."""
+
+    prelude: range
+    loop: range
+    coda: range
+
+
+def _block_names(config: ModelConfig) -> list[str]:
+    counts = zip(PARTS, (config.prelude, config.blocks, config.coda), strict=True)
+    return [f"{part}.{index}" for part, count in counts for index in range(count)]
+
+
+def _layers(source: ModelConfig, init: InitConfig) -> Layers:
+    plain = PLAIN | {"cell": None, "lora_rank": 0}
+    looped = [f"{key}={vars(source)[key]!r}" for key in plain if vars(source)[key] != plain[key]]
     require(
         not looped,
-        f"init.loop_layers needs a plain transformer, and init.source has {', '.join(looped)}. "
-        "To train it at another depth, set init.loops alone.",
+        f"init.{'loop_layers' if init.loop_layers else 'fold'} needs a plain transformer, and "
+        f"init.source has {', '.join(looped)}. To train it at another depth, set init.loops alone. "
+        "To regroup it, first export it with --unroll.",
     )
-    layers = len(_layers(config))
+    count = len(_block_names(source))
+    first, last = init.loop_layers or (0, count - 1)
     require(
-        0 <= first <= last < layers,
+        0 <= first <= last < count,
         f"init.loop_layers=({first}, {last}) is not a range (first, last) of the model's layers, "
-        f"which are 0 to {layers - 1}.",
+        f"which are 0 to {count - 1}.",
     )
-    return dataclasses.replace(
-        config, prelude=first, blocks=last - first + 1, coda=layers - 1 - last
+    kept = {}
+    for key, room in (("prelude", first), ("coda", count - 1 - last)):
+        kept[key] = room if getattr(init, key) is None else getattr(init, key)
+        require(
+            kept[key] <= room,
+            f"init.{key}={kept[key]} is more than the {room} layers on that side of the loop.",
+        )
+    loop = range(first, last + 1)
+    require(
+        len(loop) % (init.fold or 1) == 0,
+        f"init.fold={init.fold} does not divide the {len(loop)} layers {first} to {last}. "
+        "Choose another, or another range in init.loop_layers.",
     )
+    return Layers(range(kept["prelude"]), loop, range(count - kept["coda"], count))
 
 
-def former_name(name: str, before: ModelConfig, after: ModelConfig) -> str:
-    """What the parameter `name` of `after` was called before `with_loop`."""
-    former = dict(zip(_layers(after), _layers(before), strict=True))
-    return re.sub(r"^(prelude|groups\.0\.blocks|coda)\.\d+", lambda layer: former[layer[0]], name)
+def regrouped_settings(source: ModelConfig, init: InitConfig) -> ModelConfig:
+    prelude, loop, coda = map(len, _layers(source, init))
+    stacks: dict[str, Any] = {"prelude": prelude, "blocks": loop // (init.fold or 1), "coda": coda}
+    if init.rank:
+        stacks |= {"lora_rank": init.rank, "lora_loops": init.fold, "lora_blocks": "loop"}
+    return dataclasses.replace(source, **stacks)
 
 
-def _layers(config: ModelConfig) -> list[str]:
-    parts = (("prelude", config.prelude), ("groups.0.blocks", config.blocks), ("coda", config.coda))
-    return [f"{part}.{index}" for part, count in parts for index in range(count)]
+def regrouped_parameters(
+    old: Parameters, source: ModelConfig, init: InitConfig, fresh: Mapping[str, Array]
+) -> Parameters:
+    """The source's weights under their new names. Adapters among `fresh` get what folding lost."""
+    layers, names = _layers(source, init), _block_names(source)
+    keys = [name.removeprefix(f"{names[0]}.") for name in old if name.startswith(f"{names[0]}.")]
+    new = {name: value for name, value in old.items() if not name.startswith(PARTS)}
+    for part, own in zip(PARTS, layers, strict=True):
+        blocks = len(own) // (init.fold or 1) if own is layers.loop else len(own)
+        for block, key in ((block, key) for block in range(blocks) for key in keys):
+            values, name = [old[f"{names[layer]}.{key}"] for layer in own], f"{part}.{block}.{key}"
+            new[name] = _shared(values, block, blocks, init.fold_by)
+            if init.rank and own is layers.loop:
+                new |= _adapters(name, jnp.stack(values[block::blocks]) - new[name], fresh)
+    return new
+
+
+def _shared(values: list[Array], block: int, blocks: int, by: str) -> Array:
+    if blocks == len(values) or by == "lowest":
+        return values[block]
+    if by == "stride":  # Evenly spaced, from the first to the last.
+        return values[round(block * (len(values) - 1) / max(1, blocks - 1))]
+    return jnp.stack(values[block::blocks]).mean(0)
+
+
+def _adapters(
+    name: str, lost: Float[Array, "loops *shape"], fresh: Mapping[str, Array]
+) -> Parameters:
+    """The best of their rank, by a truncated SVD (Bae et al. 2024)."""
+    module, _, kind = name.rpartition(".")
+    if kind != "kernel":
+        return {offset: lost} if (offset := f"{module}.lora_{kind}") in fresh else {}
+    drawn = fresh[f"{module}.lora_a"]
+    loops, inputs, rank = drawn.shape
+    if rank == min(lost.shape[1:]):  # Nothing is cut, and an SVD would only add rounding.
+        eyes = jnp.tile(jnp.eye(rank), (loops, 1, 1))
+        a, b = (eyes, lost) if rank == inputs else (lost, eyes)
+    else:
+        left, sizes, right = jnp.linalg.svd(lost, full_matrices=False)
+        a = jnp.where(sizes[:, :1, None] == 0, drawn, left[..., :rank])
+        b = sizes[:, :rank, None] * right[:, :rank]
+    return {f"{module}.lora_a": a, f"{module}.lora_b": b}

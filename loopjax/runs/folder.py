@@ -95,6 +95,7 @@ def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
 WHEN_ABSENT = {
     "reuse.share": 0.0,
     "train.teacher": "",
+    "depth.ramp_steps": 0,
     **LATER_OPTIONS,
 } | flatten(as_json({"model": vars(ModelConfig()), "optimizer": vars(OptimizerConfig())}))
 

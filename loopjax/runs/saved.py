@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool
 
-from loopjax.config.run import TASKS, Component, RunConfig, parse_config
+from loopjax.config.run import TASKS, TEXT_TASKS, Component, RunConfig, parse_config
 from loopjax.data.files import read_json
 from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
@@ -101,7 +101,7 @@ def saved_task(path: Any, config: Any) -> Task:
     """The synthetic task of the run folder at `path`, or else that of `config`."""
     run = parse_config(saved_task_config(path, config))
     require(
-        run.task.kind != "text",
+        run.task.kind not in TEXT_TASKS,
         "There is nothing to read. Give a text or token ids, or else a run folder, or a config, "
         "with a synthetic task.",
     )

@@ -2,7 +2,7 @@
 
 import functools
 
-from loopjax.config.run import TASKS, RunConfig, parse_config
+from loopjax.config.run import TASKS, TEXT_TASKS, RunConfig, parse_config
 from loopjax.model.flops import forward_flops
 from loopjax.model.network import Network
 from loopjax.model.parameters import count_parameters
@@ -35,7 +35,7 @@ def cost_of(model: Network, run: Run) -> Cost:
 
 def _lengths(model: LoopedTransformer, config: RunConfig, rows: list[dict]) -> list[int]:
     """Of the sequences at each logged step. A curriculum's grow."""
-    if config.task.kind == "text":
+    if config.task.kind in TEXT_TASKS:
         return [config.train.length or model.config.context] * len(rows)
     task = config.task.make(TASKS, batch_size=config.train.batch_size, seed=config.seed)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 
 from loopjax.api import data_digests
+from loopjax.config.run import TEXT_TASKS
 from loopjax.data.sources import split_names
 from loopjax.errors import require
 from loopjax.runs.folder import DIGESTS, as_json
@@ -27,7 +28,7 @@ def require_data_unchanged(runs: Iterable[Run], new: Run) -> None:
 
 def require_same_data(runs: Iterable[Run]) -> None:
     """From the runs' records alone, which may have come from several machines."""
-    for group in _alike(run for run in runs if run.config.task.kind == "text"):
+    for group in _alike(run for run in runs if run.config.task.kind in TEXT_TASKS):
         for key in DIGESTS:
             owners = {saved[key]: run.folder for run, saved in group if key in saved}
             named = " and ".join(map(str, list(owners.values())[:2]))
@@ -35,7 +36,7 @@ def require_same_data(runs: Iterable[Run]) -> None:
 
 
 def _sources(run: Run) -> set[str]:
-    if run.config.task.kind != "text":
+    if run.config.task.kind not in TEXT_TASKS:
         return {str(run.config.task.kind)}
     return {*split_names(run.config.data.train), *split_names(run.config.data.valid or ())}
 

@@ -3,6 +3,7 @@
 import math
 
 from loopjax.backend import BATCH_AXES, TENSOR_AXIS
+from loopjax.config.run import TEXT_TASKS
 from loopjax.memory import held_bytes, require_memory
 from loopjax.training.step import Learner
 
@@ -20,7 +21,7 @@ def require_room_to_start(learner: Learner) -> None:
     config, mesh, state = learner.config, learner.mesh, learner.abstract_state
     held = held_bytes(state) + held_bytes([state.parameters[name] for name in learner.trained])
     require_memory(held, mesh, "the weights, their gradients and the optimizer", SMALLER_MODEL)
-    if config.task.kind == "text":
+    if config.task.kind in TEXT_TASKS:
         model, length = config.text_model()
         parts = config.train.micro_batches * math.prod(mesh.shape[axis] for axis in BATCH_AXES)
         states = LEAST_STATES * 4 * config.train.batch_size // parts * length * model.width

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from loopjax.config.run import TASKS, RunConfig
+from loopjax.config.run import TASKS, TEXT_TASKS, RunConfig
 from loopjax.data.config import DataConfig
 from loopjax.data.formats import LEGACY
 from loopjax.data.legacy import legacy_settings
@@ -20,6 +20,7 @@ from loopjax.parallel import hosts
 from loopjax.runs.folder import DIGESTS, RunFolder, as_json, flatten
 from loopjax.runs.saved import saved_tokenizer
 from loopjax.storage.paths import owning
+from loopjax.tasks.answers import AnswerData
 from loopjax.tasks.task import Task
 from loopjax.tasks.text import TextData
 from loopjax.training.footprint import require_room_to_start
@@ -74,7 +75,7 @@ def digests_of_data(
 
 
 def _digests(task: Task) -> dict[str, str]:
-    valid = task.valid_fingerprint if isinstance(task, TextData) else ""
+    valid = task.valid_fingerprint if isinstance(task, TextData | AnswerData) else ""
     return dict(zip(DIGESTS, (task.fingerprint, valid), strict=True))
 
 
@@ -106,7 +107,7 @@ def _make_task(
 ) -> tuple[RunConfig, Task]:
     """The task, and the config with its vocabulary settled."""
     common: dict[str, Any] = {"batch_size": config.train.batch_size, "seed": config.seed}
-    if config.task.kind != "text":
+    if config.task.kind not in TEXT_TASKS:
         task = config.task.make(TASKS, **common)
         if config.data.train or config.data.valid:
             log.warning("data.train and data.valid are not read: they are for task.kind=text.")
@@ -118,11 +119,12 @@ def _make_task(
         return config, task
     model, length = config.text_model()
     place: dict[str, Any] = {"cache": folder.path / "data", "read_only": not hosts.is_first()}
-    text = _open_text(
-        lambda data: TextData(data, length=length, tokenizer=tokenizer, **place, **common),
-        config.data,
-        folder,
-    )
+    common |= {"length": length, "tokenizer": tokenizer}
+    text: TextData | AnswerData
+    if config.task.kind == "answers":
+        text = AnswerData(config.data, **common)
+    else:
+        text = _open_text(lambda data: TextData(data, **place, **common), config.data, folder)
     if text.config.format != config.data.format:
         log.warning(
             "Reading the data as when this run began (data.format=%s). A new run would read it "

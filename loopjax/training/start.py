@@ -1,29 +1,24 @@
 """Training that starts from a saved model, whose layers it may turn into a loop."""
 
 import dataclasses
-import fnmatch
 import logging
 import os
 from collections.abc import Collection
 
-import jax
-
-from loopjax.config.run import RunConfig, check_depth
+from loopjax.config.init import InitConfig
+from loopjax.config.run import TEXT_TASKS, RunConfig, check_depth
 from loopjax.data.prepare import bpe_size
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
-from loopjax.model.config import EXECUTION, ModelConfig
+from loopjax.model.config import ModelConfig
 from loopjax.model.parameters import Parameters, named_parameters
-from loopjax.pretrained.family import INCIDENTAL, explicit_settings
+from loopjax.pretrained.conversion import chosen_keys, converted_parameters, converted_settings
 from loopjax.pretrained.loading import open_model
-from loopjax.pretrained.looping import former_name, with_loop
 from loopjax.runs.folder import RunFolder, as_json
 from loopjax.runs.saved import Saved
 from loopjax.training.step import Learner
 
 log = logging.getLogger("loopjax")
-
-GATE = "groups.0.gate*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +31,8 @@ class SavedStart:
         before, after = self.saved.settings, learner.config.model
         if not (isinstance(before, ModelConfig) and isinstance(after, ModelConfig)):
             return old
-        shapes = learner.abstract_state.parameters
-        new = learner.drawn(fnmatch.filter(shapes, GATE) if learner.config.init.gate else [])
-        new |= {name: old[former_name(name, before, after)] for name in shapes.keys() - new}
-        if "position_embedding" in new and after.context < before.context:
-            table = new["position_embedding"][: after.context]
-            layout = shapes["position_embedding"].sharding
-            new["position_embedding"] = jax.device_put(table, layout)
-        return new
+        wanted = learner.abstract_state.parameters
+        return converted_parameters(old, before, learner.config.init, wanted, learner.drawn)
 
 
 def start_from(
@@ -57,7 +46,7 @@ def start_from(
     # A run that has begun holds all that it needs, so its source may have moved or changed.
     resuming = folder.latest_checkpoint() is not None
     if resuming:
-        began = folder.record()["config"]["init"]
+        began = as_json(vars(InitConfig())) | folder.record()["config"]["init"]
         require(
             began == as_json(vars(run.init)),
             f"{folder.path} holds a different run, whose init section is {began}. "
@@ -66,87 +55,26 @@ def start_from(
     saved = open_model(folder.path if resuming else run.init.source, run.to_dict())
 
     if isinstance(saved.settings, ModelConfig) and isinstance(run.model, ModelConfig):
-        defaults = vars(ModelConfig())
-        chosen = [
-            key
-            for key, value in vars(run.model).items()
-            if value != defaults[key] or f"model.{key}" in overridden
-        ]
-        model = _model(run, run.model, chosen, saved.settings, resuming)
+        chosen = chosen_keys(run.model, overridden)
+        model = converted_settings(saved.settings, run.init, run.model, chosen, resuming)
         train = run.train
-        if run.task.kind == "text" and train.length is None:
+        if run.task.kind in TEXT_TASKS and train.length is None:
             train = dataclasses.replace(train, length=min(run.model.context, model.context))
         run = dataclasses.replace(run, model=model, train=train)
         check_depth(run)
         log.info("The model is that of %s, at %d loop(s).", run.init.source, model.loops)
     else:
         require(
-            saved.settings == run.model
-            and not (run.init.loop_layers or run.init.loops or run.init.gate),
+            saved.settings == run.model and not run.init.changes,
             "With a network of your own, config.model must equal that of init.source, "
-            "and init.loop_layers, init.loops and init.gate must be unset.",
+            "and the other keys of init must be unset.",
         )
     return run, SavedStart(saved, _tokenizer(run, saved, resuming))
 
 
-def _model(
-    run: RunConfig, asked: ModelConfig, chosen: list[str], source: ModelConfig, resuming: bool
-) -> ModelConfig:
-    """The source's settings, with those of `chosen` that its weights allow."""
-    init = run.init
-    require(
-        "loops" not in chosen or init.loops in (None, asked.loops),
-        f"init.loops={init.loops} and model.loops={asked.loops} disagree. Set one of them.",
-    )
-    loops = init.loops or (asked.loops if "loops" in chosen or init.loop_layers else source.loops)
-    require(
-        source.step_scale is None or loops == source.loops,
-        f"{init.source} has a step scale for each of its {source.loops} loops, so it cannot be "
-        f"trained at {loops}. Leave the depth unset, or vary it with config.depth.",
-    )
-    context = asked.context if "context" in chosen else source.context
-    require(
-        source.positions != "learned" or context <= source.context,
-        f"model.context={context} exceeds the {source.context} learned positions of "
-        f"{init.source}. Lower it.",
-    )
-    if init.loop_layers and not resuming:
-        source = with_loop(source, *init.loop_layers)
-    if init.gate:
-        require(
-            source.shares_prefix,
-            f"init.gate needs a model with one loop whose every state is an answer, which "
-            f"{init.source} is not.",
-        )
-        source = dataclasses.replace(source, gate=init.gate)
-    # No weight depends on these.
-    free = (*EXECUTION, *(key for key in ("visibility", "cache_sharing") if key in chosen))
-    model = dataclasses.replace(
-        source, loops=loops, context=context, **{key: getattr(asked, key) for key in free}
-    )
-
-    given, explicit = vars(asked), explicit_settings(model)
-    differing = [key for key in chosen if given[key] not in (getattr(model, key), explicit[key])]
-    conflicts = [
-        f"model.{key} is {given[key]!r} here and {explicit[key]!r} there"
-        for key in differing
-        if key not in INCIDENTAL and (key, given[key]) != ("vocab_size", 0)
-    ]
-    require(
-        not conflicts,
-        f"The config disagrees with the model of init.source={init.source}: "
-        f"{'; '.join(conflicts)}. Remove those keys, or train the config 'finetune', which has "
-        "no model of its own.",
-    )
-    for key in differing:
-        if key in INCIDENTAL:
-            log.warning("model.%s has no effect: the weights come from init.source.", key)
-    return model
-
-
 def _tokenizer(run: RunConfig, saved: Saved, resuming: bool) -> Tokenizer | None:
     own, name, model = saved.skeleton.tokenizer, run.data.tokenizer, run.transformer
-    is_text = run.task.kind == "text"
+    is_text = run.task.kind in TEXT_TASKS
     # The built-in synthetic tasks have ids of their own.
     if model is None or not (is_text or callable(run.task.kind)):
         return None

@@ -158,7 +158,8 @@ class Learner:
         """What has a row for each example, what does not, and whether the depth was clipped."""
         config = self.config
         plan_key, rows_key, shared_key = step_keys(seed, step)
-        plan, clipped = draw_plan(config.depth, self.skeleton.loops, plan_key, batch.get("loops"))
+        loops = self.skeleton.loops
+        plan, clipped = draw_plan(config.depth, loops, plan_key, batch.get("loops"), step)
         rows = {name: value for name, value in batch.items() if value.ndim}
         scalars = {name: value for name, value in batch.items() if not value.ndim}
         # A key for each example makes noise independent of the mesh and of the micro-batches.

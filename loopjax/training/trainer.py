@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, Protocol
 
 import jax
@@ -52,7 +53,8 @@ class Start(Protocol):
     def parameters(self, learner: Learner) -> Parameters: ...
 
 
-Evaluator = Callable[[Network], dict[str, float]]
+# Is given the file for any answers that it has the model write.
+Evaluator = Callable[[Network, Path], dict[str, float]]
 Callback = Callable[[dict[str, Any]], object]
 
 
@@ -157,7 +159,8 @@ def _run(
                 row |= progress.speeds(row) | ({"stage": task.stage} if task.stage else {})
                 if validating:
                     row |= _validated(step, state, validate, learner, task, folder)
-                    row |= evaluate(_model(learner, task, state)) if evaluate else {}
+                    outputs = folder.path / "outputs" / f"step_{step}.jsonl"
+                    row |= evaluate(_model(learner, task, state), outputs) if evaluate else {}
                 if metrics:
                     metrics.write(step, row)
                 progress.restart_clock()

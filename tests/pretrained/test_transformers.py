@@ -3,13 +3,17 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from jax.nn import log_softmax
 
 import loopjax
+from loopjax.data.config import DataConfig
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.generation.prompting import prompt_ids
+from loopjax.tasks.answers import AnswerData
+from loopjax.training.objectives.last_loop import last_loop_terms
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="4.50")
@@ -189,3 +193,52 @@ def test_they_load_what_we_fine_tuned_from_their_files(kind, fields, tokens, tmp
     after = their_logits(exported, tokens)
     np.testing.assert_allclose(after, trained(tokens).logits, atol=1e-4)
     assert abs(after - before).max() > 0.01
+
+
+def test_smollm_folded_at_full_rank_is_the_original(tmp_path, record_property):
+    loopjax.convert(SMOLLM, tmp_path, fold=2, rank=576)
+    ours = loopjax.load(tmp_path)
+    ids = np.array([ours.tokenizer.encode(LONG_TEXT)])
+    theirs = their_logits(their_model(SMOLLM)[0], ids)
+    record_property(
+        "error", error := abs(log_softmax(ours(ids).logits) - log_softmax(theirs)).max()
+    )
+    assert ours.config.blocks == 15 and error < 1e-3
+
+
+def test_transformers_gives_our_logits_from_an_unrolled_export(tmp_path, record_property):
+    loopjax.convert(SMOLLM, tmp_path / "looped", loop_layers=(15, 20), fold=2, rank=8)
+    ours = loopjax.load(tmp_path / "looped")
+    loopjax.export(ours, tmp_path / "plain", unroll=True, loops=3)
+    theirs, report = their_model(tmp_path / "plain")
+    ids = np.array([ours.tokenizer.encode(LONG_TEXT)])
+    record_property(
+        "error", error := abs(ours(ids, loops=3).logits - their_logits(theirs, ids)).max()
+    )
+    assert theirs.config.num_hidden_layers == 33 and not any(report.values()) and error < 1e-3
+
+
+def test_the_loss_on_packed_chats_is_theirs_with_masked_labels(tmp_path, record_property):
+    turns = zip(["user", "assistant"] * 3, [*PROMPTS, *PROMPTS[::-1]], strict=True)
+    whole = [{"role": role, "content": text} for role, text in turns]
+    chats = [whole, whole[2:4], [{"role": "system", "content": "Be brief."}, *whole[:4]]]
+    path = tmp_path / "chats.jsonl"
+    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    ours, config = loopjax.load(INSTRUCT), DataConfig(train=str(path), valid=str(path))
+    data = AnswerData(config, length=384, batch_size=1, seed=0, tokenizer=ours.tokenizer)
+    [batch] = data.validation_batches(1)
+    total, count = jax.jit(last_loop_terms)(ours, batch, loopjax.Plan.fixed(1))["loss"]
+
+    theirs, sums = their_model(INSTRUCT)[0], np.zeros(2)
+    template = transformers.AutoTokenizer.from_pretrained(INSTRUCT).apply_chat_template
+    for chat in chats:
+        ids = torch.tensor([template(chat, return_dict=False)])
+        labels = torch.full_like(ids, -100)
+        for n in (n for n, message in enumerate(chat) if message["role"] == "assistant"):
+            first = len(template(chat[:n], add_generation_prompt=True, return_dict=False))
+            last = len(template(chat[: n + 1], return_dict=False))
+            labels[0, first:last] = ids[0, first:last]
+        with torch.no_grad():
+            sums += int((labels >= 0).sum()) * np.array([theirs(ids, labels=labels).loss, 1])
+    record_property("error", error := abs(total / count - sums[0] / sums[1]))
+    assert count == sums[1] and batch["segments"].max() == 3 and error < 1e-4

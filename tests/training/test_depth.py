@@ -48,3 +48,10 @@ def test_random_exit_draws_the_progressive_exits_but_keeps_all_gradient():
         for k in range(1, 4 - n + 1):
             share = ((depth == n + k) & (kept == k)).mean()
             assert share == pytest.approx(1 / 4 / (4 - n), abs=0.025)
+
+
+def test_the_depth_rises_as_in_retrofitted_recurrence():
+    config, key = DepthConfig(ramp_steps=100), jax.random.key(0)
+    steps = np.array([0, 1, 19, 50, 75, 99, 100, 5000])
+    found = jax.vmap(lambda step: draw_plan(config, 32, key, step=step)[0].loops)(steps)
+    assert found.tolist() == [1, 1, 4, 10, 16, 29, 32, 32]

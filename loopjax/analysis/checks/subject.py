@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from loopjax.config.names import load_config
-from loopjax.config.run import TASKS, RunConfig, parse_config
+from loopjax.config.run import TASKS, TEXT_TASKS, RunConfig, parse_config
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import reconfigured, with_dtypes
@@ -84,7 +84,7 @@ def _in(name: str, patterns: Sequence[str]) -> bool:
 def _task_batch(run: RunConfig) -> Batch | None:
     """Where a user's code may depend on its form. Shipped code takes any tokens."""
     shipped = run.transformer and not run.transformer.own_code
-    if run.task.kind == "text" or (shipped and isinstance(run.objective.kind, str)):
+    if run.task.kind in TEXT_TASKS or (shipped and isinstance(run.objective.kind, str)):
         return None
     batch = run.task.make(TASKS, batch_size=ROWS, seed=run.seed).batch(0)
     return {name: np.asarray(x) for name, x in batch.items() if name != "loops"}

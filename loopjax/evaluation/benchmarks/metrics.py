@@ -22,7 +22,7 @@ def measure(benchmark: Benchmark, scores: Scores) -> dict[str, Estimate]:
     require(benchmark.items, f"The benchmark '{benchmark.task}' has no items to measure.")
     by_item = [_item_metrics(item, scores) for item in benchmark.items]
     metrics = {
-        name: _mean([values[name] for values in by_item])
+        name: mean([values[name] for values in by_item])
         for name in by_item[0]
         if all(name in values for values in by_item)
     }
@@ -62,7 +62,7 @@ def _accuracies(item: Item, scores: Scores) -> dict[str, float]:
     }
 
 
-def _mean(values: Sequence[float]) -> Estimate:
+def mean(values: Sequence[float]) -> Estimate:
     sample = np.array(values, np.float64)
     if sample.size == 1:
         return float(sample[0]), None
@@ -70,10 +70,10 @@ def _mean(values: Sequence[float]) -> Estimate:
         return float(sample.mean()), float(sample.std(ddof=1) / math.sqrt(sample.size))
 
 
-def exponential(mean: float, error: float | None) -> Estimate:
+def exponential(value: float, error: float | None) -> Estimate:
     """The error is carried through to first order, where the harness takes a bootstrap."""
     with np.errstate(over="ignore"):
-        value = float(np.exp(mean))
+        value = float(np.exp(value))
     return value, None if error is None else value * error
 
 

@@ -12,3 +12,5 @@ FAMILIES = {
     family.model_type: family()
     for family in (GPT2, Llama, Qwen2, Qwen3, Ouro, Huginn, LoopFormer, AdaptiveMemory)
 }
+# Those that transformers loads with no code from the folder.
+PLAIN_FAMILIES = [FAMILIES[family.model_type] for family in (GPT2, Llama, Qwen2, Qwen3)]

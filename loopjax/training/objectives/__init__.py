@@ -6,6 +6,7 @@ import inspect
 import logging
 
 from loopjax.config.run import Component
+from loopjax.training.objectives.distill import Distill
 from loopjax.training.objectives.halting import DepthPrior, Gated
 from loopjax.training.objectives.last_loop import LastLoop, Progressive
 from loopjax.training.objectives.ponder import Ponder
@@ -19,6 +20,7 @@ OBJECTIVES = {
     "gate": Gated,
     "shortcut": Shortcut,
     "ponder": Ponder,
+    "distill": Distill,
 }
 
 log = logging.getLogger("loopjax")

@@ -1,0 +1,43 @@
+"""The conversion study's table and figure."""
+
+from loopjax import Page, Results
+from loopjax.report import figures
+
+COLUMNS = {
+    "rank": ("rank", ".0f"),
+    "blocks' parameters": ("block_parameters_share", ".1%"),
+    "FLOPs": ("flops_per_token_share", ".1%"),
+    "loss before": ("loss_before", ".3f"),
+    "loss after": ("loss", ".3f"),
+}
+
+
+def report(results: Results, page: Page) -> None:
+    names, train = results.distinct("condition"), results.config.train
+    cells = {
+        name: [results.where(condition=name, metric=m).summary(s) for m, s in COLUMNS.values()]
+        for name in names
+    }
+    for name, (_, share, _, before, after) in cells.items():
+        page.finding(
+            f"{name}, with {share} of the blocks' parameters: from {before} to {after} nats."
+        )
+    page.text(
+        f"Each model is healed on the same {train.steps * train.batch_size * train.length:,} "
+        "tokens, and so is the original. Sizes are shares of the original's. Losses are in nats "
+        "for each held-out token, where a guess from the tokens' frequencies has "
+        f"{results.where(metric='guess_loss').summary('.3f')}."
+    )
+    page.table(["Method", *COLUMNS], ([name, *own] for name, own in cells.items()), "methods")
+    with figures.styled():
+        figure, [axes] = figures.panels(1, columns=1, height=1.2 + 0.35 * len(names))
+        for (metric, label), colour in zip(
+            (("loss_before", "before healing"), ("loss", "after")), figures.COLOURS, strict=False
+        ):
+            rows = results.where(metric=metric).rows
+            places = [names.index(row["condition"]) for row in rows]
+            axes.plot([row["value"] for row in rows], places, "o", color=colour, label=label)
+        axes.set_yticks(range(len(names)), names)
+        axes.set(xlabel="loss on held-out text, in nats", ylim=(len(names) - 0.5, -0.5))
+        axes.legend()
+        page.figure("healing", figure, "A point for each seed. Further left is better.")

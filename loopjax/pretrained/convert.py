@@ -1,0 +1,113 @@
+"""Turns a saved model into a looped one, and writes it."""
+
+import functools
+import os
+import re
+from collections.abc import Collection
+from typing import Any, Literal
+
+import jax
+from flax import nnx
+
+from loopjax.config.init import InitConfig
+from loopjax.config.names import load_config
+from loopjax.config.run import parse_config
+from loopjax.errors import UserError, require
+from loopjax.model.config import ModelConfig
+from loopjax.model.flops import forward_flops
+from loopjax.model.parameters import (
+    Parameters,
+    count_parameters,
+    named_parameters,
+    with_parameters,
+)
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.model.weights_mesh import without_mesh
+from loopjax.parallel.mesh import make_mesh
+from loopjax.parallel.sharding import laid_out
+from loopjax.pretrained.conversion import chosen_keys, converted_parameters, converted_settings
+from loopjax.pretrained.export import export, require_empty
+from loopjax.pretrained.loading import open_model
+
+# Attention's FLOPs depend on a length.
+LENGTH = 1024
+
+
+@without_mesh()
+def convert(
+    source: str | os.PathLike,
+    out: str | os.PathLike,
+    *,
+    loop_layers: tuple[int, int] | None = None,
+    prelude: int | None = None,
+    coda: int | None = None,
+    loops: int | None = None,
+    fold: int | None = None,
+    fold_by: Literal["mean", "stride", "lowest"] = "mean",
+    rank: int = 0,
+    config: Any = None,
+    seed: int = 0,
+    **added: Any,
+) -> dict[str, dict[str, Any]]:
+    """Makes a loop of a model's layers, and writes the result as an export. Train it afterwards.
+
+    Args:
+        source: Anything that `loopjax.load` reads.
+        out: A new or empty folder.
+        loop_layers: The first and the last layer of the loop, from 0. With `fold`, all by default.
+        prelude, coda: How many of the first and the last layers stay. By default none is dropped.
+        loops: The depth: by default `fold`, or else 4.
+        fold: The loop's layers become a stack that is run this many times.
+        fold_by: A shared layer is the `mean` of those it stands for, one of evenly spaced layers
+            (`stride`), or one of the `lowest`.
+        rank: Of an adapter for each iteration and matrix, which starts from what folding lost.
+        config: A config whose `model` section has your own cell or block.
+        seed: Draws the new weights.
+        **added: Keys of the `model` section that add a mechanism, such as `injection="adapter"`.
+
+    Returns:
+        For `before` and `after`: `parameters`, `block_parameters`, `loops`, and `flops_per_token`
+        in a sequence of 1,024.
+    """
+    regrouping = {"loop_layers": loop_layers or (), "prelude": prelude, "coda": coda, "fold": fold}
+    init = InitConfig(os.fspath(source), loops=loops, fold_by=fold_by, rank=rank, **regrouping)  # type: ignore[arg-type]
+    overrides = {f"model.{key}": value for key, value in added.items()}
+    whole = load_config(config or {}, overrides | {"seed": seed})
+    asked = parse_config({"model": whole.model.to_dict(), "seed": whole.seed}).transformer
+    require_empty(out)
+    saved = open_model(source, whole)
+    if not (isinstance(saved.settings, ModelConfig) and asked):
+        raise UserError("Only the transformer can be converted, and not a network of your own.")
+    settings = converted_settings(saved.settings, init, asked, chosen_keys(asked, overrides))
+    require(
+        init.changes or chosen_keys(asked, overrides),
+        "Nothing was asked for. Give loop_layers, fold, or a mechanism to add.",
+    )
+
+    def make() -> LoopedTransformer:
+        return LoopedTransformer(settings, nnx.Rngs(seed))
+
+    def draw(names: Collection[str]) -> Parameters:
+        def chosen() -> Parameters:
+            return {name: x for name, x in named_parameters(make()).items() if name in names}
+
+        return jax.jit(chosen)() if names else {}
+
+    skeleton, mesh = jax.eval_shape(make), make_mesh((1, 1, 1), jax.local_devices())
+    skeleton.tokenizer = saved.skeleton.tokenizer
+    old, wanted = named_parameters(saved.load(mesh)), laid_out(named_parameters(skeleton), mesh)
+    new = converted_parameters(old, saved.settings, init, wanted, draw)
+    export(with_parameters(skeleton, new), out)
+    return {"before": sizes(saved.skeleton), "after": sizes(skeleton)}
+
+
+def sizes(model: Any) -> dict[str, Any]:
+    """`block_parameters` leaves out the embeddings, the final norm and the head."""
+    in_stacks = functools.partial(re.match, r"prelude|groups|coda")
+    blocks = [value for name, value in named_parameters(model).items() if in_stacks(name)]
+    return {
+        "parameters": count_parameters(model),
+        "block_parameters": count_parameters(blocks),
+        "loops": model.loops,
+        "flops_per_token": forward_flops(model.config, LENGTH, model.loops),
+    }

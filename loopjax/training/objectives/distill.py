@@ -1,0 +1,74 @@
+"""Distillation from a frozen teacher, or from the model's own deeper run."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from loopjax.errors import UserError, require
+from loopjax.model.chunks import in_chunks
+from loopjax.model.controls import controlled
+from loopjax.model.layers import Hidden
+from loopjax.model.network import Batch, Network, cross_entropy
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.recurrence.plan import Plan
+from loopjax.settings import Settings
+from loopjax.training.objectives.terms import Terms, run
+
+
+@dataclasses.dataclass(frozen=True)
+class Distill(Settings):
+    """`alpha` on the KL divergence from the teacher's prediction, and the rest on cross-entropy."""
+
+    section = "objective"
+
+    alpha: float = 0.5
+    temperature: float = 1.0
+    # The teacher's depth, if not its trained one. Without `train.teacher`, the model's own.
+    teacher_loops: int | None = None
+
+    def check(self) -> None:
+        require(0 <= self.alpha <= 1, f"objective.alpha must lie in [0, 1], not {self.alpha}.")
+        self.at_least(1e-3, "temperature")
+        self.at_least(1, "teacher_loops")
+
+    def __call__(
+        self, model: Network, batch: Batch, key: PRNGKeyArray, teacher: Network | None = None
+    ) -> Terms:
+        require(
+            teacher is not None or self.teacher_loops,
+            "objective.kind='distill' needs a model in train.teacher, or else "
+            "objective.teacher_loops, the depth at which the model teaches itself.",
+        )
+        frozen = jax.lax.stop_gradient(model if teacher is None else teacher)
+        if not (isinstance(model, LoopedTransformer) and isinstance(frozen, LoopedTransformer)):
+            raise UserError("objective.kind='distill' needs the transformer, as its teacher too.")
+        require(
+            frozen.config.classes == model.config.classes,
+            f"The teacher predicts {frozen.config.classes:,} tokens and the model "
+            f"{model.config.classes:,}. Distillation needs the same vocabulary.",
+        )
+        frozen.check(batch, loops := self.teacher_loops or frozen.loops)
+        whole = controlled(batch, stops=None)
+        taught = frozen.features(frozen.run(whole, Plan.fixed(loops)).state, whole)
+        output, weights = run(model, batch, batch["plan"]), batch["weights"]
+
+        def losses(
+            own: Hidden, taught: Hidden, targets: Int[Array, "batch chunk *outputs"]
+        ) -> dict[str, Float[Array, "batch chunk"]]:
+            logits = model.logits(own)
+            ours, theirs = (
+                jax.nn.log_softmax(each / self.temperature)
+                for each in (logits, frozen.logits(taught))
+            )
+            # Hinton et al.'s factor keeps the gradient's size as the temperature changes.
+            divergence = self.temperature**2 * jnp.exp(theirs) * (theirs - ours)
+            each = {"loss_targets": cross_entropy(logits, targets), "loss_teacher": divergence}
+            return {name: x.reshape(*x.shape[:2], -1).sum(-1) for name, x in each.items()}
+
+        features, classes = model.features(output.state, batch), model.config.classes
+        values = in_chunks(losses, classes, features, taught, batch["targets"])
+        sums = {name: (value * weights).sum() for name, value in values.items()}
+        sums["loss"] = (1 - self.alpha) * sums["loss_targets"] + self.alpha * sums["loss_teacher"]
+        return {name: (x, weights.sum()) for name, x in sums.items()} | output.side_terms(weights)
