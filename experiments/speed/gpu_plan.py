@@ -33,6 +33,7 @@ INFERENCE_KEYS = (
     "cache_copies",
 )
 POSITIONS = 2048
+LORA = {"model.lora_rank": 16, "optimizer.only": "*.lora_*"}
 # The config.json of the release, as far as it decides the work.
 HUGINN = {
     "model_type": "huginn_raven",
@@ -91,6 +92,12 @@ TRAINING = (
         expected={"weight_collectives_in_loop": True},
     ),
     Case("ouro:paper", "h100-256"),
+    Case(
+        "ouro:paper",
+        "h100-1",
+        LORA | {"train.batch_size": 4, "train.length": POSITIONS},
+        {"memory": 16},
+    ),
 )
 INFERENCE = (
     _inference("ouro:paper", "generate", 16, 4),
@@ -125,7 +132,7 @@ def main() -> None:
                     found = loopjax.plan(source, case.topology, case.overrides, **case.options)
                 except loopjax.UserError as error:
                     parser.exit(1, f"{error}\n")
-                if case.options:
+                if cases is INFERENCE:
                     names, overrides = {"Model": f"`{case.config}`", "Job": found["job"]}, None
                 else:
                     names = {"Config": f"`{case.config}`", "H100s": str(found["chips"])}

@@ -17,6 +17,7 @@ from loopjax.report.results import RunStatus
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "experiments" / "notebooks").glob("*.ipynb"))
 KERNEL_ENVIRONMENT = {
     "LOOPJAX_NOTEBOOK_SIZE": "smoke",
+    "LOOPJAX_NOTEBOOK_MODEL": str(Path(__file__).parents[1] / "pretrained/folders/llama3"),
     "JAX_PLATFORMS": "cpu",
     "JAX_NUM_CPU_DEVICES": "8",
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
