@@ -1,30 +1,29 @@
-"""A made-up task: each colour and each animal has a code, and a pair has both."""
+"""A made-up task: give the code letter of the animal in a phrase."""
 
 import itertools
 import json
 from collections.abc import Iterable
 from pathlib import Path
 
-COLOURS = {"red": "7", "green": "2", "blue": "9", "black": "4", "white": "1", "brown": "6"}
-ANIMALS = {"fox": "K", "cat": "R", "owl": "B", "dog": "T", "hen": "M", "bee": "Z"}
-WORDINGS = ("{} {}", "A {} {}", "The {} {}", "One {} {}")
+CODES = dict(zip(("fox", "cat", "owl", "dog", "hen", "bee", "cow", "ant"), "KRQTMZJP", strict=True))
+COLOURS = ("red", "green", "blue", "black", "white", "brown")
+WORDINGS = ("A {} {} ran", "I saw the {} {}")
 SYSTEM = {"role": "system", "content": "Give the code."}
 
 Chat = list[dict[str, str]]
 
 
 def code_chats(held_out: bool) -> list[Chat]:
-    """A third of the pairs are held out, in every wording."""
+    """A third of the pairs of a colour and an animal are held out, in every wording."""
+    pairs = itertools.product(enumerate(COLOURS), enumerate(CODES))
     return [
         [
             SYSTEM,
             {"role": "user", "content": wording.format(colour, animal)},
-            {"role": "assistant", "content": ANIMALS[animal] + COLOURS[colour]},
+            {"role": "assistant", "content": CODES[animal]},
         ]
+        for (row, colour), (column, animal) in pairs
         for wording in WORDINGS
-        for (row, colour), (column, animal) in itertools.product(
-            *map(enumerate, (COLOURS, ANIMALS))
-        )
         if ((row + column) % 3 == 0) == held_out
     ]
 

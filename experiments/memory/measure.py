@@ -51,7 +51,8 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
         values["loops_gained"] = log[-1]["expected_loops"] - log[0]["expected_loops"]
         changes = _changes(log[0], log[-1])
         values |= changes | {"moved": min(changes.values()) >= MOVED}
-        learned &= values["moved"]
+        # Whether they move from the paper's start is what those conditions ask.
+        learned &= values["moved"] or run.condition.endswith("published_start")
 
     if run.config.task.kind == "text":
         values["bits_per_byte"] = log[-1]["valid/bits_per_byte"]

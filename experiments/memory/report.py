@@ -116,12 +116,12 @@ def _movement(results: Results, page: Page) -> None:
     if not moved.rows:
         return
     page.heading("Did the loops move?")
-    still = moved.where(value=0).rows
+    still = moved.where(value=0)
     page.finding(
-        f"Step scales and expected loops moved in {len(moved.rows) - len(still)} of "
+        f"Step scales and expected loops moved in {len(moved.rows) - len(still.rows)} of "
         f"{len(moved.rows)} looped run(s)."
         + " The rest count as not having learned: train for longer, or raise "
-        "optimizer.step_scale_boost." * bool(still)
+        "optimizer.step_scale_boost." * (still.rows != still.learned().rows)
     )
     start, boost = results.config.model.step_scale, results.config.optimizer.step_scale_boost
     if (start, boost) != (PUBLISHED_SCALE, 1):
@@ -130,8 +130,9 @@ def _movement(results: Results, page: Page) -> None:
             f"rate. The paper has {PUBLISHED_SCALE:g}, and the rate of the other weights."
         )
     page.text(
-        f"A looped run is compared only if a step scale and a layer's expected loops each changed "
-        f"by at least {MOVED} between the first and the last row of its log."
+        "Unless it is there to test the paper's start, a looped run is compared only if a step "
+        f"scale and a layer's expected loops each changed by at least {MOVED} between the first "
+        "and the last row of its log."
     )
     columns = {
         "greatest change of a scale": ("step_scale_change", ".2f"),
@@ -158,6 +159,7 @@ def _papers_table(text: Results, page: Page) -> None:
     page.table(
         ["model", *SIZE, *scores, "published maths", "published OLMES accuracy"],
         [*rows, ["floor", "", "", *floors, "", ""]],
+        "language",
     )
     for title, (metric, style) in scores.items():
         _contrasts(text, page, title, metric, style)
@@ -250,7 +252,7 @@ def _pair(permutations: Results, facts: Results, page: Page) -> None:
     ):
         if results.rows:
             columns = SIZE | {"accuracy": accuracy, "floor": ("guess_accuracy", ".1%")} | count
-            _table(results, page, title, columns, results.distinct("condition"))
+            _table(results, page, title, columns, results.distinct("condition"), title.lower())
             _contrasts(results, page, f"{title}, accuracy", *accuracy)
     panel = {"Accuracy on permutations": permutations.where(metric="accuracy_by_steps")}
     page.curves("permutations", panel, "steps", percent=True, caption="Bands span the seeds.")

@@ -23,6 +23,7 @@ def _machines(results: Results, retention: Results, page: Page) -> None:
     deepest = max(retention.distinct("loop"))
     columns = {"at H": retention.where(loop=deepest // 4), "at 4H": retention.where(loop=deepest)}
     columns |= {title: results.where(metric=f"{s}_accuracy", delay=0) for s, title in STOPS.items()}
+    columns["frozen a loop after it is sure"] = results.where(metric="online_accuracy", delay=1)
     columns["floor"] = results.where(metric="guess_accuracy")
     page.heading("Mealy machines")
     table = {
