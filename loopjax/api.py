@@ -47,9 +47,9 @@ def train(
     run, start = _settled(config, workdir, overrides)
     evaluate = None
     if run.eval.tasks:
-        from loopjax.evaluation.evaluate import training_evaluator
+        from loopjax.evaluation.evaluate import TrainingEvaluator
 
-        evaluate = training_evaluator(run.eval)
+        evaluate = TrainingEvaluator(run.eval)
     return trainer.train(run, workdir, start, evaluate, callbacks)
 
 

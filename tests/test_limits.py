@@ -20,7 +20,7 @@ from loopjax import interrupts
 from loopjax.config.run import EvalConfig
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.evaluation import windows
-from loopjax.evaluation.evaluate import training_evaluator
+from loopjax.evaluation.evaluate import TrainingEvaluator
 from loopjax.limits import LIMITS
 from loopjax.memory import explaining_memory
 
@@ -183,4 +183,4 @@ def test_scores_that_are_not_finite_are_an_error_but_do_not_stop_a_run(tmp_path)
         loopjax.evaluate(model, {"text": TEXT}, loops=[1, 2], limit=2)
     with pytest.raises(loopjax.UserError, match="not finite"):
         loopjax.compare_readouts(model, {"text": TEXT}, tmp_path, readouts=["top1"], limit=2)
-    assert training_evaluator(EvalConfig((f"text={TEXT}",), limit=2))(model) == {}
+    assert TrainingEvaluator(EvalConfig((f"text={TEXT}",), limit=2))(model) == {}

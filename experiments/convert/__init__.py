@@ -8,7 +8,7 @@ from loopjax_experiments.convert.report import report
 
 HEADLINE = ("original", "drop", "fold_mean", "relaxed")
 RECIPE = {
-    "optimizer.learning_rate": 3e-4,
+    "optimizer.learning_rate": 1e-3,
     "optimizer.schedule": "wsd",
     "optimizer.decay_share": 0.5,
     "optimizer.final_share": 0.02,

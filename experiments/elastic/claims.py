@@ -76,6 +76,9 @@ def claims(results: Results) -> Iterator[Claim]:
         if name == "curvature" and all(each == HELD for each in distances):
             claim = claim._replace(verdict=INCONCLUSIVE)
         yield claim
+    sides = (of("loop_curvature", loop=loop) for loop in (max(3, middle), 2))
+    text = "Its curvature across loops rises from the second loop to the middle one"
+    yield compare(text, "", *sides, floor=of("noise/loop_curvature", loop=2))
 
 
 def paired_gaps(perplexity: Results, budgets: list[int]) -> Iterator[list[str]]:

@@ -10,7 +10,7 @@ from loopjax.report.claims import NOT_RUN
 from loopjax.report.page import Page
 from loopjax.report.results import Results, RunStatus
 from loopjax.training.objectives.shortcut import Shortcut
-from loopjax_experiments.elastic.claims import claims, paired_gaps
+from loopjax_experiments.elastic.claims import PAIRS, TMLT, claims, paired_gaps
 from loopjax_experiments.elastic.measure import GEOMETRY, headline_budgets
 from loopjax_experiments.elastic.schedules import from_label, front_loading, sequential_chance
 
@@ -53,10 +53,10 @@ def report(results: Results, page: Page) -> None:
     if results.where(metric="schedule_loss").learned().rows:
         page.heading("Schedules")
         _coarse_first(results, page)
-        _ranked(results.where(metric="schedule_loss").learned(), page)
+        _ranked(_without_variants(results.where(metric="schedule_loss").learned()), page)
     if results.where(metric="cka").learned().rows:
         page.heading("Geometry across loops")
-        _geometry(results, page)
+        _geometry(_without_variants(results), page)
 
 
 def _with_one_base(results: Results) -> Results:
@@ -67,6 +67,14 @@ def _with_one_base(results: Results) -> Results:
     rows = [r for r in results.rows if r["condition"] not in UNSHARED] + bases
     runs = [r._replace(condition="base") if r.condition in UNSHARED else r for r in results.runs]
     return dataclasses.replace(results, rows=rows, runs=runs)
+
+
+def _without_variants(results: Results) -> Results:
+    """They have their own table, and would crowd the figures."""
+    variants = {name for pair in PAIRS for name in pair} - {"loopformer", TMLT}
+    rows = [row for row in results.rows if row["condition"] not in variants]
+    runs = [run for run in results.runs if run.condition not in variants]
+    return dataclasses.replace(results, rows=rows, runs=runs) if rows else results
 
 
 def _passes(results: Results) -> list[int]:
@@ -131,12 +139,15 @@ def _perplexity(results: Results, page: Page) -> None:
     )
     ours = [[name, *_by_budget(bits, name, ".3f")] for name in names]
     page.table(["bits per byte", *columns], ours + _floor(results, "guess_bits_per_byte", ".3f"))
+    perplexity = _without_variants(perplexity)
     trained = [r for r in perplexity.rows if r["condition"] not in FULL_DEPTH_ONLY]
     page.curves(
         "perplexity",
         {
             "Validation perplexity": perplexity,
-            "Without those trained at full depth alone": dataclasses.replace(results, rows=trained),
+            "Without those trained at full depth alone": dataclasses.replace(
+                perplexity, rows=trained
+            ),
         },
         "block_passes",
         caption="Bands span the seeds.",

@@ -2,12 +2,13 @@
 
 import argparse
 import json
+import re
 import shlex
 import sys
 
 import loopjax
 from loopjax.cli import integers
-from loopjax.errors import require
+from loopjax.errors import UserError, require
 from loopjax.terminal import printable
 
 OPTIONS = ("loop_layers", "prelude", "coda", "loops", "fold", "fold_by", "rank", "config", "seed")
@@ -38,13 +39,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Add any other mechanism with --config.model.KEY=VALUE."
 
 
+def _as_flag(key: re.Match[str]) -> str:
+    """Messages name the config's keys."""
+    if key[1] == "source":
+        return "SOURCE"
+    return f"--{key[1].replace('_', '-')}" if key[1] in OPTIONS else key[0]
+
+
 def run(args: argparse.Namespace) -> None:
     given = {name: getattr(args, name) for name in OPTIONS}
     given |= {name: value for name in MECHANISMS if (value := getattr(args, name))}
     for key, value in args.overrides.items():
         require(key.startswith("model."), f"convert trains nothing, so {key} has no effect.")
         given[key.removeprefix("model.")] = value
-    sizes = loopjax.convert(args.source, args.out, **given)
+    try:
+        sizes = loopjax.convert(args.source, args.out, **given)
+    except UserError as error:
+        raise UserError(re.sub(r"\binit\.(\w+)", _as_flag, str(error))) from None
     if args.json:
         print(json.dumps(sizes, indent=1))
         return

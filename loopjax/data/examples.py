@@ -65,6 +65,8 @@ def _choose(source: Source, fields: str, names: Sequence[str]) -> Sequence[str]:
     if found or (len(names) == 1 and re.search(r"[,;|\t]", names[0])):
         return found or USUAL_FIELDS[1]
     remedy = "Name them, as in data.field=source,target" if source.caller else "Rename them"
+    if source.kind in ("csv", "tsv"):
+        remedy += ". The first row must be the one that names the columns"
     raise UserError(
         f"{source} has neither `messages` nor `prompt` and `answer`. The fields are: "
         f"{listing(names, most=40) or 'none'}. {remedy}."

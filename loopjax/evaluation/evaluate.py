@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from loopjax.evaluation.exact_match import (
     ANSWERS,
     GSM8K,
     Questions,
+    fitted_prompts,
     measure_answers,
     read_questions,
     require_free,
@@ -137,22 +138,30 @@ def loaded(
     return with_dtypes(model, dtype, param_dtype)
 
 
-def training_evaluator(config: EvalConfig) -> Callable[[Network, Path], dict[str, float]]:
+class TrainingEvaluator:
     """Reads the files now. Keys are `eval/TASK/METRIC` at the trained depth, and `..._at_N`."""
-    tasks = read_tasks(config.tasks, config.format, config.shots, (), config.limit, 0)
-    _require_writing(tasks, **{"eval.max_new_tokens": config.max_new_tokens})
 
-    def metrics(model: Network, outputs: Path | None = None) -> dict[str, float]:
-        values = {}
-        for row in lenient_results(model, (*config.loops, model.loops), tasks, config, outputs):
+    def __init__(self, config: EvalConfig) -> None:
+        self.config = config
+        self.tasks = read_tasks(config.tasks, config.format, config.shots, (), config.limit, 0)
+        _require_writing(self.tasks, **{"eval.max_new_tokens": config.max_new_tokens})
+
+    def check(self, model: Network) -> None:
+        scorer = Scorer(model, (*self.config.loops, model.loops))
+        for questions in filter(None, (task.questions for task in self.tasks)):
+            fitted_prompts(scorer, questions, self.config.max_new_tokens)
+
+    def __call__(self, model: Network, outputs: Path | None = None) -> dict[str, float]:
+        config, values = self.config, {}
+        for row in lenient_results(
+            model, (*config.loops, model.loops), self.tasks, config, outputs
+        ):
             key = f"eval/{row['task']}/{row['metric']}"
             if row["loops"] == model.loops:
                 values[key] = row["value"]
             if row["loops"] in config.loops:
                 values[f"{key}_at_{row['loops']}"] = row["value"]
         return {key: value for key, value in values.items() if value is not None}
-
-    return metrics
 
 
 def lenient_results(

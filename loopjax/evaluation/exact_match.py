@@ -122,10 +122,10 @@ def _room(tokenizer: Tokenizer, references: Sequence[str]) -> int:
     return 8 + 5 * max(map(len, tokenizer.encode_prompts(references, start=False))) // 4
 
 
-def measure_answers(
+def fitted_prompts(
     scorer: Scorer, questions: Questions, max_new_tokens: int | None
-) -> Iterator[tuple[dict[str, Estimate], list[dict[str, Any]]]]:
-    """For each of the scorer's depths, the metrics and a row for each output."""
+) -> tuple[list[list[int]], str | None, int]:
+    """Ids that leave room for the answers, the text that ends one, and the most tokens it has."""
     tokenizer, (prompts, stop) = scorer.tokenizer, _prompts(scorer, questions)
     references = [item.messages[-1]["content"] for item in questions.items]
     usual = GSM8K_TOKENS if questions.is_gsm8k else _room(tokenizer, references)
@@ -138,7 +138,16 @@ def measure_answers(
         log.warning(f"Answers are cut at {new} tokens, half of the context. Some may need {usual}.")
     if cut := sum(len(prompt) > kept for prompt in prompts):
         log.warning(f"{cut:,} of {len(prompts):,} prompts are cut to their last {kept:,} tokens.")
-    prompts = [prompt[-kept:] for prompt in prompts]
+    return [prompt[-kept:] for prompt in prompts], stop, new
+
+
+def measure_answers(
+    scorer: Scorer, questions: Questions, max_new_tokens: int | None
+) -> Iterator[tuple[dict[str, Estimate], list[dict[str, Any]]]]:
+    """For each of the scorer's depths, the metrics and a row for each output."""
+    prompts, stop, new = fitted_prompts(scorer, questions, max_new_tokens)
+    tokenizer = scorer.tokenizer
+    references = [item.messages[-1]["content"] for item in questions.items]
     are_numbers = [questions.is_gsm8k or RESULT_MARK in text for text in references]
     wanted = list(map(final_answer, references, are_numbers))
     floor = (max(Counter(wanted).values()) / len(wanted), None)

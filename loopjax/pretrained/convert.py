@@ -61,7 +61,7 @@ def convert(
         fold_by: A shared layer is the `mean` of those it stands for, one of evenly spaced layers
             (`stride`), or one of the `lowest`.
         rank: Of an adapter for each iteration and matrix, which starts from what folding lost.
-        config: A config whose `model` section has your own cell or block.
+        config: A config with your own cell or block. Only those and their options are read.
         seed: Draws the new weights.
         **added: Keys of the `model` section that add a mechanism, such as `injection="adapter"`.
 
@@ -71,11 +71,14 @@ def convert(
     """
     regrouping = {"loop_layers": loop_layers or (), "prelude": prelude, "coda": coda, "fold": fold}
     init = InitConfig(os.fspath(source), loops=loops, fold_by=fold_by, rank=rank, **regrouping)  # type: ignore[arg-type]
+    theirs = None if config is None else load_config(config)
+    own_code = (
+        {key: theirs.model.get(key) for key in ("cell", "block", "options")} if theirs else {}
+    )
     overrides = {f"model.{key}": value for key, value in added.items()}
-    whole = load_config(config or {}, overrides | {"seed": seed})
-    asked = parse_config({"model": whole.model.to_dict(), "seed": whole.seed}).transformer
+    asked = parse_config(load_config({"model": own_code, "seed": seed}, overrides)).transformer
     require_empty(out)
-    saved = open_model(source, whole)
+    saved = open_model(source, theirs)
     if not (isinstance(saved.settings, ModelConfig) and asked):
         raise UserError("Only the transformer can be converted, and not a network of your own.")
     settings = converted_settings(saved.settings, init, asked, chosen_keys(asked, overrides))

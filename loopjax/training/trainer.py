@@ -53,8 +53,14 @@ class Start(Protocol):
     def parameters(self, learner: Learner) -> Parameters: ...
 
 
-# Is given the file for any answers that it has the model write.
-Evaluator = Callable[[Network, Path], dict[str, float]]
+class Evaluator(Protocol):
+    def check(self, model: Network) -> None:
+        """Raises, before any step, what would be raised after them."""
+
+    def __call__(self, model: Network, outputs: Path) -> dict[str, float]:
+        """`outputs` is the file for any answers that the model writes."""
+
+
 Callback = Callable[[dict[str, Any]], object]
 
 
@@ -89,6 +95,8 @@ def train(
                 state = learner.first_state(start.parameters(learner) if start else None)
                 saved = {"step": 0, "stage": task.stage, "window": {}}
             if saved["step"] < settings.steps:
+                if evaluate:
+                    evaluate.check(_model(learner, task, state))
                 state = _run(learner, task, folder, state, saved, evaluate, callbacks)
     return _model(learner, task, state)
 

@@ -148,6 +148,13 @@ def test_mistakes_are_named(tmp_path, name, text, message):
         task(str(tmp_path / name))
 
 
+def test_questions_that_the_model_cannot_read_stop_a_run_before_it_trains(tmp_path, small_run):
+    tasks = {"eval.tasks": f"answers={saved(tmp_path / 'a.jsonl', CHATS)}"}
+    with pytest.raises(loopjax.UserError, match="no chat template"):
+        loopjax.train("lm:smoke", tmp_path / "run", small_run | tasks)
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
 def test_a_tiny_model_learns_its_answers_and_they_are_saved(tmp_path, small_run):
     path = saved(
         tmp_path / "a.jsonl", [{"prompt": f"{n}=", "answer": "abc"[n] * 2} for n in range(3)]
