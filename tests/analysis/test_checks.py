@@ -35,6 +35,7 @@ def test_every_shipped_config_passes(name, random_model, tmp_path):
         loopjax.export(random_model("llama"), tmp_path / "source")
         overrides = {"init.source": tmp_path / "source"}
         overrides |= {"init.loop_layers": (1, 1)} if "looped" in name else {}
+        overrides |= {"init.loop_layers": (1, 1), "init.prelude": 0} if "retrofit" in name else {}
         overrides |= {"init.loops": 2} if "gate" in name else {}
     # Sizes of one recipe shrink to the same model, which is checked once.
     subject = subject_of(name, overrides, ())

@@ -67,7 +67,7 @@ def test_the_paper_configs_have_the_published_size_and_recipe(name):
     if loss == "last_loop":
         assert run.objective.kind == loss
     else:
-        expected = (0.1, 0.1 if loss is None else loss, "hidden", "sequential", 0)
+        expected = (0.1, 0.1 if loss is None else loss, "hidden", "sequential", 12)
         assert tuple(vars(make_objective(run.objective)).values()) == expected
 
 
