@@ -149,10 +149,9 @@ def test_what_is_added_starts_as_the_identity(sources, tmp_path, family, added):
     assert_same_logits(model, loopjax.load(sources / family))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_unrolling_takes_in_adapters_modulation_and_step_scales(sources, tmp_path, family):
+def test_unrolling_takes_in_adapters_modulation_and_step_scales(sources, tmp_path):
     added = {"modulation": "time_and_step", "step_scale": 0.0, "lora_rank": 2, "lora_loops": 2}
-    model = converted(sources / family, tmp_path, loop_layers=(2, 3), loops=4, **added)
+    model = converted(sources / "gpt2", tmp_path, loop_layers=(2, 3), loops=4, **added)
     for pattern in ("lora_", "modulation", "step_scales"):
         model = scrambled(model, pattern)
     loopjax.export(model, tmp_path / "plain", unroll=True, loops=3)

@@ -74,7 +74,7 @@ def test_keys_that_the_weights_allow_are_honoured(source):
     [
         ({"model.width": 64}, "model.width is 64 here and 16 there"),
         ({"model.heads": 4}, "model.heads is 4 here and 2 there"),
-        ({"model.gate": "linear"}, "model.gate is 'linear' here"),
+        ({"model.ffn": "relu"}, "model.ffn is 'relu' here"),
         ({"model.context": 64}, "exceeds the 32 learned positions"),
         ({"model.loops": 2, "init.loops": 3}, "disagree"),
         ({"depth.min_loops": 2}, "exceeds model.loops=1"),
@@ -90,7 +90,7 @@ def test_keys_that_the_weights_forbid_are_named(overrides, message, source):
 
 
 def test_a_config_with_another_model_is_refused(source):
-    with pytest.raises(UserError, match=r"model\.injection is 'add' here.*'finetune'"):
+    with pytest.raises(UserError, match=r"model\.width is 32 here.*'finetune'"):
         begin(source, config="lm:smoke")
 
 
