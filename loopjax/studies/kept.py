@@ -24,7 +24,7 @@ FORMAT = Format("loopjax.kept", 1, "a study's kept settings")
 ROWS, SETTINGS = "results.csv", "settings.json"
 DIGITS = 6
 # The folders of an absolute path say nothing on another machine.
-_FOLDERS = re.compile(r'(?<=["=,])/(?:[^/",=]+/)+')
+_FOLDERS = re.compile(r'(?<=["=,(])/(?:[^/",=]+/)+')
 
 
 def keep(
