@@ -47,8 +47,10 @@ nav:
   - Reference:
       - reference/commands.md
       - reference/config.md
+      - reference/tasks.md
       - reference/api.md
       - reference/benchmarks.md
+      - reference/metrics.md
       - reference/formats.md
       - reference/limits.md
       - reference/glossary.md

@@ -20,10 +20,14 @@ SIZES = {
     "small": ("lm:tiny", 3),
     "paper": ("lm:base", 1),
 }
+MEANINGS = {
+    "looped": "The config as it stands",
+    "one_loop": "The same weights, run once",
+    "unshared": "As many block passes as looped, each with weights of its own",
+}
 
 
 def unshared(config: ConfigDict) -> dict:
-    """As many block passes as the looped model, each with weights of its own."""
     return ONE_LOOP | {"model.blocks": config.model.blocks * config.model.loops}
 
 
@@ -41,10 +45,12 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[dict
 def report(results: loopjax.Results, page: loopjax.Page) -> None:
     for condition in results.distinct("condition"):
         score = results.where(condition=condition, metric="bits_per_byte").summary()
-        page.finding(f"{condition}: {score} validation bits per byte at its trained depth.")
+        page.finding(f"{condition} has {score} validation bits per byte at its trained depth.")
     titles = {"Validation loss (nats a token)": "loss", "Bits per byte": "bits_per_byte"}
     panels = {title: results.where(metric=f"{name}_by_depth") for title, name in titles.items()}
-    page.curves("loss_by_depth", panels, "block_passes", caption="All train for as many steps.")
+    page.conditions(MEANINGS)
+    caption = "Lower is better. A looped model's line shows what each further loop buys."
+    page.curves("loss_by_depth", panels, "block_passes", caption=caption)
     page.summary_table({title: results.where(metric=name) for title, name in titles.items()})
 
 

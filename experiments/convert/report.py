@@ -10,6 +10,17 @@ COLUMNS = {
     "loss before": ("loss_before", ".3f"),
     "loss after": ("loss", ".3f"),
 }
+MEANINGS = {
+    "original": "The source, tuned on the same tokens",
+    "drop": "A sixth of the layers are dropped",
+    "fold_mean": "A third of the layers are folded in two. A shared layer is the mean of a pair",
+    "fold_stride": "The same fold, which keeps evenly spaced layers",
+    "fold_lowest": "The same fold, which keeps the lower half",
+    "relaxed": "As fold_mean with one pair more, whose weights are spent on adapters for each loop",
+    "relaxed_more": "As relaxed, with two pairs more",
+    "retrofit": "As drop, and as many layers before the gap run twice, with a learned injection",
+    "damped": "As drop, and twice as many layers before the gap run again with a small step",
+}
 
 
 def report(results: Results, page: Page) -> None:
@@ -20,7 +31,7 @@ def report(results: Results, page: Page) -> None:
     }
     for name, (_, share, _, before, after) in cells.items():
         page.finding(
-            f"{name}, with {share} of the blocks' parameters: from {before} to {after} nats."
+            f"{name}, with {share} of the blocks' parameters, heals from {before} to {after} nats."
         )
     page.text(
         f"Each model is healed on the same {train.steps * train.batch_size * train.length:,} "
@@ -28,6 +39,7 @@ def report(results: Results, page: Page) -> None:
         "for each held-out token, where a guess from the tokens' frequencies has "
         f"{results.where(metric='guess_loss').summary('.3f')}."
     )
+    page.conditions(MEANINGS)
     page.table(["Method", *COLUMNS], ([name, *own] for name, own in cells.items()), "methods")
     with figures.styled():
         figure, [axes] = figures.panels(1, columns=1, height=1.2 + 0.35 * len(names))
@@ -39,5 +51,5 @@ def report(results: Results, page: Page) -> None:
             axes.plot([row["value"] for row in rows], places, "o", color=colour, label=label)
         axes.set_yticks(range(len(names)), names)
         axes.set(xlabel="loss on held-out text, in nats", ylim=(len(names) - 0.5, -0.5))
-        axes.legend()
+        figures.legend(figure, {str(line.get_label()): line for line in axes.lines})
         page.figure("healing", figure, "A point for each seed. Further left is better.")

@@ -30,6 +30,24 @@ PUBLISHED_ACCURACY = {
     "base_loop": "42.9% / -",
     "tmlt": "44.7% / -",
 }
+MEANINGS = {
+    "loopformer": "Loops know their time and step size, and shortcuts are trained too",
+    "loopformer_uniform": "As loopformer, with all schedules of a length drawn equally often",
+    "base": "Unshared blocks, with a separate model for each budget",
+    "base_loop": "A plain loop, trained at full depth alone",
+    "tmlt": "Loops know their index, and are trained at full depth alone",
+    "early_exit": "As base_loop, with an early exit trained too",
+    "early_exit_consistency": "As early_exit, with the exit's state pulled towards the last one",
+    "tmlt_early_exit": "As tmlt, with an early exit trained too",
+    "tmlt_early_exit_consistency": "As tmlt, with both of those. This is TMLT's early-exit form",
+    "loopformer_logits": "As loopformer, with consistency between logits, as in the paper's text",
+    "loopformer_zero": "As loopformer, with modulation that starts at zero, as in the paper's text",
+    "loopformer_one_shortcut": "As loopformer, with one shortcut for a whole batch",
+    "loopformer_whole_units": "As loopformer, with times that count loops and not fractions of 1",
+    "tmlt_fractions": "TMLT's early-exit form, with its index as a fraction of 1",
+    "loopformer_3_blocks": "As loopformer, with three blocks",
+    "tmlt_3_blocks": "TMLT's early-exit form, with three blocks",
+}
 UNSHARED = ("base", "base_half", "base_quarter")
 FULL_DEPTH_ONLY = ("base_loop", "tmlt")
 
@@ -37,11 +55,11 @@ FULL_DEPTH_ONLY = ("base_loop", "tmlt")
 def report(results: Results, page: Page) -> None:
     results = _with_one_base(results)
     page.text(
-        "All models train on the same batches for as many steps. A block pass is one block applied "
-        "once. LoopFormer takes equal steps at each budget, the other looped models stop early, "
-        "and base is a separate unshared model of as many passes. Cells give the mean of the seeds "
-        "and their range."
+        "Can one model serve every budget? A budget counts block passes, each of which is one "
+        "block applied once. On a small budget, LoopFormer takes fewer and larger steps, and the "
+        "other looped models stop early. All train on the same batches."
     )
+    page.conditions(MEANINGS)
     page.heading("The paper's claims for LoopFormer")
     page.claims(claims(results))
     page.heading("Perplexity by budget")
@@ -204,8 +222,8 @@ def _coarse_first(results: Results, page: Page) -> None:
         rows.append([name, budget, gain.summary("+.4f"), won.summary(".0%")])
         if name in samplers:
             page.finding(
-                f"At {budget} loops under the {samplers[name]} sampler, coarse-first gains "
-                f"{gain.summary('+.4f')} nats on fine-first."
+                f"At {budget} loops under the {samplers[name]} sampler, taking the large steps "
+                f"first and not last gains {gain.summary('+.4f')} nats."
             )
     page.table(["condition", "loops", "coarse-first gain", "pairs that it wins"], rows, "schedules")
 

@@ -12,6 +12,21 @@ from loopjax.report import figures
 from loopjax.report.claims import by_seed, compare
 
 SAME_FLOPS, FOR_EXITS = "_flops", ("half", "parcae_half", "loop_reuse", "ouro_reuse", "mor_half")
+MEANINGS = {
+    "transformer": "No loop. At equal FLOPs, it has a block for each pass of the plain loop",
+    "loop": "The plain loop",
+    "huginn": "An adapter for the loop's input, a random first state and a random depth",
+    "ouro": "Sandwich norms, a norm after each loop, and an exit gate with its objective",
+    "loopformer": "Modulation by time and step size, and shortcut training",
+    "parcae": "A decaying state, and a depth for each row, with gradients through its last loops",
+    "mor_expert": "Before each loop, a router chooses the tokens that go on",
+    "mor_token": "One router gives each token its depth",
+    "half": "The plain loop, trained at half depth",
+    "parcae_half": "parcae, trained at half depth",
+    "loop_reuse": "loop, with some tokens exiting early in training",
+    "ouro_reuse": "ouro, with some tokens exiting early in training",
+    "mor_half": "mor_expert, with routers that aim for half the FLOPs",
+}
 
 
 def report(results: Results, page: Page) -> None:
@@ -21,6 +36,7 @@ def report(results: Results, page: Page) -> None:
     def of(metric: str, name: str) -> Results:
         return results.where(metric=metric, condition=name)
 
+    page.conditions(MEANINGS)
     if designs:
         ranked = sorted(designs, key=lambda name: of("loss", name).mean() or math.inf)
         listed = ", ".join(f"{name} {of('loss', name).mean() or math.nan:.3f}" for name in ranked)
@@ -28,7 +44,7 @@ def report(results: Results, page: Page) -> None:
         _quality(results, page, designs)
         _rates(results, page)
         _diagnoses(results, page, designs)
-    for name in names:
+    for name in designs:
         seen, causal = (of(metric, name).mean() for metric in ("loss_with_hindsight", "loss"))
         if seen and causal and abs(gap := causal - seen) > 1e-5:
             page.finding(
@@ -93,7 +109,7 @@ def _quality(results: Results, page: Page, designs: list[str]) -> None:
         top = min(high, 1.5 * guess)
         panels[-1].set_ylim(max(low, 0.95 * min(by_loop.values())), top)
         panels[0].set_ylabel("Held-out loss, in nats")
-        figure.legend(entries.values(), list(entries), loc="outside lower center", ncols=5)
+        figures.legend(figure, entries)
         caption = "Lower and further left is better. On the right, a flat line keeps its answers."
         page.figure("loss", figure, caption)
 

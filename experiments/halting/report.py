@@ -2,7 +2,7 @@
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
 from loopjax.halting.readouts import ORACLE
 from loopjax.report import figures
@@ -12,28 +12,49 @@ from loopjax_experiments.halting.claims import claims
 from loopjax_experiments.halting.measure import FRONT, TARGET, TIMED_READOUT
 
 PERCENT, DEPTH = ".1%", ".2f"
+ACROSS = 5  # trajectories in a table
 # One readout of each kind is drawn. The tables have them all.
 DRAWN = ("fixed", "top1", "kl", "hidden_l2", "gate", "refit_mlp")
+HEADLINE = ("last", "geometric_prior", "joint_linear", "one_loop")
 SUMMARISED = ("fixed", "top1", "gate", "refit_mlp")
 STYLES: dict[str, dict] = {
     **{name: {"color": c, "lw": 1.2} for name, c in zip(DRAWN, figures.COLOURS, strict=False)},
     FRONT: {"color": "black", "lw": 3, "alpha": 0.2},
     ORACLE: {"color": "black", "lw": 1, "ls": "--"},
 }
+TASKS = {"mano": "MANO", "parity": "Parity"}
+MEANINGS = {
+    "last": "Only the last loop is supervised",
+    "uniform_prior": "Every loop is supervised, with equal weights",
+    "geometric_prior": "Every loop is supervised, with fixed weights that fall geometrically",
+    "joint_linear": "A linear gate learns to weight the loops, with an entropy bonus of 0.05",
+    "joint_mlp": "As joint_linear, with an MLP for the gate",
+    **{f"joint_linear_beta_{b}": f"As joint_linear, with a bonus of {b}" for b in (0.01, 0.2, 1)},
+    "joint_kl": "As joint_linear, with a penalty of 0.05 on the KL from a geometric prior instead",
+    "joint_kl_beta_1": "As joint_kl, with a penalty of 1",
+    "one_loop": "The control, which has one loop",
+}
+READOUTS = (
+    "The readout fixed stops all questions at one loop, and gate is the model's own gate. top1, "
+    "margin and entropy read the prediction's confidence. kl, logit_change, hidden_l2 and "
+    "hidden_cosine read how much the last loop changed. refit_linear and refit_mlp are new gates "
+    "on the frozen model. pareto_front is whichever of those is best in validation, and oracle "
+    "knows the answers."
+)
 
 
 def report(results: Results, page: Page) -> None:
     page.text(
-        "Each model is trained one way, which fixes its trajectory, and then stopped by every "
-        "readout. Thresholds are chosen on validation questions and all figures are from test "
-        "questions; training saw neither. A depth is the mean at which questions exit, under "
-        "the threshold that first reaches 95% in validation. A refitted gate is trained on the "
-        "frozen trajectory."
+        "Each model is trained in one way, which fixes its trajectory, and is then stopped early "
+        "by every readout. A depth is the mean loop at which test questions exit, at the cheapest "
+        "threshold that gets 95% of the validation questions right. Less is better."
     )
+    page.conditions(MEANINGS, results.distinct("trajectory"))
+    page.text(READOUTS)
     for task in results.distinct("task"):
         own = results.where(task=task)
         _findings(own, page, task)
-        page.heading(task)
+        page.heading(TASKS[task])
         _tables(own, page, task)
         _figures(own, page, task)
     if results.where(metric="latency").rows:
@@ -45,19 +66,14 @@ def report(results: Results, page: Page) -> None:
 
 
 def _findings(results: Results, page: Page, task: str) -> None:
-    for name in results.learned().distinct("trajectory"):
-        own = results.learned().where(trajectory=name)
-        text = f"On {task}, {name} gets {own.where(metric='accuracy').summary(PERCENT)} right"
-        depths = own.where(metric="depth_at_95")
-        labels = {FRONT: "the best readout", "gate": "its own gate", "refit_mlp": "a refitted MLP"}
-        parts = [
-            f"{depths.where(readout=readout).summary(DEPTH)} with {label}"
-            for readout, label in labels.items()
-            if depths.where(readout=readout).rows
-        ]
-        page.finding(
-            text + (f". To reach 95%, it needs a depth of {', '.join(parts)}." if parts else ".")
-        )
+    accuracy, depths = (results.learned().where(metric=m) for m in ("accuracy", "depth_at_95"))
+    names = accuracy.distinct("trajectory")
+    for name in [name for name in names if name in HEADLINE] or names:
+        text = f"{TASKS[task]}: {name} gets {accuracy.where(trajectory=name).mean():.1%} right."
+        for readout, label in ((FRONT, "the best readout"), ("gate", "its own gate")):
+            if (own := depths.where(trajectory=name, readout=readout)).rows:
+                text += f" With {label}, the depth for 95% is {own.summary(DEPTH)}."
+        page.finding(text)
 
 
 def _loops(results: Results) -> int:
@@ -86,18 +102,18 @@ def _tables(results: Results, page: Page, task: str) -> None:
         page.text(
             f"The test set holds {distinct[0]:,.0f} questions of which no two are equivalent."
         )
-    for metric, title, style in (
-        ("depth_at_95", "depth for 95%", DEPTH),
-        ("accuracy_at_95", "test accuracy there", PERCENT),
-    ):
-        part = results.where(metric=metric)
-        names = part.distinct("trajectory")
-        rows = (
-            [readout, *(part.where(readout=readout, trajectory=n).summary(style) for n in names)]
-            for readout in sorted(part.distinct("readout"), key=lambda r: r in (FRONT, ORACLE))
-        )
-        if names:
-            page.table([title, *names], rows)
+    reached, names = results.where(metric="accuracy_at_95"), depths.distinct("trajectory")
+    readouts = sorted(depths.distinct("readout"), key=lambda r: r in (FRONT, ORACLE))
+    for part, title, style in ((depths, "depth for 95%", DEPTH), (reached, "accuracy", PERCENT)):
+        if part.rows:
+            page.text(f"This is the {title} on the test questions, for every readout.")
+        for first in range(0, len(names), ACROSS):
+            shown = {name: part.where(trajectory=name) for name in names[first:][:ACROSS]}
+            rows = (
+                [readout, *(own.where(readout=readout).summary(style) for own in shown.values())]
+                for readout in readouts
+            )
+            page.table(["Readout", *shown], rows)
 
 
 def _figures(results: Results, page: Page, task: str) -> None:
@@ -113,8 +129,8 @@ def _figures(results: Results, page: Page, task: str) -> None:
         (
             "accuracy_by_depth",
             "depth",
-            "Accuracy against mean exit depth. The Pareto front takes, at each depth, the readout "
-            "that is best in validation.",
+            "Accuracy against mean exit depth. A readout that is further to the upper left is "
+            "better.",
         ),
         (
             "exit_depth",
@@ -130,10 +146,10 @@ def _figures(results: Results, page: Page, task: str) -> None:
             entries: dict = {}
             for axes, name in zip(all_axes, names, strict=True):
                 entries |= _lines(axes, part.where(trajectory=name), x)
-                axes.set_title(f"{task}, {name}")
+                axes.set_title(name)
                 if axes is not all_axes[0]:
                     axes.sharey(all_axes[0])
-            figure.legend(entries.values(), entries, loc="outside lower center", ncols=4)
+            figures.legend(figure, entries)
             page.figure(f"{task}_{metric}", figure, f"{caption} Means of the seeds that learned.")
 
 
@@ -151,7 +167,7 @@ def _lines(axes: Axes, results: Results, x: str) -> dict:
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.set(xlabel="mean exit depth")
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(figures.whole_numbers())
         axes.set(xlabel=x, ylabel="mean exit depth")
     return entries
 

@@ -5,18 +5,21 @@ import dataclasses
 import inspect
 import re
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import loopjax
 from loopjax.cli import make_parsers
-from loopjax.config.run import SECTIONS
+from loopjax.config.run import SECTIONS, TASKS
+from loopjax.training.objectives import OBJECTIVES
 
 NOTICE = "<!-- Written by `python -m loopjax_experiments.manual`. Edit the source instead. -->\n"
+# The trainer gives these to a task.
+SUPPLIED = ("batch_size", "seed", "data")
 
 
 def pages() -> dict[str, str]:
-    parts = {"api": _api(), "config": _config(), "commands": _commands()}
+    parts = {"api": _api(), "config": _config(), "tasks": _tasks(), "commands": _commands()}
     return {f"docs/reference/{name}.md": "\n".join([NOTICE, *own]) for name, own in parts.items()}
 
 
@@ -87,23 +90,37 @@ def _config() -> Iterator[str]:
     yield (
         "# Config keys\n\nSet any of these with `--config.SECTION.KEY=VALUE`, or in Python with a "
         "dict of dotted keys. The top-level key `seed` fixes the weights, the order of the data "
-        "and every draw. The keys under `task.` and `objective.` depend on their `kind`, and are "
-        "in the guide to that task or objective.\n"
+        "and every draw. [Tasks and objectives](tasks.md) have keys of their own.\n"
     )
     for section, schema in SECTIONS.items():
-        text, entries, _ = parsed(schema)
-        defaults = {field.name: field.default for field in dataclasses.fields(schema)}
-        hints, rows = typing.get_type_hints(schema), []
-        for entry, meaning in entries.items():
+        yield from _keys(f"## {section}", schema)
+
+
+def _tasks() -> Iterator[str]:
+    yield (
+        "# Tasks and objectives\n\nThe keys under `task.` and `objective.` depend on their `kind`. "
+        "The tasks `text` and `answers` have none, and read [`data.`](config.md#data) instead.\n"
+    )
+    for section, kinds in {"task": TASKS, "objective": OBJECTIVES}.items():
+        for kind, schema in kinds.items():
+            yield from _keys(f"## {section}.kind={kind}", schema, SUPPLIED)
+
+
+def _keys(heading: str, schema: Any, supplied: Sequence[str] = ()) -> Iterator[str]:
+    """A schema's docstring, or that of a class it inherits from, must describe each of its keys."""
+    defaults = {f.name: f.default for f in dataclasses.fields(schema) if f.name not in supplied}
+    hints, rows = typing.get_type_hints(schema), []
+    for owner in schema.__mro__:
+        for entry, meaning in parsed(owner)[1].items():
             names = entry.split(", ")
             for name in names:
                 if choices := list(_choices(hints[name])):
-                    meaning += (
-                        f" The names{f' for `{name}`' * bool(names[1:])} are {_code(choices)}."
-                    )
+                    of = f" for `{name}`" if names[1:] else ""
+                    meaning += f" The choices{of} are {_code(choices)}."
             rows.append((_code(names), _code(repr(defaults.pop(name)) for name in names), meaning))
-        assert not defaults, f"The docstring of {schema.__name__} lacks {', '.join(defaults)}."
-        yield f"## {section}\n\n{text}\n"
+    assert not defaults, f"The docstring of {schema.__name__} lacks {', '.join(defaults)}."
+    yield f"{heading}\n\n{parsed(schema)[0]}\n"
+    if rows:
         yield _table(("Key", "Default", "Meaning"), rows)
 
 

@@ -19,11 +19,11 @@ def report(results: Results, page: Page) -> None:
         own = frozen.learned().where(size=n)
         if own.rows:
             horizon, delays = own.distinct("loop")[0], sorted(own.distinct("delay"))
+            first, last = (own.where(delay=delay).mean() for delay in (delays[0], delays[-1]))
             page.finding(
                 f"{label}: {solved.where(size=n, loop=horizon).mean():.1%} of mazes are solved at "
-                f"loop {horizon}. With each pixel frozen after its answer arrives: "
-                + ", ".join(f"{own.where(delay=d).mean():.1%} at delay {d}" for d in delays)
-                + "."
+                f"loop {horizon}. If each pixel is frozen once its answer arrives, {first:.1%} are "
+                f"solved with a delay of {delays[0]}, and {last:.1%} with a delay of {delays[-1]}."
             )
 
     _examples(page, size)
@@ -34,7 +34,8 @@ def report(results: Results, page: Page) -> None:
         "loop",
         percent=True,
         marks={"trained depth": loops},
-        caption="The share of fresh mazes with every open pixel right.",
+        caption="The share of fresh mazes with every open pixel right. A line that goes on rising "
+        "past the trained depth gains from thinking for longer.",
     )
     page.heading("Freezing")
     page.curves(
@@ -43,12 +44,11 @@ def report(results: Results, page: Page) -> None:
         "delay",
         percent=True,
         caption="Mazes solved when each open pixel is frozen this many loops after its answer last "
-        "changes in a clean run. Its neighbours go on reading the frozen vector.",
+        "changes. A line that starts low means that its neighbours still needed its state to move.",
     )
     page.text(
-        "Arrival takes the whole run to know, and an answer read at it is the final one. The other "
-        "clock is the loop at which a pixel is first sure. Cached, only its answer is kept then, "
-        "and its state runs on."
+        "Only a whole run can tell when an answer has arrived, so the table also stops each pixel "
+        "when it is first sure. The control keeps only its answer then, and lets its state run on."
     )
     shown = {
         "No intervention": ("maze_accuracy", None),

@@ -15,6 +15,15 @@ MACHINES = {
 }
 # The prefix of a clock's metrics, and when it stops a position.
 CLOCKS = {"appearance_": "first appears", "": "last changes"}
+MEANINGS = {
+    "final_only": "Only the last answer is supervised, after H loops",
+    "all_prefix": "The answer after every action is supervised, after H loops",
+    "sampled_prefix": "One answer, drawn for each trace, is supervised after H loops",
+    "slack": "As final_only, with H + 4 loops",
+    "jitter": "As final_only, with H to H + 8 loops. It is read at H + 4",
+    "progressive": "As final_only, with up to H + 8 loops, of which the first few have no gradient",
+    "matched_random_exit": "As progressive, with the whole gradient. Both are read at H + 8",
+}
 
 
 def report(results: Results, page: Page) -> None:
@@ -23,8 +32,9 @@ def report(results: Results, page: Page) -> None:
     page.text(
         f"A looped transformer reads the table of {MACHINES[task.get('transitions', 'random')]}, "
         f"a start state and H = {length} actions, and must give the state and output after the "
-        f"last. Machines have {states} states. Every figure is on ones that training never draws."
+        f"last. Machines have {states} states, and every figure is for held-out machines."
     )
+    page.conditions(MEANINGS)
     _findings(results, page, length)
     _compute(results, page, length)
     _retain(results, page, length)
@@ -37,23 +47,16 @@ def _findings(results: Results, page: Page, length: int) -> None:
     for condition in results.learned().distinct("condition"):
         own = results.learned().where(condition=condition)
         endpoint = own.where(metric="endpoint_accuracy", length=length)
-        frozen = own.where(metric="appearance_frozen_accuracy")
-        delays = sorted(frozen.distinct("delay"))
-        swaps = own.where(metric="swap_success")
+        frozen = own.where(metric="appearance_frozen_accuracy", delay=0)
         page.finding(
-            f"{condition} answers {own.where(metric='exit_accuracy').mean():.1%} at loop "
+            f"{condition} gets {own.where(metric='exit_accuracy').mean():.1%} right at loop "
             f"{own.where(metric='exit_loop').mean():.0f}, "
             f"{endpoint.where(loop=2 * length).mean():.1%} at loop {2 * length} and "
-            f"{endpoint.where(loop=4 * length).mean():.1%} at loop {4 * length}. "
+            f"{endpoint.where(loop=4 * length).mean():.1%} at loop {4 * length}."
             + (
-                f"Given another trace's state, it follows that in {swaps.mean():.1%}. "
-                if swaps.rows
+                f" With each state frozen as its answer appears, it gets {frozen.mean():.1%}."
+                if frozen.rows
                 else ""
-            )
-            + "".join(
-                f"With states frozen {delay} loops after their answers appear, it answers "
-                f"{frozen.where(delay=delay).mean():.1%}. "
-                for delay in delays[:1] + delays[1:][-1:]
             )
         )
     if floors := results.where(metric="guess_accuracy").values():
@@ -93,8 +96,10 @@ def _compute(results: Results, page: Page, length: int) -> None:
             "The mean loop of its last change": results.where(metric="arrival_loop"),
         },
         "position",
-        caption="The two clocks of a freeze. In a model that forgets, the last change comes late.",
+        caption="A straight line on the left means one position for each loop. A model that "
+        "forgets goes on changing its answers, which lifts its line on the right.",
     )
+    page.text("Training lengthens the traces in stages. This is how far it got, and when.")
     columns = {
         "stage reached": results.where(metric="curriculum_stage"),
         "by step": results.where(metric="curriculum_step"),
@@ -136,7 +141,8 @@ def _retain(results: Results, page: Page, length: int) -> None:
         "length",
         percent=True,
         marks={"H": length},
-        caption="Endpoint accuracy by the length of the trace. Those past H were never trained.",
+        caption="Accuracy of the last answer. A line that stays high past H solves longer traces "
+        "than it was trained on.",
     )
 
 
@@ -154,7 +160,9 @@ def _reuse(results: Results, page: Page, length: int) -> None:
         "loop",
         percent=True,
         marks={"loop = position": position},
-        caption=f"The vector at position {position} is replaced once, after the loop shown. Swaps "
+        caption=f"The vector at position {position} is replaced once, after the loop shown, by "
+        "another trace's or by its own of a loop before. A peak on the left, or a dip on the "
+        "right, marks the loop at which later positions read it. Swaps "
         f"count the {max(results.where(metric='swap_pairs').values(), default=0):.0f} pairs "
         "whose exact executions end in different answers.",
     )
@@ -175,7 +183,10 @@ def _freeze(results: Results, page: Page, length: int) -> None:
             part = results.where(metric=f"{clock}{metric}_accuracy")
             panels[f"{which} frozen when the answer {when}"] = part
             if delays := part.distinct("delay"):
-                page.text(f"{which} positions frozen after their answer {when}:")
+                page.text(
+                    f"{which} positions are frozen some loops after their answer {when}. This is "
+                    "how often the last answer is then right."
+                )
                 columns = {f"delay {delay}": part.where(delay=delay) for delay in delays}
                 page.summary_table(columns, PERCENT, clock + metric)
     page.curves(
@@ -184,7 +195,8 @@ def _freeze(results: Results, page: Page, length: int) -> None:
         "delay",
         percent=True,
         caption="How often the last answer is right when positions are frozen this many loops "
-        "later. A frozen position still runs its layers; it has not exited.",
+        "later. A line that starts low means that an answer appears before its state is safe "
+        "to hold.",
     )
     page.curves(
         "errors",
@@ -195,7 +207,8 @@ def _freeze(results: Results, page: Page, length: int) -> None:
         },
         "position",
         percent=True,
-        caption="Where errors begin: the accuracy of each position when all are frozen.",
+        caption="The accuracy of each position when all are frozen. Errors begin where a line "
+        "first falls.",
     )
     cached = results.where(metric="appearance_cached_exact")
     if delays := cached.distinct("delay"):

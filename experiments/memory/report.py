@@ -24,6 +24,18 @@ PUBLISHED = {
     "wide": ("", ""),
     "deep_wide": ("1.761", "53.5%"),
 }
+MEANINGS = {
+    "base": "A plain transformer with the parameters of loop3",
+    **{f"loop{n}": f"Each layer runs up to {n} times, with no memory" for n in (3, 5, 7)},
+    "deep": "A plain transformer with the FLOPs of loop3",
+    **{
+        n: f"loop3 with memory banks, whose gates start {n}" for n in ("open", "balanced", "closed")
+    },
+    "scalar": "As open, with one number for each gate",
+    "wide": "A plain transformer with the parameters of open",
+    "deep_wide": "A plain transformer with the FLOPs of open",
+    **{f"{n}_published_start": f"As {n}, with step scales from -7" for n in ("loop3", "open")},
+}
 FLOORS = {
     "bits_per_byte": "guess_bits_per_byte",
     "commonsense_accuracy": "commonsense_guess",
@@ -32,7 +44,7 @@ FLOORS = {
 PUBLISHED_ONSET = 3.27
 PUBLISHED_SCALE = -7.0
 # What is added, the model without it, and the model with it.
-CONTRASTS = (("Loops", "base", "loop3"), ("Memory", "loop3", "open"))
+CONTRASTS = (("Loops take", "base", "loop3"), ("Memory takes", "loop3", "open"))
 SIZE = {"parameters": ("parameters", ",.0f"), "FLOPs a token": ("flops", ",.0f")}
 
 # A title for each column, with its metric and format.
@@ -41,11 +53,11 @@ Columns = dict[str, tuple[str, str]]
 
 def report(results: Results, page: Page) -> None:
     page.text(
-        "base and deep are plain transformers with the parameters and the FLOPs of loop3. open, "
-        "balanced and closed add memory to loop3, and are named for how their gates start. wide "
-        "and deep_wide have the parameters and the FLOPs of those. Cells give the mean of the "
-        "seeds and their range."
+        "Do loops help a model to think, and does memory help it to know? The models are trained "
+        "on text, and on a pair of tasks of which one needs steps and the other storage."
     )
+    ran = [_on_task(results, task).distinct("condition") for task in ("", *pair.TASKS)]
+    page.conditions(MEANINGS, dict.fromkeys(itertools.chain(*ran)))
     page.heading("The paper's claims")
     page.claims(claims(results))
     _movement(results, page)
@@ -104,11 +116,9 @@ def _contrasts(results: Results, page: Page, what: str, metric: str, style: str)
     for added, *names in CONTRASTS:
         before, after = (own.where(condition=name) for name in names)
         if before.rows and after.rows:
-            clauses.append(
-                f"{added}: {names[0]} {before.summary(style)}, {names[1]} {after.summary(style)}."
-            )
+            clauses.append(f"{added} it from {before.mean():{style}} to {after.mean():{style}}.")
     if clauses:
-        page.finding(f"{what}. {' '.join(clauses)}")
+        page.finding(f"{what}: {' '.join(clauses)}")
 
 
 def _movement(results: Results, page: Page) -> None:
@@ -190,13 +200,6 @@ def _by_layer(text: Results, page: Page, names: list[str]) -> None:
     gated = [name for name in names if set(_cells(text, name, columns)) != {NOT_RUN}]
     if gated:
         _table(text, page, "correlation of expected loops over layers", columns, gated)
-    for name in gated:
-        cells = zip(_cells(text, name, columns), columns, strict=True)
-        page.finding(
-            f"Over the {len(text.distinct('layer'))} layers of {name}, expected loops correlate "
-            + " and ".join(" ".join(cell) for cell in cells)
-            + "."
-        )
 
 
 def _onsets(own: Results) -> list[float]:
@@ -220,8 +223,8 @@ def _onset(text: Results, page: Page) -> None:
             if onsets := _onsets(text.where(condition=name)):
                 figures.mark(axes, sum(onsets) / len(onsets), "onset")
             seeds = len(text.where(condition=name).distinct("seed"))
-            page.finding(f"In {name}, looping set in at {len(onsets)} of {seeds} seeds.")
-            axes.set(title=name, xlabel="validation loss (nats a token)", ylabel="expected loops")
+            title = f"{name}\nlooping sets in at {len(onsets)} of {seeds} seeds"
+            axes.set(title=title, xlabel="validation loss (nats a token)", ylabel="expected loops")
             axes.invert_xaxis()
         page.figure(
             "onset",
@@ -257,7 +260,7 @@ def _pair(permutations: Results, facts: Results, page: Page) -> None:
         if results.rows:
             columns = SIZE | {"accuracy": accuracy, "floor": ("guess_accuracy", ".1%")} | count
             _table(results, page, title, columns, results.distinct("condition"), title.lower())
-            _contrasts(results, page, f"{title}, accuracy", *accuracy)
+            _contrasts(results, page, f"Accuracy on {title.lower()}", *accuracy)
     panel = {"Accuracy on permutations": permutations.where(metric="accuracy_by_steps")}
     page.curves(
         "permutations",

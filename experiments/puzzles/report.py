@@ -1,9 +1,18 @@
 """The puzzle study's page. Every statement on it is computed from the results."""
 
+import dataclasses
+
 from loopjax import Page, Results
 from loopjax_experiments.puzzles.measure import AS_TRAINED, REACH
 
 PERCENT = ".1%"
+MEANINGS = {
+    "trm": "The Tiny Recursive Model, which improves its answer in rounds called segments",
+    "hrm": "The Hierarchical Reasoning Model, whose answer has blocks of its own",
+    "one_pass": "A plain model with the parameters of trm",
+    "unshared": "A plain model with the FLOPs of one segment of trm",
+    "no_deep_supervision": "As trm, with one segment for each puzzle in training",
+}
 
 
 def report(results: Results, page: Page) -> None:
@@ -27,6 +36,8 @@ def report(results: Results, page: Page) -> None:
             f"{name} solves {at(name, loops)} of held-out puzzles{further * bool(recurs)}."
         )
 
+    page.finding(f"A rule that learns nothing solves {by_rule(AS_TRAINED)}.")
+    page.conditions(MEANINGS)
     page.heading("Depth")
     page.text(
         "A puzzle is solved if every cell is right, so guessing solves none. The rule fills any "
@@ -36,10 +47,13 @@ def report(results: Results, page: Page) -> None:
     rows = [[name, *(at(name, depth) for depth in depths)] for name in names]
     rows.append(["The rule", *[by_rule(AS_TRAINED)] * len(depths)])
     page.table(["Solved", *(f"{n} segment{'s' * (n > 1)}" for n in depths)], rows, "depth")
+    by_segment = dataclasses.replace(
+        solved, rows=[{**r, "segment": r["loop"]} for r in solved.rows]
+    )
     page.curves(
         "solved",
-        {level: solved.where(difficulty=level) for level in levels},
-        "loop",
+        {level.capitalize(): by_segment.where(difficulty=level) for level in levels},
+        "segment",
         percent=True,
         marks={"trained depth": loops},
         caption="Puzzles solved after each segment. A line that rises is using its depth.",
@@ -62,9 +76,9 @@ def report(results: Results, page: Page) -> None:
         return
     page.heading("Halting, retaining and freezing")
     page.text(
-        f"Retained: of the puzzles that are solved at some segment up to {loops}, those that are "
-        f"solved at {REACH * loops}. Frozen: each cell's states are held from some segments after "
-        "its answer last changes in a clean run, while the other cells go on reading them."
+        f"A puzzle is retained if it is solved by segment {loops} and still solved at "
+        f"{REACH * loops}. In a freeze, each cell's states are held from some segments after its "
+        "answer last changes, while the other cells go on reading them."
     )
     columns = {
         "solved on halting": (results.where(metric="halted_solved"), PERCENT),

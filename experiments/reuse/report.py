@@ -10,9 +10,26 @@ STOPS = {
     "frozen": "frozen at arrival",
     "exited": "exited at arrival",
 }
+MEANINGS = {
+    "mealy_ordinary": "No position stops in training",
+    "mealy_arrival": "In most sequences, every action is frozen when its answer arrives",
+    "mealy_confidence": "In most sequences, every action is frozen when it is sure",
+    "mealy_random": "In most sequences, a quarter of the actions are frozen at random loops",
+    "lm_ordinary": "No token exits in training",
+    "lm_half": "No token exits, and the model has half the loops",
+    "lm_random": "Half of the tokens exit, at random from loop 2 on",
+    "lm_near_half": "Every token exits, within a loop of half depth",
+    "lm_confidence": "Every token exits when it is sure, from loop 2 on",
+    "lm_gate": "A quarter of the tokens exit at random, and the objective is that of a gate",
+}
 
 
 def report(results: Results, page: Page) -> None:
+    page.text(
+        "If some positions stop early in training, do the others learn to read such states? A "
+        "frozen position holds its state and still runs its layers. One that has exited runs none."
+    )
+    page.conditions(MEANINGS)
     if (retention := results.where(metric="endpoint_accuracy")).rows:
         _machines(results, retention, page)
     if results.where(metric="full_loss").rows:
@@ -26,6 +43,11 @@ def _machines(results: Results, retention: Results, page: Page) -> None:
     columns["frozen a loop after it is sure"] = results.where(metric="online_accuracy", delay=1)
     columns["floor"] = results.where(metric="guess_accuracy")
     page.heading("Mealy machines")
+    page.text(
+        f"A trace has H = {deepest // 4} actions, and the model is trained for as many loops. An "
+        "answer arrives at the last loop that changes it, which only a whole run can tell. It is "
+        "sure once its probability reaches a threshold, which can be read as the model runs."
+    )
     table = {
         name: [part.where(condition=name).summary(".1%") for part in columns.values()]
         for name in retention.distinct("condition")
@@ -42,8 +64,8 @@ def _machines(results: Results, retention: Results, page: Page) -> None:
         {title: results.where(metric=f"{form}_accuracy") for form, title in STOPS.items()},
         "delay",
         percent=True,
-        caption="Every action stops so many loops after its arrival, which an oracle knows, or "
-        "after its top-1 probability first reaches a threshold.",
+        caption="How often the last answer is right if every action stops this many loops later. "
+        "A line that starts high is safe to stop at once.",
     )
     marks = {"H": deepest // 4}
     page.curves(
@@ -76,7 +98,7 @@ def _text(results: Results, page: Page) -> None:
     for delay in delays:
         columns |= {
             f"exit, delay {delay}": (against("exit_loss", "full_loss", 1, delay=delay), "+.2%"),
-            f"its FLOPs ({delay})": (against("exit_flops", "full_flops", 0, delay=delay), ".1%"),
+            f"FLOPs, delay {delay}": (against("exit_flops", "full_flops", 0, delay=delay), ".1%"),
         }
     names = results.where(metric="full_loss").distinct("condition")
     cells = {n: [part.where(condition=n).summary(s) for part, s in columns.values()] for n in names}
@@ -85,7 +107,7 @@ def _text(results: Results, page: Page) -> None:
         if exits and exits[0] != "n/a":
             text += f"; with exits, {exits[0]} at {exits[1]} of its FLOPs"
         page.finding(f"{text}.")
-    page.table(["", *columns], ([name, *own] for name, own in cells.items()))
+    page.table(["Condition", *columns], ([name, *own] for name, own in cells.items()))
     page.text(
         "Each exit is the best of the readouts within the share of FLOPs, which counts the "
         "readout. It is chosen on alternate windows of the validation text, and measured on the "
@@ -113,7 +135,7 @@ def _depth_figure(results: Results, names: list[str], delays: list[int], page: P
             axes.set(title=title, xlabel="mean depth", ylim=(0.99 * least, 1.15 * least))
             axes.grid(alpha=0.2)
         all_axes[0].set_ylabel("loss, in nats")
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=len(entries))
+        figures.legend(figure, entries)
         page.figure(
             "reuse_depth", figure, "Loss against mean depth, for each seed. Lower left is better."
         )

@@ -1,6 +1,6 @@
 """Matplotlib figures of results. They use no global state and need no display."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -13,9 +13,12 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from loopjax.report.names import in_words
 from loopjax.report.results import Results
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart. Their second orange and their
-# second blue come last, and each condition has a marker of its own.
-COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#444444", "#56B4E9", "#F0C808")
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and then four darker or paler
+# ones for larger studies. Each condition also has a marker.
+COLOURS = (
+    *("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#444444", "#56B4E9", "#F0C808"),
+    *("#6A1B9A", "#7A4A1E", "#9ACD32", "#AAAAAA"),
+)
 MARKERS = "osD^vPX*"
 STYLE: Any = {
     "text.parse_math": False,  # a dollar sign in a user's name is a dollar sign
@@ -75,11 +78,23 @@ def curves(axes: Axes, results: Results, x: str, percent: bool) -> dict[str, Lin
     if "flops" in x:
         axes.xaxis.set_major_formatter(EngFormatter())
     elif all(isinstance(value, int) for value in results.distinct(x)):
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(whole_numbers())
     if percent:
         axes.set_ylim(-0.03, 1.03)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     return entries
+
+
+def whole_numbers() -> MaxNLocator:
+    return MaxNLocator(integer=True, min_n_ticks=1)
+
+
+def legend(figure: Figure, entries: Mapping[str, Any]) -> None:
+    """Under the panels, in as many columns as the longest name allows. The figure grows for it."""
+    inches = 0.7 + 0.07 * max(map(len, entries), default=0)
+    columns = max(1, int(figure.get_figwidth() / inches))
+    figure.set_figheight(figure.get_figheight() + 0.17 * (len(entries) // columns))
+    figure.legend(entries.values(), list(entries), loc="outside lower center", ncols=columns)
 
 
 def mark(axes: Axes, x: float, label: str) -> None:
@@ -97,7 +112,7 @@ def heat_map(axes: Axes, results: Results, x: str, y: str) -> Any:
     means = [[np.mean(cells.get((i, j), np.nan)) for i in xs] for j in ys]
     axes.set(xlabel=in_words(x), ylabel=in_words(y))
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True))
+        axis.set_major_locator(whole_numbers())
     return axes.pcolormesh(xs, ys, means, vmin=0, vmax=1, shading="nearest", cmap="viridis")
 
 

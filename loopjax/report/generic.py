@@ -28,9 +28,14 @@ def report_metrics(results: Results, page: Page) -> None:
         if len(coordinates := part.coordinates()) == 1 and all(
             coordinates[0] in row for row in part.rows
         ):
-            page.curves(name, {titles[name]: part}, coordinates[0])
+            page.curves(name, {titles[name]: part}, coordinates[0], caption=_which_way(name))
         elif coordinates:
-            page.text(f"{name} varies with {' and '.join(coordinates)}: see results.csv.")
+            page.text(f"{titles[name]} varies with {' and '.join(coordinates)}: see results.csv.")
+
+
+def _which_way(name: str) -> str:
+    direction = DIRECTIONS.get(name.rpartition("/")[2].partition("_by_")[0], 0)
+    return ("", "Higher is better.", "Lower is better.")[direction]
 
 
 def _headline(parts: dict[str, Results]) -> str | None:

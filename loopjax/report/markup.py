@@ -1,11 +1,15 @@
 """The HTML that a page and a notebook share."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from importlib import resources
 from string import Template
 from typing import Any
+
+# The range or interval that follows a mean, which is set under it so that a column stays narrow.
+_RANGE = re.compile(r" (\((?:difference )?[^ ()]+ to [^ ()]+\))$")
 
 
 def packaged(name: str, **fields: str) -> str:
@@ -16,10 +20,15 @@ def packaged(name: str, **fields: str) -> str:
 
 def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
     def line(tag: str, cells: Sequence[Any]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+        texts = (_RANGE.sub(r" <small>\1</small>", escape(str(cell))) for cell in cells)
+        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
 
     body = "".join(line("td", row) for row in rows)
     return f'<div class="table"><table>{line("th", header)}{body}</table></div>'
+
+
+def folded(title: str, content: str) -> str:
+    return f"<details><summary>{escape(title)}</summary>{content}</details>"
 
 
 def shaded(lines: Mapping[str, Sequence[tuple[str, float]]]) -> str:

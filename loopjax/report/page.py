@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from loopjax.report import figures, markup
 from loopjax.report.claims import Claim
@@ -81,6 +82,12 @@ class Page:
         """A table with a `name` can be placed in the manual."""
         self._parts.append(markup.table(header, rows))
 
+    def conditions(self, meanings: Mapping[str, str], names: Iterable[str] | None = None) -> None:
+        """A table, named `conditions`, of what `names` mean. By default they are those that ran."""
+        shown = self._results.distinct("condition") if names is None else names
+        if rows := [(name, meanings[name]) for name in shown if name in meanings]:
+            self.table(["Condition", "What it is"], rows, "conditions")
+
     def claims(self, claims: Iterable[Claim]) -> None:
         """The table of a paper's claims, named `claims`."""
         rows = ([*claim[:4], claim.seeds or "", claim.verdict] for claim in claims)
@@ -141,10 +148,8 @@ class Page:
                 axes.set_title(title)
                 for label, at in (marks or {}).items():
                     figures.mark(axes, at, label)
-            columns = 2 if len(panels) == 1 else 4
-            legend_inches = 0.17 * (len(entries) // columns)
-            figure.set_figheight(figure.get_figheight() + legend_inches)
-            figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
+            if len(entries) > 1 or len(self._results.distinct("condition")) > 1:
+                figures.legend(figure, entries)
             self.figure(name, figure, caption)
 
     def write(self) -> Path:
@@ -179,9 +184,11 @@ class Page:
             note="" if self._results.config is None else STUDY_NOTE.format(statuses),
             findings="".join(f"<li>{escape(text)}</li>" for text in self.statements),
             body="\n".join(self._parts),
-            runs=markup.table([*map(in_words, header)], cells),
+            runs=markup.folded("Each run", markup.table([*map(in_words, header)], cells)),
         )
 
 
 def _count(value: float | None) -> str:
-    return "" if value is None else format(value, "," if isinstance(value, int) else ".3g")
+    if value is None:
+        return ""
+    return f"{value:,}" if isinstance(value, int) else EngFormatter(places=2)(value)

@@ -25,7 +25,13 @@ Text = Int[np.ndarray, "rows length+1"]
 
 @dataclasses.dataclass
 class ArithmeticTask(Task):
-    """Each sum has from one to `terms` terms. The vocabulary has 13 ids."""
+    """Sums modulo 10, each followed by its running totals. The vocabulary has 13 ids.
+
+    Args:
+        length: The tokens in a row.
+        terms: The most terms in a sum.
+        valid_rows: The number of held-out rows.
+    """
 
     batch_size: int
     seed: int

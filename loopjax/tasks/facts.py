@@ -21,10 +21,14 @@ def name_tokens(facts: int) -> int:
 
 @dataclasses.dataclass
 class FactsTask(Task):
-    """Each of `facts` pairs of names has one of `answers` answers, drawn from the seed.
+    """Pairs of names have random answers, which are drawn from the seed.
 
     A pair is one position, the sum of two embeddings. Nothing can be inferred, so nothing is held
     out: validation asks every fact once.
+
+    Args:
+        facts: The number of pairs.
+        answers: The number of answers to choose from.
     """
 
     batch_size: int

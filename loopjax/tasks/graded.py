@@ -37,7 +37,20 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass
 class GradedTask(Task):
-    """Training draws difficulties from 1 to the stage's. See docs/results/halting.md."""
+    """Questions whose difficulty rises in training.
+
+    Args:
+        difficulty: The most operators, or bits.
+        stage_steps, pass_accuracy: Every so many steps, the hardest difficulty rises by one if 256
+            fresh training questions reach this accuracy, at the last loop or at a gate's exit. With
+            0 steps there is no curriculum.
+        modulus: MANO's modulus m, which needs a `model.vocab_size` of m + 5 and `model.outputs` of
+            (m,). Parity's is 2.
+        split_by: `tokens` assigns a question to a split as it is written. `equivalents` keeps all
+            its equivalents in one split.
+        labels: `parts` also trains on each subexpression at its operator, or on each prefix of the
+            bits, unless that part is held out. On MANO it needs bidirectional attention.
+    """
 
     # Easier questions are too few to spare any, so they are all trained on and never tested.
     easiest_held_out: ClassVar[int]
@@ -48,9 +61,7 @@ class GradedTask(Task):
     stage_steps: int = 25
     pass_accuracy: float = 0.9
     modulus: int = 2
-    # What no two splits share: a question as it is written, or any equivalent of it.
     split_by: Literal["tokens", "equivalents"] = "tokens"
-    # Whether training also asks for the answer to each part of a question.
     labels: Literal["answer", "parts"] = "answer"
 
     def __post_init__(self) -> None:

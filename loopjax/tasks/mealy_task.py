@@ -20,7 +20,23 @@ SMALLEST_BUCKET = 4
 
 @dataclasses.dataclass
 class MealyTask(Task):
-    """A trace of H actions is run for H loops. docs/results/mealy.md describes the options."""
+    """The model reads a Mealy machine's table, a start state and H actions, and runs H loops.
+
+    Args:
+        states, inputs: The sizes that a machine draws from: 2 to 8 states, and 2 to 4 inputs.
+        length: H, the number of actions in a trace.
+        transitions: With `permutation`, which the shipped configs set, a machine never forgets its
+            past. Every state then leads to every other, with no period.
+        supervise: Which positions have a loss.
+        stages: The curriculum's lengths, by default 1 to H. They are padded to powers of two, so
+            that stages share a few compiled programs.
+        stage_steps, pass_accuracy: Every so many steps, the stage advances if 256 fresh training
+            traces reach this accuracy. With an accuracy of 0 it always advances.
+        probe, probe_early: Which answers that accuracy counts, and how many loops before the
+            trained exit it is read.
+        shorter_share: The share of steps that draw a length below the stage's.
+        read_extra: The trained exit is loop H plus this.
+    """
 
     batch_size: int
     seed: int
@@ -35,7 +51,6 @@ class MealyTask(Task):
     read_extra: int = 0
     transitions: mealy.Transitions = "random"
     probe: Literal["last", "supervised"] = "last"
-    # How many loops before the trained exit the curriculum asks for the answer.
     probe_early: int = 0
 
     def __post_init__(self) -> None:

@@ -15,9 +15,13 @@ MOST_ITEMS, VALIDATION_EXAMPLES = 6, 512
 
 @dataclasses.dataclass
 class PermutationsTask(Task):
-    """A row is `length` shuffles of `items` things, and each target is their order so far.
+    """A row is a sequence of shuffles, and each target is the order so far.
 
     Tokens and targets number the permutations in lexicographic order.
+
+    Args:
+        items: How many things are shuffled.
+        length: The shuffles in a row.
     """
 
     batch_size: int

@@ -1,10 +1,13 @@
 import json
+import re
+import sys
 from pathlib import Path
 
 import pytest
 
 import loopjax
 from loopjax.studies import runner
+from loopjax.studies.definition import find_study
 from loopjax.studies.kept import read_kept
 from loopjax_experiments.manual import PLACE, RESULTS, main, remake
 
@@ -35,6 +38,26 @@ def test_the_manual_follows_from_the_kept_results():
     pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
     used = {place["kept"] for place in PLACE.finditer(pages)}
     assert {folder.name for folder in (ROOT / RESULTS).glob("*/")} == used
+
+
+def test_the_reference_names_every_metric_and_each_report_explains_its_conditions():
+    pages = (ROOT / "docs/reference" / name for name in ("metrics.md", "formats.md"))
+    named = set(re.findall(r"`([\w/]+)`", "".join(page.read_text() for page in pages)))
+    for folder in (ROOT / RESULTS).glob("*/"):
+        source, results = read_kept(folder)
+        for metric in results.distinct("metric"):
+            forms = (
+                metric.removeprefix("appearance_"),
+                re.sub(r"/.*", "/METRIC", metric),
+                re.sub(r"^[a-z]+_", "FORM_", metric),
+            )
+            assert "guess" in metric or named & {metric, *forms}, f"{metric} of {source}"
+        study = find_study(source)
+        if len(study.conditions) > 1:
+            meanings = sys.modules[study.report.__module__].MEANINGS
+            pattern = f"((mano|parity|permutations|facts)_)?({'|'.join(meanings)})(_flops)?"
+            unexplained = {name for name in study.conditions if not re.fullmatch(pattern, name)}
+            assert unexplained <= {"base_half", "base_quarter"}  # shown as one line, `base`
 
 
 def test_kept_results_remake_a_page(tmp_path, monkeypatch):

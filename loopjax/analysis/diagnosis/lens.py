@@ -1,5 +1,6 @@
 """The logit lens: what each loop predicts at each token of one passage."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -12,7 +13,9 @@ from loopjax.model.predictions import Prediction
 from loopjax.report.page import Page
 from loopjax.report.results import Row
 
-TOKENS, TOKENS_A_LINE, MOST_LOOPS = 96, 24, 8
+TOKENS, MOST_LOOPS = 96, 8
+# What fits a laptop's screen, counting two characters for the space around each cell.
+CHARACTERS_A_LINE = 96
 
 
 class Lens:
@@ -45,12 +48,14 @@ class Lens:
             answers = texts(self.every.answer[loop - 1])
             lines[f"loop {loop}"] = list(zip(answers, chances, strict=True))
         page.text(
-            "The logit lens on the first passage. A target is the more orange the later its "
-            "prediction arrives. Under it is each loop's likeliest answer, the more blue the more "
-            "probability that loop gives to the target."
+            "This logit lens shows the first passage, with each loop's likeliest answer under the "
+            "right one. Orange marks a prediction that arrives late. Blue marks a loop that gives "
+            "the right answer a high probability."
         )
-        for start in range(0, len(self.positions), TOKENS_A_LINE):
-            page.shaded({name: cells[start:][:TOKENS_A_LINE] for name, cells in lines.items()})
+        widths = np.max([[len(text) + 2 for text, _ in cells] for cells in lines.values()], 0)
+        starts = np.unique(np.cumsum(widths) // CHARACTERS_A_LINE, return_index=True)[1]
+        for start, end in itertools.pairwise([*starts, None]):
+            page.shaded({name: cells[start:end] for name, cells in lines.items()})
 
 
 def _piece(tokenizer: Tokenizer | None, ids: Sequence[int]) -> str:

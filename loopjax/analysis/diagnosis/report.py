@@ -36,7 +36,10 @@ class Report:
                 f"these figures route each token by what came before it. If the routers may see "
                 f"later tokens, as in training, loss is {seen.loss:.3f} against {full.loss:.3f}.",
             )
-        caption = "A prediction arrives at the last depth that changes it."
+        caption = (
+            "A falling loss means that the model uses its loops. A prediction arrives at the last "
+            "loop that changes it."
+        )
         if not self.survey.passes.model.shares_prefix:
             caption += (
                 " In this model each depth is a run of its own, and not part of a longer one."
@@ -47,7 +50,7 @@ class Report:
 
     def retain(self) -> None:
         if reason := self.survey.no_retention:
-            return self._answer("Retain", f"this has no meaning here: {reason}.")
+            return self._answer("Retain", f"this has no meaning here, since {reason}.")
         full, last = self.survey.by_loop[self.loops - 1], self.survey.by_loop[-1]
         text = (
             f"At {self.survey.deepest} loops, loss is {last.loss:.3f} against {full.loss:.3f}, and "
@@ -68,19 +71,24 @@ class Report:
 
     def reuse(self) -> None:
         if reason := self.survey.no_reuse:
-            return self._answer("Reuse", f"this has no meaning here: {reason}.")
+            return self._answer("Reuse", f"this has no meaning here, since {reason}.")
 
         def verdict(form: str) -> str:
             [safe] = self.results.where(condition=form, metric="safe_delay").values()
             delay = (
-                "every delay is unsafe" if math.isnan(safe) else f"the least safe delay is {safe:g}"
+                "no delay makes it safe"
+                if math.isnan(safe)
+                else f"it is safe {safe:g} loop{'s' * (safe > 1)} later"
+                if safe
+                else "that is safe"
             )
             return f"{self._cost(self.survey.stopped[form, 0].cost)}, and {delay}"
 
-        text = f"frozen at arrival, {verdict(FROZEN)}. "
-        text += f"Exited, {verdict(EXITED)}. " if EXITED in self.survey.forms else ""
+        text = f"freezing each position when its prediction arrives gives {verdict(FROZEN)}. "
+        text += f"Exiting gives {verdict(EXITED)}. " if EXITED in self.survey.forms else ""
         control = self._cost(self.survey.stopped[CACHED, 0].cost)
-        self._answer("Reuse", f"{text}The cache control: {control}. Safe is within {self.allowed}.")
+        text += f"The control, which keeps only the prediction, gives {control}. "
+        self._answer("Reuse", f"{text}Up to {self.allowed} counts as safe.")
         stopped = self._part(
             [row for row in self.results.rows if row["condition"] in self.survey.forms]
         )
@@ -113,7 +121,7 @@ class Report:
         if not math.isfinite(step[-1]):
             fates["drifts"], sizes = "the state drifts, until it overflows.", ""
         untold = (
-            "the state does not stall. Whether it converges or drifts has no meaning here: "
+            "the state does not stall. Whether it converges or drifts has no meaning here, since "
             f"{self.survey.no_retention}."
         )
         text = next((text for name, text in fates.items() if self._value(name)), untold)
@@ -122,8 +130,9 @@ class Report:
             "geometry",
             {in_words(name): self.plain.where(metric=name) for name in MEASURES},
             "loop",
-            caption="Means over positions, and over a model's loops if it has several. The turn "
-            "is the cosine between one step and the one before.",
+            caption="Steps that shrink towards zero mean that the state settles. The turn is the "
+            "cosine between one step and the one before, so it is 1 on a straight path. All are "
+            "means over positions.",
             marks=self.marks,
         )
 
@@ -135,9 +144,9 @@ class Report:
             text = f"use {policy}, as policy.json says."
             text = text if advice.recommends else f"{none} The choice, {policy}, did not hold."
             text += (
-                f" On the half that did not choose it: {self._cost(metrics.cost)}, where "
-                f"{self.allowed} is allowed, at a mean depth of {metrics.depth:.2f} of "
-                f"{self.loops}. The speed-up is {speeds}."
+                f" On the half of the data that did not choose it, it gives "
+                f"{self._cost(metrics.cost)}, where {self.allowed} is allowed, at a mean depth of "
+                f"{metrics.depth:.2f} of {self.loops}. The speed-up is {speeds}."
             )
         elif advice.finalists:
             text = f"{none} Those that are within {self.allowed} are not {FASTER}x as fast."
@@ -150,7 +159,7 @@ class Report:
             self.page.text(f"Only plain depths were tried. {reason or 'Exits need a transformer.'}")
         if advice.finalists:
             jobs = [f"{job} speed-up" for job in advice.finalists[0].speed_ups]
-            header = ["on the choosing half", "mean depth", "cost", "FLOPs", *jobs]
+            header = ["finalist, on the half that chose it", "mean depth", "cost", "FLOPs", *jobs]
             self.page.table(header, map(self._cells, advice.finalists))
 
     def _cells(self, finalist: Measured) -> list[str]:

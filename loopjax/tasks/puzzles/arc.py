@@ -37,7 +37,14 @@ class _Example(NamedTuple):
 
 @dataclasses.dataclass
 class ArcTask(PuzzleTask):
-    """It trains on all of `data.train`, and on the demonstrations of `data.valid`."""
+    """ARC-AGI. It trains on all of `data.train`, and on the demonstrations of `data.valid`.
+
+    Args:
+        size: The side of the square that holds a grid. Half of the training examples are moved
+            about in it.
+        views: The views of each task. A view turns or flips it, permutes every colour but black,
+            and has an identifier of its own.
+    """
 
     size: int = 30
     views: int = 1000

@@ -30,7 +30,14 @@ USUAL_SIZE, USUAL_COUNT = 9, 8192
 
 @dataclasses.dataclass
 class MazeTask(PuzzleTask):
-    # Of generated mazes: the side without their border, and how many to train on.
+    """Mazes from `data.train`, or else generated.
+
+    Args:
+        size, count: The side of a generated maze without its border, by default 9, and how many
+            there are, by default 8,192.
+        symmetries: Whether mazes are turned and flipped.
+    """
+
     size: int | None = None
     count: int | None = None
     symmetries: bool = True

@@ -29,7 +29,13 @@ class _Pair(NamedTuple):
 
 @dataclasses.dataclass
 class PairsTask(PuzzleTask):
-    # Of a row, in tokens. None: the longest input or output.
+    """Your own inputs and outputs, from `data.train`.
+
+    Args:
+        length: The tokens in a row, by default those of the longest input or output. Raise it to
+            leave room for longer inputs later.
+    """
+
     length: int | None = None
 
     def check(self) -> None:

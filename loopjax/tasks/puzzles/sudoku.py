@@ -30,13 +30,24 @@ TRAINING, VALIDATION, TEST = range(3)
 
 @dataclasses.dataclass
 class SudokuTask(PuzzleTask):
+    """Sudoku from `data.train`, or else generated.
+
+    Args:
+        size: The side of the grid.
+        clues, grade: Generated puzzles have one solution and this many clues, by default 36 at size
+            9. An `easy` one yields to cells that have one digit left. A `medium` one also needs
+            digits that have one place left, and a `hard` one needs more.
+        count: How many puzzles to train on. By default it is all of a file, or 2,048.
+        reveal: Up to this share of a training puzzle's blanks is filled in, so that hard puzzles
+            come with easier ones.
+        symmetries: Whether each puzzle that is drawn has its digits relabelled and its bands,
+            stacks and lines permuted, and may be transposed.
+    """
+
     size: Literal[4, 9] = 9
-    # Of generated puzzles.
     clues: int | None = None
     grade: Literal["any", "easy", "medium", "hard"] = "any"
-    # How many to train on. None: all of a file's.
     count: int | None = None
-    # The greatest share of a training puzzle's blanks that is filled in, so some are easier.
     reveal: float = 0.0
     symmetries: bool = True
 

@@ -28,15 +28,22 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DeepSupervision(Settings):
-    """A step runs one loop. A row halts after `segments`, or when its cell's head says so.
+    """A step runs one segment, and a row keeps its example and its state until it halts.
 
-    With the chance `exploration`, a row must first have had a number of loops drawn at random.
+    It logs `solved` and `segments` for the rows that halted.
+
+    Args:
+        segments: The most segments that a row gets, by default `model.loops`.
+        halt_weight: The weight of the halting head's loss, whose target is whether every cell is
+            right. The cells' loss is their mean.
+        exploration: The chance, at each step, that a row may halt only if it has had a number of
+            segments drawn from 2 to the most.
     """
 
     section = "objective"
     loops_per_step = 1
 
-    segments: int | None = None  # None: model.loops.
+    segments: int | None = None
     halt_weight: float = 0.5
     exploration: float = 0.1
 

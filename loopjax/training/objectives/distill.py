@@ -19,13 +19,21 @@ from loopjax.training.objectives.terms import Terms, run
 
 @dataclasses.dataclass(frozen=True)
 class Distill(Settings):
-    """`alpha` on the KL divergence from the teacher's prediction, and the rest on cross-entropy."""
+    """The KL divergence from a teacher's prediction, and the cross-entropy.
+
+    It logs them as `loss_teacher` and `loss_targets`.
+
+    Args:
+        alpha: The weight of the divergence. The rest is on the cross-entropy.
+        temperature: It softens both predictions, and the divergence is multiplied by its square.
+        teacher_loops: The teacher's depth, by default its trained one. Without `train.teacher`, the
+            model's own run at this depth is the teacher.
+    """
 
     section = "objective"
 
     alpha: float = 0.5
     temperature: float = 1.0
-    # The teacher's depth, if not its trained one. Without `train.teacher`, the model's own.
     teacher_loops: int | None = None
 
     def check(self) -> None:

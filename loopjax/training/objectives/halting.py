@@ -17,7 +17,12 @@ from loopjax.training.objectives.terms import Terms, run
 
 @dataclasses.dataclass(frozen=True)
 class DepthPrior(Settings):
-    """The sum over loops of `prior` times cross-entropy."""
+    """The cross-entropy after every loop, with fixed weights.
+
+    Args:
+        prior: A distribution over depths, normalised over the loops that run.
+        rate: The geometric prior's chance of stopping at each loop.
+    """
 
     section = "objective"
 
@@ -48,9 +53,14 @@ class DepthPrior(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Gated(DepthPrior):
-    """The loss expected under each position's exit distribution, plus `beta` times a penalty.
+    """The loss expected under each position's exit distribution, plus a penalty.
 
-    The penalty is minus the distribution's entropy (Ouro), or its KL from the prior (PonderNet).
+    It needs `model.gate`, and logs `loss_expected`, `penalty` and the expected `exit_loops`.
+
+    Args:
+        penalty: Minus the distribution's entropy, as in Ouro, or its KL divergence from `prior`, as
+            in PonderNet.
+        beta: The penalty's weight.
     """
 
     penalty: Literal["entropy", "kl"] = "entropy"

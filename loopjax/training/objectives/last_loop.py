@@ -19,7 +19,7 @@ def last_loop_terms(model: Network, batch: Batch, plan: Plan) -> Terms:
 
 @dataclasses.dataclass(frozen=True)
 class LastLoop(Settings):
-    """Cross-entropy after the last loop of the step's plan."""
+    """The cross-entropy after the drawn depth."""
 
     section = "objective"
 
@@ -29,7 +29,11 @@ class LastLoop(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Progressive(Settings):
-    """Bansal et al.'s loss: `alpha` on the drawn plan, and the rest on a run at its full depth."""
+    """Bansal et al.'s loss, which adds a second run at the full depth.
+
+    Args:
+        alpha: The weight of the run at the drawn depth. The rest is on the second run.
+    """
 
     section = "objective"
 

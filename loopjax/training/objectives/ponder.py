@@ -17,7 +17,16 @@ from loopjax.training.objectives.terms import Terms, run
 
 @dataclasses.dataclass(frozen=True)
 class Ponder(Settings):
-    """Cross-entropy, plus `penalty` times the share of the optional loops that routers expect."""
+    """The cross-entropy of a model whose layers each loop, plus a cost for looping.
+
+    It logs both terms unweighted, as `loss_prediction` and `ponder`, and the routers' mean depth as
+    `expected_loops`. For each layer L, counted from 0, it logs `expected_loops/layer_L`,
+    `local_gate/layer_L`, `global_gate/layer_L` and, after the softplus,
+    `step_scale/layer_L_loop_R`.
+
+    Args:
+        penalty: It multiplies (mean expected loops - 1) / (`model.loops` - 1). The paper's is 0.
+    """
 
     section = "objective"
 

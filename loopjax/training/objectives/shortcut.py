@@ -82,9 +82,23 @@ def _short_pass(
 
 @dataclasses.dataclass(frozen=True)
 class Shortcut(Settings):
-    """Cross-entropy after the step's plan and after a drawn shortcut, and their squared distance.
+    """The cross-entropy after the full run and after a drawn shortcut, and their distance.
 
-    For a model that does not read step sizes, the shortcut is an early exit.
+    For a model that does not read step sizes, the shortcut is an early exit. It logs `loss_full`,
+    `loss_shortcut`, `loss_consistency` and `shortcut_loops`. The defaults follow the code of
+    LoopFormer's authors.
+
+    Args:
+        shortcut_weight: The weight of the shortcut's cross-entropy.
+        consistency_weight: The weight of the mean squared distance from the full run, which gets no
+            gradient from it.
+        consistency: Whether that distance is between states after the final norm, or between
+            logits.
+        sampler: `sequential` draws each step uniformly from what the later ones leave room for,
+            which favours large early steps. `uniform` makes all schedules of a length equally
+            likely.
+        group_rows: How many rows share a shortcut, with the same result on any mesh. With 0, the
+            whole batch does.
     """
 
     section = "objective"
@@ -93,7 +107,6 @@ class Shortcut(Settings):
     consistency_weight: float = 0.1
     consistency: Literal["hidden", "logits"] = "hidden"
     sampler: Sampler = "sequential"
-    # How many rows of a step's batch share a shortcut. 0: all of them.
     group_rows: int = 0
 
     def check(self) -> None:
