@@ -44,7 +44,7 @@ FLOORS = {
 PUBLISHED_ONSET = 3.27
 PUBLISHED_SCALE = -7.0
 # What is added, the model without it, and the model with it.
-CONTRASTS = (("Loops take", "base", "loop3"), ("Memory takes", "loop3", "open"))
+CONTRASTS = (("loops take", "base", "loop3"), ("memory takes", "loop3", "open"))
 SIZE = {"parameters": ("parameters", ",.0f"), "FLOPs a token": ("flops", ",.0f")}
 
 # A title for each column, with its metric and format.
@@ -116,9 +116,9 @@ def _contrasts(results: Results, page: Page, what: str, metric: str, style: str)
     for added, *names in CONTRASTS:
         before, after = (own.where(condition=name) for name in names)
         if before.rows and after.rows:
-            clauses.append(f"{added} it from {before.mean():{style}} to {after.mean():{style}}.")
+            clauses.append(f"{added} it from {before.mean():{style}} to {after.mean():{style}}")
     if clauses:
-        page.finding(f"{what}: {' '.join(clauses)}")
+        page.finding(f"{what}: {', and '.join(clauses)}.")
 
 
 def _movement(results: Results, page: Page) -> None:

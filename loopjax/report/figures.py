@@ -90,11 +90,11 @@ def whole_numbers() -> MaxNLocator:
 
 
 def legend(figure: Figure, entries: Mapping[str, Any]) -> None:
-    """Under the panels, in as many columns as the longest name allows. The figure grows for it."""
-    inches = 0.7 + 0.07 * max(map(len, entries), default=0)
+    """Under the panels and on the left, which is the part that a phone shows first."""
+    inches = 0.6 + 0.06 * max(map(len, entries), default=0)
     columns = max(1, int(figure.get_figwidth() / inches))
     figure.set_figheight(figure.get_figheight() + 0.17 * (len(entries) // columns))
-    figure.legend(entries.values(), list(entries), loc="outside lower center", ncols=columns)
+    figure.legend(entries.values(), list(entries), loc="outside lower left", ncols=columns)
 
 
 def mark(axes: Axes, x: float, label: str) -> None:
