@@ -9,6 +9,7 @@ import math
 from ml_collections import ConfigDict
 
 from loopjax.config import family_config
+from loopjax_configs._recipes import SMOKE_RUN
 
 SHARED = {
     "model.cell": "hrm_text",
@@ -38,13 +39,7 @@ def sized(width: int, heads: int, inner: int, blocks: int, context: int) -> dict
 
 
 SIZES = {
-    "smoke": sized(16, 2, 32, 1, 64)
-    | {
-        "data.valid_tokens": 256,
-        "optimizer.warmup_steps": 2,
-        "train.batch_size": 8,
-        "train.steps": 4,
-    },
+    "smoke": sized(16, 2, 32, 1, 64) | SMOKE_RUN,
     "paper": sized(1536, 12, 4096, 16, 4096)
     | {
         "model.vocab_size": 49152,

@@ -4,6 +4,7 @@ from ml_collections import ConfigDict
 
 from loopjax import default_config
 from loopjax.config import override, pick_variant
+from loopjax_configs._recipes import BRIEF_MUON
 
 SHARED = {"model.injection": "add", "model.loop_norm": True, "model.tie_head": False}
 
@@ -27,12 +28,7 @@ SIZES: dict[str, dict] = {
         "model.blocks": 1,
         "model.loops": 4,
         "model.embedding_std": 1.0,
-        "optimizer.kind": "muon",
-        "optimizer.learning_rate": 8e-3,
-        "optimizer.schedule": "wsd",
-        "optimizer.decay_share": 0.5,
-        "optimizer.final_share": 0.02,
-        "optimizer.warmup_steps": 50,
+        **BRIEF_MUON,
         "train.batch_size": 16,
         "train.steps": 1000,
     },

@@ -6,6 +6,7 @@ from ml_collections import ConfigDict
 
 from loopjax.config import Condition, family_config
 from loopjax.studies.baselines import ONE_LOOP
+from loopjax_configs._recipes import BRIEF_MUON, SMOKE_RUN
 
 SHARED = {
     "objective.kind": "shortcut",
@@ -24,12 +25,7 @@ ON_A_CPU = {
     "model.context": 64,
     "data.valid_tokens": 2**15,
     "objective.group_rows": 1,
-    "optimizer.kind": "muon",
-    "optimizer.learning_rate": 8e-3,
-    "optimizer.schedule": "wsd",
-    "optimizer.decay_share": 0.5,
-    "optimizer.final_share": 0.02,
-    "optimizer.warmup_steps": 50,
+    **BRIEF_MUON,
     "train.batch_size": 16,
     "train.log_every": 100,
     "train.keep_checkpoints": 1,
@@ -42,10 +38,7 @@ SIZES: dict[str, dict] = {
         "model.ffn_width": 32,
         "model.context": 16,
         "model.loops": 4,
-        "data.valid_tokens": 256,
-        "optimizer.warmup_steps": 2,
-        "train.batch_size": 8,
-        "train.steps": 4,
+        **SMOKE_RUN,
     },
     "demo": ON_A_CPU | {"train.steps": 350},
     "small": ON_A_CPU

@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from loopjax import same_flops, same_parameters
 from loopjax.config import Condition, family_config, override
+from loopjax_configs._recipes import SMOKE_RUN
 
 SHARED = {
     "objective.kind": "ponder",
@@ -49,10 +50,7 @@ SIZES: dict[str, dict] = {
         "model.context": 16,
         "model.local_slots": 8,
         "model.global_slots": 4,
-        "data.valid_tokens": 256,
-        "optimizer.warmup_steps": 2,
-        "train.batch_size": 8,
-        "train.steps": 4,
+        **SMOKE_RUN,
         "train.log_every": 1,
     },
     "demo": {

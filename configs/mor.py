@@ -7,6 +7,7 @@ reads the first one's keys and values. None has been trained at this size.
 from ml_collections import ConfigDict
 
 from loopjax.config import family_config
+from loopjax_configs._recipes import SMOKE_RUN
 
 SHARED = {
     "model.cell": "mor_expert",
@@ -26,10 +27,7 @@ SIZES: dict[str, dict] = {
         "model.width": 16,
         "model.heads": 2,
         "model.context": 16,
-        "data.valid_tokens": 256,
-        "optimizer.warmup_steps": 2,
-        "train.batch_size": 8,
-        "train.steps": 4,
+        **SMOKE_RUN,
     },
     "paper": {
         "model.blocks": 10,

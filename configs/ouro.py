@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from loopjax import default_config
 from loopjax.config import override, pick_variant
+from loopjax_configs._recipes import SMOKE_RUN
 
 SHARED = {
     "objective.kind": "gate",
@@ -28,10 +29,7 @@ SIZES: dict[str, dict] = {
         "model.heads": 2,
         "model.ffn_width": 32,
         "model.context": 16,
-        "data.valid_tokens": 256,
-        "optimizer.warmup_steps": 2,
-        "train.batch_size": 8,
-        "train.steps": 4,
+        **SMOKE_RUN,
     },
     "paper": {
         "model.blocks": 24,

@@ -41,14 +41,21 @@ def find_module(name: str, package: str, needs: str) -> tuple[ModuleType, str | 
         module = _run_file(Path(stem).expanduser())
         require(hasattr(module, needs), f"{stem} must define {needs}().")
         return module, variant or None
-    shipped = [
-        found.name for found in pkgutil.iter_modules(importlib.import_module(package).__path__)
-    ]
-    if stem not in shipped:
-        raise unknown("name", stem, shipped)
+    if stem not in _modules(package):
+        raise unknown("name", stem, shipped_modules(package, needs))
     module = importlib.import_module(f"{package}.{stem}")
     require(hasattr(module, needs), f"'{stem}' cannot be used here: it has no {needs}().")
     return module, variant or None
+
+
+def shipped_modules(package: str, needs: str) -> dict[str, ModuleType]:
+    """By name, those that define the function `needs`. This imports them all."""
+    modules = {name: importlib.import_module(f"{package}.{name}") for name in _modules(package)}
+    return {name: module for name, module in modules.items() if hasattr(module, needs)}
+
+
+def _modules(package: str) -> list[str]:
+    return [found.name for found in pkgutil.iter_modules(importlib.import_module(package).__path__)]
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -1,15 +1,13 @@
 """The shipped configs and studies by name, and what any config would train."""
 
-import importlib
 import inspect
-import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 from flax import nnx
 
-from loopjax.config.names import CONFIG_PACKAGE
+from loopjax.config.names import CONFIG_PACKAGE, shipped_modules
 from loopjax.config.run import parse_config
 from loopjax.model.flops import forward_flops
 from loopjax.model.parameters import count_parameters
@@ -32,19 +30,16 @@ def shipped() -> dict[str, list[dict[str, Any]]]:
 
 
 def _found(package: str, function: str) -> Iterator[dict[str, Any]]:
-    for _, name, _ in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        module = importlib.import_module(f"{package}.{name}")
-        if make := getattr(module, function, None):
-            size, *_ = inspect.signature(make).parameters.values()
-            yield {
-                "name": name,
-                "sizes": list(module.SIZES),
-                "default": size.default,
-                "relatives": list(
-                    getattr(module, "RELATIVES", ()) if package == CONFIG_PACKAGE else ()
-                ),
-                "summary": str(module.__doc__).splitlines()[0],
-            }
+    for name, module in shipped_modules(package, function).items():
+        size, *_ = inspect.signature(getattr(module, function)).parameters.values()
+        relatives = getattr(module, "RELATIVES", ()) if package == CONFIG_PACKAGE else ()
+        yield {
+            "name": name,
+            "sizes": list(module.SIZES),
+            "default": size.default,
+            "relatives": list(relatives),
+            "summary": str(module.__doc__).splitlines()[0],
+        }
 
 
 def describe(config: Any, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -110,7 +110,6 @@ class TextData(Task):
         arrays = (array for stream in self._streams for array in stream.arrays)
         self._is_remote = any(isinstance(array, BucketTokens) for array in arrays)
 
-        self.train_tokens = sum(map(len, self._streams))
         self.valid_tokens = len(self._valid)
         # Rounded, so that weights of (1, 3) and (0.1, 0.3) mix alike.
         weights = config.weights or (1,)

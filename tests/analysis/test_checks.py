@@ -1,6 +1,4 @@
-import importlib
 import json
-import pkgutil
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +6,6 @@ import pytest
 from flax import nnx
 
 import loopjax
-import loopjax_configs
 from loopjax.analysis.checks.subject import subject_of
 from loopjax.cli import main
 from loopjax.pretrained.family import function_of
@@ -27,13 +24,13 @@ FORMS = {
 
 
 def shipped_configs():
-    for _, name, _ in pkgutil.iter_modules(loopjax_configs.__path__):
-        module = vars(importlib.import_module(f"loopjax_configs.{name}"))
+    for each in loopjax.shipped()["configs"]:
+        name = each["name"]
         if name in FORMS:
             yield from (f"{name}:{size}" for size in FORMS[name])
             continue
-        yield from (f"{name}:{size}" for size in module["SIZES"])
-        yield from (f"{name}:smoke_{other}" for other in module.get("RELATIVES", ()))
+        yield from (f"{name}:{size}" for size in each["sizes"])
+        yield from (f"{name}:smoke_{other}" for other in each["relatives"])
 
 
 @pytest.mark.parametrize("name", list(shipped_configs()))

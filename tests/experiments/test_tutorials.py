@@ -1,6 +1,7 @@
 """Runs every command and Python block of the README and the tutorials, at smoke size.
 
-A block marked `bash` installs packages, runs these tests or needs Google Cloud, and is left out.
+The blocks marked `bash` are run elsewhere: the README's by `.ci/run`, and those that need Google
+Cloud by tests/storage/test_pod_tutorial.py.
 """
 
 import re

@@ -2,6 +2,7 @@ import gzip
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -217,7 +218,7 @@ def test_with_no_source_it_trains_on_python_and_says_so(caplog):
     with caplog.at_level(logging.INFO, "loopjax"):
         data = load("", length=256, batch_size=64)
     assert "No data.train" in caplog.text
-    assert data.train_tokens > 1_000_000
+    assert int(re.search(r"Prepared ([\d,]+) tokens", caplog.text)[1].replace(",", "")) > 1_000_000
     assert "def " in data.tokenizer.decode(gather([data.batch(0)]))
 
 
