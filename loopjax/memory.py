@@ -79,7 +79,11 @@ def explaining_memory(remedy: str) -> Iterator[None]:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
         text = " ".join(str(error).split())
-        exhausted = "RESOURCE_EXHAUSTED" in text or "Out of memory allocating" in text
-        if isinstance(error, UserError) or not (exhausted or isinstance(error, MemoryError)):
+        if isinstance(error, UserError) or not is_out_of_memory(error):
             raise
         raise OutOfMemory(f"Out of memory ({text[:200] or 'on the host'}). {remedy}") from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    signs = ("RESOURCE_EXHAUSTED", "Out of memory allocating")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

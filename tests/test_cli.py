@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -6,6 +7,8 @@ import pytest
 
 import loopjax
 from loopjax.cli import main
+from loopjax.cli.eval import TASK_NAMES
+from loopjax.evaluation.evaluate import NAMES
 from loopjax.training.step import Learner
 
 
@@ -85,6 +88,10 @@ def test_the_trainer_needs_none_of_the_libraries_that_read_text():
 
 def test_every_public_name_resolves():
     assert all(callable(getattr(loopjax, name)) for name in loopjax.__all__)
+
+
+def test_the_help_of_eval_names_every_task():
+    assert set(NAMES) <= set(re.findall(r"\w+", TASK_NAMES))
 
 
 def test_help_loads_no_heavy_library():

@@ -1,7 +1,5 @@
 """A converted model's size, and its loss on held-out text before and after healing."""
 
-import math
-import tempfile
 from collections.abc import Iterator
 
 import jax
@@ -12,7 +10,7 @@ from loopjax.parallel.placement import mesh_of
 from loopjax.pretrained.convert import sizes
 from loopjax.pretrained.loading import open_model
 from loopjax.report.results import Row
-from loopjax.studies.text import guess_rows, validation_batches
+from loopjax.studies.text import guess_loss, validation_batches
 from loopjax.training.start import start_from
 from loopjax.training.step import Learner
 from loopjax.training.validation import Validator
@@ -28,16 +26,13 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
             f"{name}_share": own[name] / source[name]
             for name in ("block_parameters", "flops_per_token")
         },
+        "guess_loss": guess_loss(model, run),
     }
     yield from ({"metric": name, "value": value} for name, value in values.items())
-    for row in guess_rows(model, run):
-        if row["metric"] == "guess_perplexity":
-            yield {"metric": "guess_loss", "value": math.log(row["value"])}
 
 
 def _loss_before(model: loopjax.LoopedTransformer, run: loopjax.Run) -> float:
-    with tempfile.TemporaryDirectory() as no_run_yet:
-        config, start = start_from(parse_config(run.config), no_run_yet)
+    config, start = start_from(parse_config(run.config), None)
     learner = Learner(config, mesh := mesh_of(model))
     with jax.set_mesh(mesh):
         scores = Validator(learner)(start.parameters(learner), validation_batches(model, run))

@@ -7,17 +7,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from ml_collections import ConfigDict
 
 import loopjax
 from loopjax.config import Condition, override
 from loopjax.config.run import RunConfig, parse_config
 from loopjax.errors import require
-from loopjax.model.parameters import trainable
+from loopjax.model.parameters import skeleton_of, trainable
 from loopjax.studies.baselines import ONE_LOOP, TOLERANCE
-from loopjax.studies.costs import example_flops
 from loopjax.training.depth import draw_depths
+from loopjax.training.work import example_flops
 
 Changes = dict[str, Any]
 DRAWS = 512
@@ -72,7 +71,7 @@ DESIGNS: dict[str, Condition] = {
 
 def parameters(run: RunConfig) -> float:
     """Without embeddings and the head, whose share vanishes as a model grows."""
-    shapes = trainable(jax.eval_shape(lambda: run.make_network(nnx.Rngs(0))))
+    shapes = trainable(skeleton_of(run.make_network))
     own = (x for name, x in shapes.items() if "embedding" not in name and name[:5] != "head.")
     return sum(x.size for x in own)
 

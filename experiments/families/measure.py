@@ -1,6 +1,5 @@
 """A design's loss and costs at each depth, its diagnosis, and its loss under real exits."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,7 +20,7 @@ from loopjax.model.network import Batch
 from loopjax.model.profile import profile
 from loopjax.report.results import Row
 from loopjax.studies.exits import Bench, held_out
-from loopjax.studies.text import guess_rows
+from loopjax.studies.text import guess_loss
 from loopjax_experiments.families.designs import parameters
 
 DIAGNOSED = ("retains", "mean_arrival", "converges", "stalls", "drifts", "loss_with_hindsight")
@@ -63,7 +62,7 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
     values |= {"depth": depth, "flops": flops_at_depth(config, length, depth)}
     values |= {
         "cache_bytes": layers * size,
-        "block_parameters": parameters(parse_config(run.config)),
+        "matched_parameters": parameters(parse_config(run.config)),
     }
     values |= {"learning_rate": run.config.optimizer.learning_rate} | _floors(model, run)
     for row in survey.rows(TOLERANCE) if model.loops > 1 else ():
@@ -86,7 +85,7 @@ def _under(passes: Passes, policy: Policy, batches: list[Batch]) -> RunningMetri
 
 def _floors(model: loopjax.LoopedTransformer, run: loopjax.Run) -> dict[str, float]:
     if run.config.task.kind == "text":
-        return {"guess_loss": math.log(next(guess_rows(model, run))["value"])}
+        return {"guess_loss": guess_loss(model, run)}
     least, guess = parse_config(run.config).make_task().floors(slice(VERIFYING, None, 2))
     return {"least_loss": least, "guess_loss": guess}
 

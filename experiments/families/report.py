@@ -58,8 +58,8 @@ def _quality(results: Results, page: Page, designs: list[str]) -> None:
     def cell(metric: str, name: str, style: str) -> str:
         return results.where(metric=metric, condition=name).summary(style)
 
-    def thousands(metric: str, name: str) -> str:
-        return f"{(results.where(metric=metric, condition=name).mean() or math.nan) / 1e3:.0f}k"
+    def mean(metric: str, name: str) -> float:
+        return results.where(metric=metric, condition=name).mean() or math.nan
 
     page.heading("Loss and cost")
     page.text(
@@ -72,8 +72,8 @@ def _quality(results: Results, page: Page, designs: list[str]) -> None:
             name,
             cell("loss", name, ".3f"),
             cell("loss", name + SAME_FLOPS * (name != "loop"), ".3f"),
-            thousands("flops", name),
-            f"{results.where(metric='cache_bytes', condition=name).mean() or math.nan:,.0f}",
+            f"{mean('flops', name) / 1e3:.0f}k",
+            f"{mean('cache_bytes', name):,.0f}",
         ]
         for name in designs
     ]

@@ -19,9 +19,9 @@ from loopjax.terminal import printable
 
 PUZZLE_NAMES = ("sudoku", "pairs", "maze", "arc_agi")
 TASK_NAMES = (
-    "arc_easy, arc_challenge, hellaswag, piqa, winogrande, openbookqa, copa, lambada, gsm8k, "
-    "math, olmes or text; or, to have answers written, answers or gsm8k_answers; or "
-    f"{', '.join(PUZZLE_NAMES)}"
+    "arc_easy, arc_challenge, hellaswag, piqa, winogrande, openbookqa, copa, socialiqa, sciq, "
+    "race, lambada, gsm8k, math, olmes or text; or, to have answers written, answers or "
+    f"gsm8k_answers; or {', '.join(PUZZLE_NAMES)}"
 )
 NAMED: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "NAME=PATH"}
 

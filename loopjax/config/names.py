@@ -22,6 +22,9 @@ Condition = Mapping[str, Any] | Callable[[ConfigDict], Mapping[str, Any]]
 
 CONFIG_PACKAGE = "loopjax_configs"
 
+# The start of the names under which a user's files run. No other process can import them.
+USER_MODULES = "loopjax_user_"
+
 
 def default_config() -> ConfigDict:
     """Makes a config to start from.
@@ -60,7 +63,7 @@ def _modules(package: str) -> list[str]:
 
 def _run_file(path: Path) -> ModuleType:
     require(path.is_file(), f"{path} does not exist.")
-    spec = importlib.util.spec_from_file_location(f"loopjax_user_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(USER_MODULES + path.stem, path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     # As for a script, so that the file can import the user's code beside it.

@@ -218,7 +218,7 @@ class RunConfig:
         for key, needed in sizes.items():
             has = getattr(model, key)
             require(
-                has == needed if key == "context" else has >= needed,
+                has == needed if key in ("context", "identifiers") else has >= needed,
                 f"These puzzles need model.{key}={needed:,}, and it is {has:,}.",
             )
         require(

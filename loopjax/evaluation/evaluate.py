@@ -176,7 +176,7 @@ class TrainingEvaluator:
 
     def __init__(self, config: EvalConfig) -> None:
         self.config = config
-        self.tasks = read_tasks(config.tasks, config.format, config.shots, (), config.limit, 0)
+        self.tasks = tasks_of(config)
         _require_writing(self.tasks, **{"eval.max_new_tokens": config.max_new_tokens})
 
     def check(self, model: Network) -> None:
@@ -208,6 +208,10 @@ def lenient_results(
     scorer = Scorer(model, loops, lenient=True)
     rows = _all_results(scorer, tasks, config.format, config.limit, config.max_new_tokens, outputs)
     return [row | {"value": None} if row["loops"] in scorer.not_finite else row for row in rows]
+
+
+def tasks_of(config: EvalConfig) -> list[EvalTask]:
+    return read_tasks(config.tasks, config.format, config.shots, (), config.limit, 0)
 
 
 def read_tasks(

@@ -24,7 +24,8 @@ from loopjax.model.network import Batch, Network
 from loopjax.model.predictions import predict
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.batches import place_batch
-from loopjax.parallel.placement import bucket, mesh_of, row_shards
+from loopjax.parallel.mesh import row_shards
+from loopjax.parallel.placement import bucket, mesh_of, whole_shards
 from loopjax.runs.saved import saved_task_config
 from loopjax.tasks.puzzles import PUZZLES, ArcTask
 from loopjax.tasks.puzzles.task import PADDING, Puzzles, PuzzleTask, in_batches
@@ -74,7 +75,7 @@ def rows_at_once(model: LoopedTransformer, puzzles: Puzzles, asked: int | None) 
     shards, on_cpu = row_shards(mesh), mesh.devices.flat[0].platform == "cpu"
     if asked is not None:
         require_counts(1, batch_size=asked)
-        return shards * math.ceil(asked / shards)
+        return whole_shards(mesh, asked)
     most = (TOKENS_PER_SHARD if on_cpu else ACCELERATOR_TOKENS) / puzzles.inputs.shape[1]
     return shards * min(bucket(math.ceil(most)), bucket(math.ceil(puzzles.size / shards)))
 

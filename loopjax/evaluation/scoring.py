@@ -38,7 +38,8 @@ from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.batch_size import free_bytes, scoring_row_bytes, scoring_rows
 from loopjax.parallel.batches import place_batch
-from loopjax.parallel.placement import bucket, mesh_of, row_shards
+from loopjax.parallel.mesh import row_shards
+from loopjax.parallel.placement import bucket, mesh_of, whole_shards
 from loopjax.recurrence.plan import Plan
 
 log = logging.getLogger("loopjax")
@@ -196,11 +197,11 @@ class Scorer:
         share = not self.model.config.own_code and self.model.config.visibility == "causal"
         longest = max(len(window.tokens) - 1 for window in windows)
         width = min(bucket(max(longest * (2 if share else 1), NARROWEST_ROW)), self.length)
-        shards = row_shards(self.mesh)
-        size = shards * -(-(self.batch_size or self.default_rows(width)) // shards)
+        size = whole_shards(self.mesh, self.batch_size or self.default_rows(width))
         # One pass keeps two numbers for each slot after every loop, until the host has read them.
         row = scoring_row_bytes(self.model.config, self.mesh, width, self.exit is not None)
-        needed = size // shards * (row + 8 * width * self.depths[-1]) + held_bytes(self.model)
+        row += 8 * width * self.depths[-1]
+        needed = size // row_shards(self.mesh) * row + held_bytes(self.model)
         require_memory(needed, self.mesh, f"scoring {size} x {width:,} tokens", LESS_MEMORY)
         rows = pack(windows, width, share)
         while batch := list(islice(rows, size)):

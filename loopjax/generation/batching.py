@@ -16,7 +16,8 @@ from loopjax.generation.state import Decoder, Decoding
 from loopjax.memory import held_bytes, require_memory
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.batch_size import decoding_row_bytes, decoding_rows, free_bytes
-from loopjax.parallel.placement import bucket, length_bucket, mesh_of, row_shards
+from loopjax.parallel.mesh import row_shards
+from loopjax.parallel.placement import bucket, length_bucket, mesh_of
 
 SHORTEST_PREFILL = 16
 SMALLEST_CACHE = 64

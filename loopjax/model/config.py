@@ -326,6 +326,13 @@ class ModelConfig(Settings):
         return "routers" if self.routes else None if self.step_scale is None else "step scales"
 
     @property
+    def matrix_sides(self) -> list[int]:
+        """For each matrix of a shipped block, the side that is not the width."""
+        heads = [self.heads] * (2 + self.attention_gate) + [self.key_heads] * 2
+        ffn = [self.hidden_width] * (3 if self.ffn == "swiglu" else 2)
+        return [count * self.head_width for count in heads] + ffn
+
+    @property
     def layers_with_value_tables(self) -> tuple[int, ...]:
         layers = int(self.block_passes(1))
         if self.value_tables is True:

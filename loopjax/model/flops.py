@@ -11,9 +11,7 @@ from loopjax.model.profile import profile
 
 def block_weights(config: ModelConfig) -> int:
     """In the matrices of one `loopjax.Block`."""
-    heads = (2 + config.attention_gate) * config.heads + 2 * config.key_heads
-    attention = heads * config.head_width
-    return config.width * (attention + (3 if config.ffn == "swiglu" else 2) * config.hidden_width)
+    return config.width * sum(config.matrix_sides)
 
 
 def forward_flops(config: ModelConfig, length: int, loops: float) -> float:

@@ -60,8 +60,5 @@ def at_iteration(block: Any, number: Int[Array, ""] | int) -> Any:
 
 def adapter_weights(config: ModelConfig) -> int:
     """Those that one pass of a shipped block multiplies by."""
-    width, head = config.width, config.head_width
-    ffn = [config.hidden_width] * (3 if config.ffn == "swiglu" else 2)
-    others = [config.heads * head, config.key_heads * head] * 2 + ffn
-    others += [config.heads * head] * config.attention_gate
-    return sum(min(config.lora_rank, width, other) * (width + other) for other in others)
+    width = config.width
+    return sum(min(config.lora_rank, width, side) * (width + side) for side in config.matrix_sides)

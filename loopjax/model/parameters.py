@@ -18,6 +18,11 @@ class Buffer(nnx.Variable):
     """An array that is saved with the weights, and never trained."""
 
 
+def skeleton_of(make: Callable[..., Module], *arguments: Any) -> Module:
+    """What `make(*arguments, rngs)` would give, with shapes in place of arrays."""
+    return jax.eval_shape(lambda: make(*arguments, nnx.Rngs(0)))
+
+
 def _name(path: tuple) -> str:
     # Flax's wrapper around each array is not part of the name.
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")

@@ -15,8 +15,7 @@ _IOTA = r"\[(?P<dims>[\d,]+)\](?:T\((?P<order>[\d,]+)\))?"
 
 class Collective(NamedTuple):
     kind: str
-    # The result's type as printed, then the shapes and the bytes of its arrays on one device.
-    result: str
+    # The shapes and the bytes of its arrays on one device.
     shapes: list[tuple[int, ...]]
     size: float
     # Devices that take part together, by their places in the flattened mesh.
@@ -57,13 +56,8 @@ def read_collectives(hlo: str, devices: int, shares: Sequence[float] = ()) -> li
             # The TPU's reduce-scatter is a fusion of an all-reduce and a slice.
             if kind == "all-reduce" and each.computation.startswith("all-reduce-scatter"):
                 kind, size = "reduce-scatter", size / len(groups[0])
-            found.append(Collective(kind, each.result, shapes, size, groups, each.loops, each.runs))
+            found.append(Collective(kind, shapes, size, groups, each.loops, each.runs))
     return found
-
-
-def collectives_in_loops(hlo: str) -> list[str]:
-    """The result shapes of the collectives that run inside any `while` of a compiled program."""
-    return [each.result for each in read_collectives(hlo, 1) if each.loops]
 
 
 def _payload(operation: str, result: str) -> tuple[str, list[tuple[int, tuple[int, ...]]]]:

@@ -14,13 +14,12 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from loopjax.backend import BATCH_AXES
 from loopjax.errors import UserError, require
 from loopjax.model.network import Network
 from loopjax.model.parameters import Parameters, named_parameters, with_parameters
 from loopjax.model.weights_mesh import holding_mesh
 from loopjax.parallel.cores import are_cores
-from loopjax.parallel.mesh import make_mesh
+from loopjax.parallel.mesh import make_mesh, row_shards
 
 # The first host may spend days preparing a corpus. A dead one is found by its heartbeat instead.
 PATIENCE_MS = 20 * 24 * 3600 * 1000
@@ -87,7 +86,7 @@ def own_mesh(mesh: Mesh) -> Mesh:
         return make_mesh((1, 1, 1))
     if not mesh.is_multi_process:
         return mesh
-    shards = math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+    shards = row_shards(mesh)
     return make_mesh((math.gcd(shards, jax.local_device_count()), 1, 1), jax.local_devices())
 
 

@@ -11,7 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 from jaxtyping import Shaped
 
-from loopjax.backend import AXES
+from loopjax.backend import AXES, BATCH_AXES
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.settings import Settings
@@ -160,3 +160,8 @@ def require_auto_axes(mesh: object) -> None:
         f"mesh must be a jax.sharding.Mesh with the Auto axes {AXES}, as loopjax.make_mesh gives, "
         f"not {mesh!r}.",
     )
+
+
+def row_shards(mesh: Mesh) -> int:
+    """Into how many parts it divides a batch."""
+    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)

@@ -7,17 +7,8 @@ from typing import Any
 
 from loopjax.errors import require
 from loopjax.parallel.chips import Chip
-from loopjax.parallel.collectives import collectives_in_loops
 from loopjax.parallel.gpu_target import target_config
 from loopjax.parallel.topology import Topology
-
-__all__ = [
-    "OFFLINE_ENVIRONMENT",
-    "collectives_in_loops",
-    "compiler_options",
-    "offline_devices",
-    "require_compiler",
-]
 
 OFFLINE_ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",

@@ -7,13 +7,12 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from loopjax.backend import BATCH_AXES
 from loopjax.errors import require
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import holding_mesh
 from loopjax.parallel.cores import device_count
 from loopjax.parallel.hosts import require_every_device
-from loopjax.parallel.mesh import make_mesh, require_auto_axes
+from loopjax.parallel.mesh import make_mesh, require_auto_axes, row_shards
 
 LENGTH_STEP = 1024
 
@@ -44,8 +43,9 @@ def hardware_of(mesh: Mesh) -> str:
     return f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
 
 
-def row_shards(mesh: Mesh) -> int:
-    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+def whole_shards(mesh: Mesh, rows: int) -> int:
+    """The least number from `rows` on that the mesh divides."""
+    return row_shards(mesh) * math.ceil(rows / row_shards(mesh))
 
 
 def bucket(size: int) -> int:

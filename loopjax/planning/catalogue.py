@@ -4,13 +4,10 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
-from flax import nnx
-
 from loopjax.config.names import CONFIG_PACKAGE, shipped_modules
 from loopjax.config.run import parse_config
 from loopjax.model.flops import forward_flops
-from loopjax.model.parameters import count_parameters
+from loopjax.model.parameters import count_parameters, skeleton_of
 from loopjax.planning.inputs import planned_run
 from loopjax.runs.folder import as_json, flatten
 from loopjax.studies.definition import STUDY_PACKAGE
@@ -60,6 +57,6 @@ def describe(config: Any, overrides: Mapping[str, Any] | None = None) -> dict[st
     return {
         "config": settings,
         "changed": [key for key in settings if key not in usual or settings[key] != usual[key]],
-        "parameters": count_parameters(jax.eval_shape(lambda: run.make_network(nnx.Rngs(0)))),
+        "parameters": count_parameters(skeleton_of(run.make_network)),
         "flops_per_token": model and forward_flops(model, length, model.loops),
     }

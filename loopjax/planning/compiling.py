@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from loopjax.memory import is_out_of_memory
 from loopjax.model.parameters import count_parameters
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.collectives import Collective, read_collectives
@@ -50,7 +51,7 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
             peaks.append(memory.peak_bytes(compiled.memory_analysis(), on_gpu))
             texts.append(compiled.as_text() or "")
     except jax.errors.JaxRuntimeError as error:
-        if not memory.is_out_of_memory(str(error)):
+        if not is_out_of_memory(error):
             raise
         refusal, peak = str(error).strip().partition("\n")[0], memory.bytes_wanted(str(error))
     else:

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from loopjax.backend import BATCH_AXES, TENSOR_AXIS
@@ -22,11 +21,17 @@ from loopjax.memory import held_bytes
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import dtypes_of, with_dtypes
 from loopjax.model.flops import forward_flops
-from loopjax.model.parameters import count_parameters, named_parameters, with_parameters
+from loopjax.model.parameters import (
+    count_parameters,
+    named_parameters,
+    skeleton_of,
+    with_parameters,
+)
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel import batch_size as sizes
 from loopjax.parallel.chips import Chip
-from loopjax.parallel.placement import mesh_with_shape, row_shards
+from loopjax.parallel.mesh import row_shards
+from loopjax.parallel.placement import mesh_with_shape, whole_shards
 from loopjax.parallel.sharding import laid_out
 from loopjax.planning import memory
 from loopjax.planning.compiling import Job, costs
@@ -55,7 +60,7 @@ def plan_inference(
         f"length={length} is past the model's context limit of {config.context}. Lower it.",
     )
     layout = mesh_with_shape(mesh, devices)
-    model = jax.eval_shape(lambda: LoopedTransformer(config, nnx.Rngs(0)))
+    model = skeleton_of(LoopedTransformer, config)
     model = with_dtypes(language_model(model), dtype, param_dtype)
     model = with_parameters(model, laid_out(named_parameters(model), layout))
     length, loops = window_length(model, length), loops or model.loops
@@ -67,7 +72,7 @@ def plan_inference(
         usual = sizes.decoding_rows(model.config, layout, free, length, [loops])
     else:
         usual = sizes.scoring_rows(model.config, layout, free, length, TOKENS_PER_SHARD)
-    rows = row_shards(layout) * -(-(batch_size or usual) // row_shards(layout))
+    rows = whole_shards(layout, batch_size or usual)
     log.info(f"Compiling {count_parameters(model):,} parameters for {rows} x {length:,} tokens.")
     make = _generation if job == "generate" else _scoring
     found = costs(make(model, layout, rows, length, Plan.fixed(loops)), chip)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -85,8 +84,8 @@ def _with_source_model(run: RunConfig, overridden: Collection[str]) -> RunConfig
         "Or leave it empty, and give the model's sizes in config.model."
     )
     require(not in_bucket(run.data.tokenizer), "Planning reads no tokenizer from a bucket.")
-    with _on_this_machine(source, remedy), tempfile.TemporaryDirectory() as no_run_yet:
-        return start_from(run, no_run_yet, overridden)[0]
+    with _on_this_machine(source, remedy):
+        return start_from(run, None, overridden)[0]
 
 
 def _task_shapes(task: Any, size: int) -> Shapes:

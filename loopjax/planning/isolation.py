@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 
+from loopjax.config.names import USER_MODULES
 from loopjax.errors import UserError
 from loopjax.parallel.offline import OFFLINE_ENVIRONMENT
 
@@ -27,8 +28,6 @@ ENVIRONMENT = OFFLINE_ENVIRONMENT | {
     # The cache may be in a bucket, and a program for absent devices cannot be loaded from it.
     "JAX_ENABLE_COMPILATION_CACHE": "false",
 }
-# The names under which `loopjax.config` runs a user's files. No other process can import them.
-USER_MODULES = "loopjax_user_"
 
 log = logging.getLogger("loopjax")
 

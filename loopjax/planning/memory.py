@@ -36,10 +36,6 @@ def allocator_advice(peak: int, chip: Chip) -> list[str]:
     ]
 
 
-def is_out_of_memory(message: str) -> bool:
-    return "RESOURCE_EXHAUSTED" in message
-
-
 def bytes_wanted(message: str) -> int | None:
     """The memory that a refusal says the step needs. Releases of libtpu word it differently."""
     size = rf"([\d.]+)([{_UNITS}])"

@@ -15,14 +15,12 @@ from loopjax.model.traced_flops import count_flops
 from loopjax.parallel.batches import batch_spec
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import count_slices, make_mesh
-from loopjax.planning.compiling import Job, costs, weight_collectives_in_loop
+from loopjax.planning.compiling import Job, costs
 from loopjax.planning.inputs import Shapes
 from loopjax.planning.memory import advice, allocatable
 from loopjax.planning.work import branch_shares
 from loopjax.training.step import Learner
 from loopjax.training.tuning import ACCELERATOR_SHARE, budget_of, candidates, search
-
-__all__ = ["plan_on", "step_shares", "trace_step", "weight_collectives_in_loop"]
 
 log = logging.getLogger("loopjax")
 

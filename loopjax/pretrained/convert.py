@@ -7,7 +7,6 @@ from collections.abc import Collection
 from typing import Any, Literal
 
 import jax
-from flax import nnx
 
 from loopjax.config.init import InitConfig
 from loopjax.config.names import load_config
@@ -20,6 +19,7 @@ from loopjax.model.parameters import (
     count_parameters,
     draw_parameters,
     named_parameters,
+    skeleton_of,
     with_parameters,
 )
 from loopjax.model.transformer import LoopedTransformer
@@ -94,7 +94,7 @@ def convert(
     def draw(names: Collection[str]) -> Parameters:
         return draw_parameters(make, seed, {name: wanted[name].sharding for name in names})
 
-    skeleton = jax.eval_shape(lambda: make(nnx.Rngs(0)))
+    skeleton = skeleton_of(make)
     mesh = make_mesh((1, 1, 1), jax.local_devices())
     skeleton.tokenizer = saved.skeleton.tokenizer
     old, wanted = named_parameters(saved.load(mesh)), laid_out(named_parameters(skeleton), mesh)

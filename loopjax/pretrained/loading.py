@@ -6,9 +6,7 @@ import os
 import re
 from typing import Any, Literal
 
-import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 
 from loopjax.compilation import keep_compiled_programs
@@ -20,7 +18,7 @@ from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Network
-from loopjax.model.parameters import named_parameters
+from loopjax.model.parameters import named_parameters, skeleton_of
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.pretrained import native
@@ -101,7 +99,7 @@ def open_model(
     family, settings = _described(files, fields, config, list(weights.headers))
     if not settings.own_code:  # A user's block may have no tensors.
         weights.require_blocks(int(settings.block_passes(1)))
-    skeleton = jax.eval_shape(lambda: LoopedTransformer(settings, nnx.Rngs(0)))
+    skeleton = skeleton_of(LoopedTransformer, settings)
     shapes = named_parameters(skeleton)
     if family:
         layout = _checked_layout(family, skeleton, weights)
@@ -111,13 +109,13 @@ def open_model(
     return Saved(settings, skeleton, functools.partial(weights.place, layout))
 
 
-def model_settings(source: str | os.PathLike, config: Any = None) -> ModelConfig | Component:
+def model_settings(source: str | os.PathLike) -> ModelConfig | Component:
     """From its config.json alone, so the weights need not be there."""
     files = ModelFiles(source)
     fields = read_json(files.config)
     if fields.get("format") == FORMAT:
-        return saved_config(RunFolder(files.config.parent), config).model
-    return _described(files, fields, config)[1]
+        return saved_config(RunFolder(files.config.parent), None).model
+    return _described(files, fields, None)[1]
 
 
 def _described(

@@ -15,7 +15,7 @@ from loopjax.limits import MOST_BLOCKS
 from loopjax.model.cell import prepared
 from loopjax.model.config import PLAIN, ModelConfig
 from loopjax.model.lora import at_iteration
-from loopjax.model.parameters import named_parameters, with_parameters
+from loopjax.model.parameters import named_parameters, skeleton_of, with_parameters
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.pretrained.families import PLAIN_FAMILIES
 from loopjax.recurrence.plan import Plan
@@ -77,7 +77,7 @@ def unrolled(model: LoopedTransformer, loops: int) -> LoopedTransformer:
     model.check({"inputs": np.zeros((1, 1), np.int32)}, loops)
     if model.config.gate != "none":
         log.warning("The exit gate is left out: every token runs all %d loops.", loops)
-    plain = jax.eval_shape(lambda: LoopedTransformer(settings, nnx.Rngs(0)))
+    plain = skeleton_of(LoopedTransformer, settings)
     parameters: dict[str, Any] = named_parameters(model)
     for index, layer in enumerate(_passes(model, loops)):
         parameters |= {f"groups.0.blocks.{index}.{key}": value for key, value in layer.items()}

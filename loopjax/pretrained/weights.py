@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from loopjax.data.files import read_json
+from loopjax.data.options import listing
 from loopjax.errors import UserError, require
 from loopjax.model.parameters import Parameters
 from loopjax.pretrained.files import ModelFiles
@@ -74,7 +75,7 @@ class Weights:
                 if key in self.headers and self.headers[key][0] != shape
             ],
         }
-        described = [f"{fault}: {_some(keys)}" for fault, keys in faults.items() if keys]
+        described = [f"{fault}: {listing(keys, most=4)}" for fault, keys in faults.items() if keys]
         require(
             not described,
             f"The tensors of {self.name} do not match its config.json ({'; '.join(described)}). "
@@ -154,8 +155,8 @@ def _weight_files(files: ModelFiles) -> list[Path]:
         pickles = [path.name for path in found if path.suffix in PICKLE_SUFFIXES]
         raise UserError(
             f"{files.name} has no {SINGLE_FILE} or {INDEX_FILE}. loopjax reads only safetensors, "
-            f"because PyTorch's pickles ({_some(pickles) or '.bin, .pt'}) can run code when read. "
-            "Fetch the safetensors files, or convert the weights to them."
+            f"because PyTorch's pickles ({listing(pickles, most=4) or '.bin, .pt'}) can run code "
+            "when read. Fetch the safetensors files, or convert the weights to them."
         )
     homes = read_json(index).get("weight_map")
     if not (isinstance(homes, dict) and all(isinstance(name, str) for name in homes.values())):
@@ -170,9 +171,3 @@ def _weight_files(files: ModelFiles) -> list[Path]:
             raise UserError(f"{files.name} lacks {name}, which {INDEX_FILE} lists. Fetch it.")
         paths.append(path)
     return paths
-
-
-def _some(items: Iterable[str], limit: int = 4) -> str:
-    items = list(items)
-    more = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + more

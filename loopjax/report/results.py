@@ -20,6 +20,8 @@ COST_COLUMNS = ("parameters", "flops_per_token", "training_flops")
 ROWS_SHOWN = 20
 # The status of the runs that chose a condition's learning rate.
 SEARCH = "rate search"
+# Those of runs that have no rows.
+UNFINISHED, RETIRED = "not finished", "no longer in the study"
 
 
 class Cost(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool
 
@@ -19,7 +18,7 @@ from loopjax.memory import explaining_memory, held_bytes, require_memory
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
-from loopjax.model.parameters import Parameters, named_parameters, with_parameters
+from loopjax.model.parameters import Parameters, named_parameters, skeleton_of, with_parameters
 from loopjax.parallel.mesh import make_mesh, require_auto_axes
 from loopjax.parallel.sharding import laid_out
 from loopjax.runs.checkpoints import holds, restore
@@ -143,7 +142,7 @@ def open_run(
         not averaged or holds(checkpoint, weights),
         f"{folder.path} has no averaged weights. Train a run with optimizer.average_decay set.",
     )
-    skeleton = jax.eval_shape(lambda: run.make_network(nnx.Rngs(0)))
+    skeleton = skeleton_of(run.make_network)
     if tokenizer := saved_tokenizer(folder):
         skeleton.tokenizer = tokenizer
 

@@ -4,16 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
-from flax import nnx
-
 from loopjax.config.depth import DepthConfig
 from loopjax.config.names import load_config
 from loopjax.config.run import RunConfig, parse_config
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.model.flops import forward_flops
-from loopjax.model.parameters import count_parameters
+from loopjax.model.parameters import count_parameters, skeleton_of
 from loopjax.model.profile import profile
 from loopjax.model.transformer import LoopedTransformer
 
@@ -71,7 +68,7 @@ def _parsed(config: Any) -> tuple[RunConfig, ModelConfig]:
 
 
 def _parameters(config: ModelConfig) -> float:
-    shapes = jax.eval_shape(lambda: LoopedTransformer(config, nnx.Rngs(0)))
+    shapes = skeleton_of(LoopedTransformer, config)
     return count_parameters(shapes)
 
 

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from loopjax.config.run import EvalConfig
 from loopjax.evaluation.benchmarks import Benchmark
-from loopjax.evaluation.evaluate import lenient_results, read_tasks
+from loopjax.evaluation.evaluate import lenient_results, tasks_of
 from loopjax.model.network import Network
 from loopjax.report.results import Row
 from loopjax.settings import build
@@ -32,7 +32,7 @@ def check_benchmarks(config: ConfigDict, options: ConfigDict) -> None:
     """Reads the files, so that a fault in one shows before any training."""
     chosen = _chosen(config, options)
     if chosen.tasks:
-        read_tasks(chosen.tasks, chosen.format, chosen.shots, (), chosen.limit, 0)
+        tasks_of(chosen)
 
 
 def benchmark_rows(model: Network, run: Run, loops: Sequence[int] | None = None) -> Iterator[Row]:
@@ -43,7 +43,7 @@ def benchmark_rows(model: Network, run: Run, loops: Sequence[int] | None = None)
     chosen = _chosen(run.config, run.options)
     if not chosen.tasks:
         return
-    tasks = read_tasks(chosen.tasks, chosen.format, chosen.shots, (), chosen.limit, 0)
+    tasks = tasks_of(chosen)
     guesses = {each.task + task.suffix: _guess(each) for task in tasks for each in task.benchmarks}
     rows = lenient_results(model, loops, tasks, chosen)
     values = {(row["task"], row["loops"], row["metric"]): row["value"] for row in rows}

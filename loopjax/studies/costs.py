@@ -1,17 +1,16 @@
 """A trained run's parameters and FLOPs."""
 
 import functools
-from dataclasses import replace
 
 from loopjax.config.run import TEXT_TASKS, RunConfig, parse_config
-from loopjax.model.config import ModelConfig
-from loopjax.model.flops import forward_flops, training_flops
+from loopjax.model.flops import forward_flops
 from loopjax.model.network import Network
 from loopjax.model.parameters import count_parameters
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.report.results import Cost, Row
 from loopjax.runs.metrics import read_metrics
 from loopjax.studies.definition import Run
+from loopjax.training.work import example_flops
 
 
 def cost_of(model: Network, run: Run) -> Cost:
@@ -29,20 +28,6 @@ def cost_of(model: Network, run: Run) -> Cost:
     trained, deeper = (flops(max(lengths), model.loops + more) for more in (0, 1))
     training *= config.train.batch_size
     return Cost(parameters, float(trained), training, model.loops, deeper - trained)
-
-
-def example_flops(
-    run: RunConfig, model: ModelConfig, length: int, loops: float, shortcut_loops: float | None
-) -> float:
-    """Of training on one row."""
-    passes = [loops]
-    if shortcut_loops is not None:  # a prefix of the full pass costs only its head
-        passes.append(0 if model.shares_prefix else shortcut_loops)
-    flops = sum(training_flops(model, length, each, run.depth.gradient_loops) for each in passes)
-    if run.objective.kind in ("gate", "prior"):  # The coda and the head follow every loop.
-        ends = replace(model, prelude=0, value_tables=False)
-        flops += (loops - 1) * training_flops(ends, length, 0)
-    return length * flops
 
 
 def _lengths(model: LoopedTransformer, config: RunConfig, rows: list[dict]) -> list[int]:

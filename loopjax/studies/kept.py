@@ -12,7 +12,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from loopjax.errors import require, unknown
-from loopjax.report.results import Cost, Results, RunStatus
+from loopjax.report.results import RETIRED, UNFINISHED, Cost, Results, RunStatus
 from loopjax.runs.folder import as_json
 from loopjax.storage.formats import Format
 from loopjax.storage.outputs import require_nothing_lost
@@ -41,7 +41,7 @@ def keep(
         if metric not in results.distinct("metric"):
             raise unknown("metric", metric, results.distinct("metric"))
     design = Design(find_study(source), overrides)
-    runs = [run for run in results.runs if run[2] not in ("not finished", "no longer in the study")]
+    runs = [run for run in results.runs if run[2] not in (UNFINISHED, RETIRED)]
     rows = [
         {key: _rounded(cell) for key, cell in row.items()}
         for row in results.rows

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from loopjax.errors import require
-from loopjax.report.results import SEARCH, Results, Row, RunStatus
+from loopjax.report.results import SEARCH, UNFINISHED, Results, Row, RunStatus
 from loopjax.runs.metrics import read_metrics
 from loopjax.studies.definition import Design, Run, Study
 
@@ -33,7 +33,7 @@ def with_best_rates(design: Design, run_study: Callable[[Study, dict], Results])
     )
     found, rows = run_study(search, {"seed": SEED}), list[Row]()
     for run in found.runs:
-        if run.condition in trials and run.status != "not finished":
+        if run.condition in trials and run.status != UNFINISHED:
             name, factor, rate = trials[run.condition]
             [loss] = found.where(condition=run.condition, metric="loss").values() or [math.nan]
             about = {"condition": name, "seed": SEED, "rate_factor": factor, "rate": rate}

@@ -16,7 +16,7 @@ from loopjax.memory import explaining_memory
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel import cores, hosts
 from loopjax.report.page import REPORT_FILES, Page, has_study_report
-from loopjax.report.results import Cost, Results, RunStatus
+from loopjax.report.results import RETIRED, UNFINISHED, Cost, Results, RunStatus
 from loopjax.runs.folder import RunFolder
 from loopjax.storage.outputs import require_nothing_lost
 from loopjax.storage.paths import as_path, owning
@@ -156,11 +156,11 @@ def _collect(design: Design, folder: Path) -> Results:
     rows, statuses = [], []
     for condition, seed in sorted(pairs, key=lambda pair: (order.get(pair[0], len(order)), pair)):
         if condition not in order:
-            statuses.append(RunStatus(condition, seed, "no longer in the study"))
+            statuses.append(RunStatus(condition, seed, RETIRED))
             continue
         record = records.ended_record(records.locate(design, folder, condition, seed))
         if not record:
-            statuses.append(RunStatus(condition, seed, "not finished"))
+            statuses.append(RunStatus(condition, seed, UNFINISHED))
             continue
         own = [
             {"condition": condition, "seed": seed, **row, "value": float(row["value"])}

@@ -36,6 +36,10 @@ def validation_batches(
     return itertools.islice(text.validation_batches(text.batch_size), count)
 
 
+def guess_loss(model: LoopedTransformer, run: Run) -> float:
+    return math.log(next(guess_rows(model, run))["value"])
+
+
 def guess_rows(model: LoopedTransformer, run: Run) -> Iterator[Row]:
     """No guess that ignores the context beats the validation text's own token frequencies."""
     counts, size = np.zeros(model.config.vocab_size), 0.0

@@ -18,11 +18,11 @@ from loopjax.data.sources import Names, find_sources
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.data.turns import Marked, marked
 from loopjax.errors import require
-from loopjax.tasks.task import Batch, Task
+from loopjax.tasks.task import Batch, Task, held_out_mask
 
 logger = logging.getLogger("loopjax")
 
-HELD_OUT_FRACTION, MOST_HELD_OUT = 0.05, 1000
+MOST_HELD_OUT = 1000
 UNUSED_KEYS = ("weights", "separator", "mask_documents", "special_tokens")
 
 Row = list[Marked]
@@ -151,13 +151,11 @@ def _shuffled(seed: int, epoch: int, count: int) -> Int[np.ndarray, " count"]:
 
 
 def _held_out(examples: list[Marked]) -> tuple[list[Marked], list[Marked]]:
-    """By a hash of the first prompt, so that its copies fall on one side at every seed."""
+    """By a hash of the first prompt."""
     hashes = [zlib.crc32(ids[: is_answer.argmax()].tobytes()) for ids, is_answer in examples]
-    distinct = sorted(set(hashes))
-    held = set(distinct[: min(int(HELD_OUT_FRACTION * len(distinct)), MOST_HELD_OUT)])
     sides: tuple[list[Marked], list[Marked]] = [], []
-    for example, code in zip(examples, hashes, strict=True):
-        sides[code in held].append(example)
+    for example, held in zip(examples, held_out_mask(np.array(hashes), MOST_HELD_OUT), strict=True):
+        sides[int(held)].append(example)
     logger.info(f"No data.valid: holding out {len(sides[1]):,} of the {len(examples):,} examples.")
     return sides
 

@@ -26,11 +26,10 @@ from loopjax.data.stream import TokenStream, document_layout
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import require
 from loopjax.storage.paths import as_path, in_bucket, map_overlapping
-from loopjax.tasks.task import Task
+from loopjax.tasks.task import HELD_OUT_SHARE, Task
 
 logger = logging.getLogger("loopjax")
 
-HELD_OUT_FRACTION = 0.05
 MOST_HELD_OUT_TOKENS = 1 << 20
 _PREFETCHED_BATCHES = 4
 _ALL_ROWS = slice(None)
@@ -110,7 +109,6 @@ class TextData(Task):
         arrays = (array for stream in self._streams for array in stream.arrays)
         self._is_remote = any(isinstance(array, BucketTokens) for array in arrays)
 
-        self.valid_tokens = len(self._valid)
         # Rounded, so that weights of (1, 3) and (0.1, 0.3) mix alike.
         weights = config.weights or (1,)
         self._shares = [float(f"{weight / min(weights):.9g}") for weight in weights]
@@ -154,7 +152,7 @@ class TextData(Task):
 
     def _tokens_to_train_on(self, total: int, name: str, hold_out: bool) -> int:
         # At least two, as the last is end-of-text and stands for no bytes.
-        share = max(math.ceil(total * HELD_OUT_FRACTION), 2)
+        share = max(math.ceil(total * HELD_OUT_SHARE), 2)
         held = min(share, MOST_HELD_OUT_TOKENS, total) if hold_out else 0
         require(
             total - held > self.length,

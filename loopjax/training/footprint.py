@@ -1,10 +1,9 @@
 """Refuses, with one message, a run that its machine's memory cannot hold."""
 
-import math
-
-from loopjax.backend import BATCH_AXES, TENSOR_AXIS
+from loopjax.backend import TENSOR_AXIS
 from loopjax.config.run import TEXT_TASKS
 from loopjax.memory import held_bytes, require_memory
+from loopjax.parallel.mesh import row_shards
 from loopjax.training.step import Learner
 
 SMALLER_MODEL = "Lower model.width, model.ffn_width, model.blocks or model.vocab_size."
@@ -23,6 +22,6 @@ def require_room_to_start(learner: Learner) -> None:
     require_memory(held, mesh, "the weights, their gradients and the optimizer", SMALLER_MODEL)
     if config.task.kind in TEXT_TASKS:
         model, length = config.text_model()
-        parts = config.train.micro_batches * math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+        parts = config.train.micro_batches * row_shards(mesh)
         states = LEAST_STATES * 4 * config.train.batch_size // parts * length * model.width
         require_memory(held + states // mesh.shape[TENSOR_AXIS], mesh, "a step", SMALLER_STEP)

@@ -8,16 +8,16 @@ from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from loopjax.config.run import RunConfig
-from loopjax.model.flops import training_flops
 from loopjax.model.network import Batch
 from loopjax.parallel import hosts
 from loopjax.parallel.chips import peak_flops
+from loopjax.training.work import example_flops
 
 
 class Progress:
     def __init__(self, config: RunConfig, mesh: Mesh, start: int) -> None:
         peak = peak_flops(mesh.devices.flat[0].device_kind)
-        self.model, self.peak = config.transformer, peak and peak * mesh.size
+        self.config, self.peak = config, peak and peak * mesh.size
         # A log file gets a line now and then instead of ten a second.
         interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
         interval = 0.2 if interactive else 30.0
@@ -47,11 +47,9 @@ class Progress:
         rate = self.tokens / (time.perf_counter() - self.since)
         speeds = {"tokens_per_second": rate}
         text = f"loss {means.get('loss', 0):.4f}, {rate:,.0f} tokens/s"
-        if self.model and self.peak:
-            passes = [means["loops"]]
-            if "shortcut_loops" in means:  # a prefix of the full pass costs only its head
-                passes.append(0 if self.model.shares_prefix else means["shortcut_loops"])
-            flops = sum(training_flops(self.model, self.length, loops) for loops in passes)
+        if (model := self.config.transformer) and self.peak:
+            depths = means["loops"], means.get("shortcut_loops")
+            flops = example_flops(self.config, model, self.length, *depths) / self.length
             speeds["utilisation"] = rate * flops / self.peak
             text += f", {speeds['utilisation']:.0%} of peak"
         self.bar.set_postfix_str(text, refresh=False)

@@ -36,23 +36,24 @@ class SavedStart:
 
 
 def start_from(
-    run: RunConfig, workdir: str | os.PathLike, overridden: Collection[str] = ()
+    run: RunConfig, workdir: str | os.PathLike | None, overridden: Collection[str] = ()
 ) -> tuple[RunConfig, SavedStart]:
     """`run` with the model of `init.source`, and the weights to start it from.
 
     `overridden` names the keys that the user set, which may have been set to their defaults.
     """
-    folder = RunFolder(workdir)
     # A run that has begun holds all that it needs, so its source may have moved or changed.
-    resuming = folder.latest_checkpoint() is not None
-    if resuming:
+    folder, source = None if workdir is None else RunFolder(workdir), run.init.source
+    resuming = folder is not None and folder.latest_checkpoint() is not None
+    if folder and resuming:
         began = as_json(vars(InitConfig())) | folder.record()["config"]["init"]
         require(
             began == as_json(vars(run.init)),
             f"{folder.path} holds a different run, whose init section is {began}. "
             "Restore those settings to resume it, or name another folder.",
         )
-    saved = open_model(folder.path if resuming else run.init.source, run.to_dict())
+        source = str(folder.path)
+    saved = open_model(source, run.to_dict())
 
     if isinstance(saved.settings, ModelConfig) and isinstance(run.model, ModelConfig):
         chosen = chosen_keys(run.model, overridden)

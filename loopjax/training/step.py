@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
@@ -24,9 +23,11 @@ from loopjax.model.parameters import (
     Parameters,
     draw_parameters,
     named_parameters,
+    skeleton_of,
     trainable,
     with_parameters,
 )
+from loopjax.parallel.mesh import row_shards
 from loopjax.parallel.sharding import Gradient, gather_once, parameter_spec
 from loopjax.pretrained.loading import open_model
 from loopjax.recurrence.plan import Count
@@ -95,7 +96,7 @@ class Learner:
         self.has_carry = hasattr(self.objective, "initial_carry")
         _require_arguments(self.objective, carry=self.has_carry, teacher=bool(source))
         self.teacher = open_model(source, config.to_dict()) if source else None
-        self.skeleton: Network = jax.eval_shape(lambda: config.make_network(nnx.Rngs(0)))
+        self.skeleton: Network = skeleton_of(config.make_network)
         # The depth that a step's plan is drawn around.
         self.loops: int = getattr(self.objective, "loops_per_step", self.skeleton.loops)
         shapes = named_parameters(self.skeleton)
@@ -200,7 +201,7 @@ class Learner:
         if self.has_carry and carry is None:  # as in planning, which has only `abstract_state`
             carry = self._first_carry(state, batch, seed)
         gradient: Gradient = self._summed_gradient
-        if config.mesh.gather_once and self.mesh.shape["data"] * self.mesh.shape["fsdp"] > 1:
+        if config.mesh.gather_once and row_shards(self.mesh) > 1:
             gradient = gather_once(gradient, self.trained, self.mesh)
         sums, terms, carry = gradient((state.parameters, state.teacher), (rows, carry), shared)
         weight = terms["loss"][1]

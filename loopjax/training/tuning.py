@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from loopjax.backend import BATCH_AXES, TENSOR_AXIS, compute_dtype
+from loopjax.backend import TENSOR_AXIS, compute_dtype
 from loopjax.config.run import RunConfig
 from loopjax.memory import (
     OutOfMemory,
@@ -16,11 +16,12 @@ from loopjax.memory import (
     device_bytes,
     held_bytes,
     is_cpu,
+    is_out_of_memory,
     require_memory,
 )
 from loopjax.model.network import Batch
 from loopjax.parallel import cores, hosts
-from loopjax.parallel.mesh import make_mesh
+from loopjax.parallel.mesh import make_mesh, row_shards
 from loopjax.training.footprint import SMALLER_STEP
 from loopjax.training.step import Learner, TrainState
 
@@ -98,7 +99,7 @@ def candidates(learner: Learner, batch: Batch, on_cpu: bool) -> list[Choice]:
 def _rows_and_length(learner: Learner, batch: Batch) -> tuple[int, int]:
     """Of one device."""
     rows, length = batch["inputs"].shape[:2]
-    return rows // math.prod(learner.mesh.shape[axis] for axis in BATCH_AXES), length
+    return rows // row_shards(learner.mesh), length
 
 
 def _least_bytes(learner: Learner, batch: Batch, choice: Choice) -> float:
@@ -167,7 +168,7 @@ class TunedStep:
             try:
                 compiled = learner.step.lower(state, batch, seed).compile()
             except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
+                if not is_out_of_memory(error):
                     raise
                 return math.inf
             return allocated_bytes(compiled.memory_analysis())

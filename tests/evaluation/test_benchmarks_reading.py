@@ -9,6 +9,7 @@ import pytest
 
 from loopjax.errors import UserError
 from loopjax.evaluation.benchmarks import TASKS, read_benchmark
+from loopjax.evaluation.evaluate import read_tasks
 
 ARC = {
     "question": {
@@ -245,15 +246,16 @@ def test_unusable_paths(tmp_path):
     [
         ("gsm8", {}, "Did you mean 'gsm8k'"),
         ("gsm8k", {"format": "olmo"}, "Did you mean 'olmes'"),
-        ("gsm8k", {"shots": -1}, "0 or more"),
-        ("gsm8k", {"limit": 0}, "1 or more"),
+        ("gsm8k", {"shots": -1}, "shots must be"),
+        ("gsm8k", {"limit": 0}, "limit must be"),
         ("gsm8k", {"shots": 3}, "only 2 examples"),
-        ("gsm8k", {"examples": "train.jsonl"}, "no shots"),
+        ("gsm8k", {"examples": "gsm8k=train.jsonl"}, "no shots"),
     ],
 )
-def test_unusable_options(task, options, message, read):
+def test_unusable_options(task, options, message, tmp_path):
+    usual = {"format": "harness", "shots": 0, "examples": (), "limit": None, "seed": 0}
     with pytest.raises(UserError, match=message):
-        read(task, sums(3), **options)
+        read_tasks({task: write(tmp_path / "rows.jsonl", sums(3))}, **usual | options)
 
 
 def test_examples_from_a_file_are_its_first_rows_other_than_the_item(read, tmp_path):

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loopjax import ModelConfig, UserError
+from loopjax.parallel.collectives import read_collectives
 from loopjax.parallel.mesh import MeshConfig, choose_shape, count_slices, device_grid
-from loopjax.parallel.offline import collectives_in_loops
 
 MODEL = ModelConfig(width=2048, heads=32)
 
@@ -102,4 +102,4 @@ ENTRY %main (p: f32[2]) -> f32[2] {
   %r = f32[2]{0} all-reduce(%w)
 }
 """
-    assert collectives_in_loops(hlo) == ["f32[4]{0}"]
+    assert [each.shapes for each in read_collectives(hlo, 1) if each.loops] == [[(4,)]]

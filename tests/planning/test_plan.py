@@ -6,6 +6,7 @@ import math
 import os
 
 import jax
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -16,6 +17,7 @@ from loopjax.config.depth import DepthConfig
 from loopjax.model.flops import forward_flops
 from loopjax.model.traced_flops import count_flops
 from loopjax.parallel.chips import TPUS, peak_flops
+from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.topology import find_topology
 from loopjax.planning.inference import plan_inference
 from loopjax.planning.inputs import planned_model, planned_run
@@ -25,6 +27,7 @@ from loopjax.planning.planner import plan_on
 from loopjax.planning.waste import compiled_flops, copies, float32_matmuls_in_loop
 from loopjax.planning.work import branch_shares
 from loopjax.tasks.text import TextData
+from loopjax.training import progress
 from loopjax_experiments.speed.abstract import lower_for_tpu
 
 V5E = TPUS["v5e"]
@@ -48,6 +51,17 @@ def test_weights_move_inside_the_loop_only_without_gather_once():
     by_formula = 3 * 8 * 12 * forward_flops(model, 2 * 12, model.loops)
     assert once["flops_per_step"] == every["flops_per_step"] == by_formula
     assert once["estimated_step_seconds_lower_bound"] >= by_formula / (4 * 197e12)
+
+
+def test_the_logged_utilisation_counts_the_flops_of_the_truncated_step(monkeypatch):
+    monkeypatch.setattr(progress, "peak_flops", lambda kind: 1.0)
+    changes = {"model.loops": 8, "depth.gradient_loops": 1}
+    run, mesh = planned_run("lm:smoke", PLAIN | changes)[0], make_mesh((1, 1, 1))
+    counter = progress.Progress(run, mesh, 0)
+    counter.count({"inputs": np.zeros((8, 12))})
+    speeds = counter.speeds({"loops": 8})
+    each_step = 8 * 12 * speeds["utilisation"] / speeds["tokens_per_second"]
+    assert each_step == pytest.approx(planned(changes)["flops_per_step"], rel=0.05)
 
 
 def test_the_compilers_refusal_is_an_answer_with_advice(monkeypatch, capsys):

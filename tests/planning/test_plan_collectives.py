@@ -5,7 +5,7 @@ from jax.sharding import PartitionSpec
 
 from loopjax.parallel.collectives import read_collectives
 from loopjax.parallel.mesh import make_mesh
-from loopjax.planning.planner import weight_collectives_in_loop
+from loopjax.planning.compiling import weight_collectives_in_loop
 
 # Written by hand in the TPU compiler's forms, for fsdp 4 x tensor 2 and a weight of 64 x 32.
 FSDP, TENSOR = "replica_groups=[2,4]<=[4,2]T(1,0)", "replica_groups={{0,1},{2,3},{4,5},{6,7}}"

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from loopjax.analysis.checks.subject import Subject
+from loopjax.data.options import listing
 from loopjax.model.controls import Controls, controlled
 from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Batch, Network
@@ -22,7 +23,7 @@ from loopjax.training.objectives.terms import Terms, run, with_auxiliary_loss
 
 # As shares of the largest logit. Unseen tokens change no bit; another order of sums changes a few.
 SAME_PROGRAM, ROUNDING = 1e-6, 1e-4
-MOST_CUTS, NAMED = 12, 8
+MOST_CUTS = 12
 
 
 class Finding(NamedTuple):
@@ -94,10 +95,7 @@ def gradients(subject: Subject) -> Finding:
         ("get no gradient", [n for n in trained if moves[n] == 0]),
     ):
         if names:
-            shown = ", ".join(names[:NAMED]) + f" and {len(names) - NAMED} more" * (
-                len(names) > NAMED
-            )
-            return Finding(False, f"These parameters {fault}: {shown}.")
+            return Finding(False, f"These parameters {fault}: {listing(names)}.")
     return Finding(True, f"All {len(trained)} trained parameters get a gradient.")
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import fnmatch
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -51,8 +50,7 @@ def subject_of(source: Any, overrides: Mapping[str, Any], frozen: Sequence[str])
     else:
         run = parse_config(load_config(source, overrides))
         if run.init.source:
-            with tempfile.TemporaryDirectory() as no_run_yet:
-                run = start_from(run, no_run_yet, overrides)[0]
+            run = start_from(run, None, overrides)[0]
         run, batch = _with_task_batch(run)
         model = run.transformer or run.make_network(nnx.Rngs(0))
     if isinstance(model, ModelConfig):

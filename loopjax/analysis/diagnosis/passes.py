@@ -21,7 +21,8 @@ from loopjax.model.readout_scores import refusal, trace_readouts
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.batch_size import scoring_row_bytes
 from loopjax.parallel.batches import place_batch
-from loopjax.parallel.placement import mesh_of, row_shards
+from loopjax.parallel.mesh import row_shards
+from loopjax.parallel.placement import mesh_of
 from loopjax.recurrence.edits import Freeze
 from loopjax.recurrence.plan import Plan
 

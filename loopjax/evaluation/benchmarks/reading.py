@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from loopjax.errors import require, unknown
+from loopjax.errors import require
 from loopjax.evaluation.benchmarks.few_shot import with_examples
 from loopjax.evaluation.benchmarks.items import Benchmark, Item
 from loopjax.evaluation.benchmarks.olmes_requests import read_olmes_requests
@@ -31,12 +31,6 @@ def read_benchmark(
     each item from the evaluated rows. `limit` keeps the first items of each subject or request
     file. Request files hold finished prompts, so `format`, `shots` and `examples` leave them be.
     """
-    if task not in TASKS:
-        raise unknown("task", task, TASKS)
-    if format not in FORMATS:
-        raise unknown("prompt format", format, FORMATS)
-    require(shots >= 0, f"The number of shots must be 0 or more, not {shots}.")
-    require(limit is None or limit > 0, f"The limit must be 1 or more, not {limit}.")
     path = as_path(path)
     if task == "olmes":
         return read_olmes_requests(path, limit)

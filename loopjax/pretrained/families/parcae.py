@@ -1,5 +1,6 @@
 """Parcae, as the authors' saving function describes it. Their config has no model_type."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import ClassVar
@@ -95,10 +96,12 @@ class Parcae(Family):
 
 def _layers_with_tables(config: ModelConfig, gradient_loops: int) -> tuple[int, ...]:
     """The authors alternate tables by distinct layers, and gates by passes at the mean depth."""
-    layers, looped = int(config.block_passes(1)), config.prelude + config.blocks
+    looped = config.prelude + config.blocks
 
     def has_gate(layer: int) -> bool:
         passes = layer + (layer >= looped) * config.blocks * (config.loops - 1)
         return (passes + config.blocks * gradient_loops) % 2 == 1
 
-    return tuple(filter(has_gate, range((layers - 1) % 2, layers, 2)))
+    return tuple(
+        filter(has_gate, dataclasses.replace(config, value_tables=True).layers_with_value_tables)
+    )

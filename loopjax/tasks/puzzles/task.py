@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from loopjax.data.config import DataConfig
 from loopjax.data.options import HAVE_FIELDS, listing
@@ -17,7 +17,7 @@ from loopjax.data.sources import Source, find_sources
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.settings import Settings
-from loopjax.tasks.task import Batch, Task
+from loopjax.tasks.task import Batch, Task, held_out_mask
 
 log = logging.getLogger("loopjax")
 
@@ -25,7 +25,7 @@ Tokens = Int[np.ndarray, "puzzles length"]
 Row = Int[np.ndarray, " length"]
 
 PADDING = 0
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 2048
+MOST_HELD_OUT = 2048
 # Validation runs every depth of every puzzle, so it takes only the first of those held out.
 MOST_VALIDATED = 256
 # The names of an input's field and of its output's.
@@ -104,7 +104,7 @@ class PuzzleTask(Settings, Task):
 
     def drawn(self, answer: Row, puzzle: Row) -> str:
         """An answer as lines of text."""
-        return str(self.written(answer, puzzle))
+        raise NotImplementedError
 
     def varied(self, puzzles: Puzzles, rng: np.random.Generator) -> Puzzles:
         """Augmentation."""
@@ -163,9 +163,7 @@ def kept_apart(
     """No class is on both sides. With none `held_out`, the same classes are at every seed."""
     own = classes(training)
     if held_out is None:
-        distinct = np.unique(own)
-        last = distinct[: min(int(HELD_OUT_SHARE * len(distinct)), MOST_HELD_OUT)]
-        held: Bool[np.ndarray, " puzzles"] = np.isin(own, last)
+        held = held_out_mask(own, MOST_HELD_OUT)
         log.info(f"No data.valid: holding out {held.sum():,} of the {len(own):,} puzzles.")
         return training.take(~held), training.take(held)
     if (shared := np.isin(own, classes(held_out))).any():
