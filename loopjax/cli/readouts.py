@@ -3,6 +3,7 @@
 import argparse
 
 import loopjax
+from loopjax.cli import suggest
 from loopjax.cli.eval import add_scoring_arguments, model_of
 
 
@@ -36,3 +37,4 @@ def run(args: argparse.Namespace) -> None:
         limit=args.limit,
         max_length=args.max_length,
     )
+    suggest("Open the report in a browser. Give eval or generate its --readout and --threshold.")

@@ -55,9 +55,12 @@ def decode(
     new: int,
     batch_size: int | None,
     report: Report | None,
-) -> dict[int, Written]:
-    """The longest prompts go first. Far shorter ones follow in batches with smaller caches."""
-    model, mesh, written = decoder.model, mesh_of(decoder.model), dict[int, Written]()
+) -> Iterator[tuple[int, Written]]:
+    """Each prompt's index and output, as it ends.
+
+    The longest prompts go first. Far shorter ones follow in batches with smaller caches.
+    """
+    model, mesh = decoder.model, mesh_of(decoder.model)
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     caches = [plan.max_loops for plan in decoder.cached_plans], decoder.probes
     while waiting:
@@ -72,8 +75,7 @@ def decode(
         row_bytes = decoding_row_bytes(model.config, mesh, capacity, *caches, width)
         needed = rows // shards * row_bytes + held_bytes(model)
         require_memory(needed, mesh, f"decoding {rows} x {capacity:,} tokens", LESS_MEMORY)
-        written |= _decode_pool(decoder, mesh, pool, seeds, new, rows, capacity, report)
-    return written
+        yield from _decode_pool(decoder, mesh, pool, seeds, new, rows, capacity, report)
 
 
 def _width(model: LoopedTransformer, prompts: Prompts) -> int:
@@ -114,24 +116,24 @@ def _decode_pool(
     rows: int,
     capacity: int,
     report: Report | None,
-) -> dict[int, Written]:
+) -> Iterator[tuple[int, Written]]:
     held: dict[int, int] = {}  # Each busy row's prompt.
-    queue, written = _queue(decoder, mesh, pool, seeds, rows, capacity), dict[int, Written]()
+    queue, left = _queue(decoder, mesh, pool, seeds, rows, capacity), len(pool)
     with jax.set_mesh(mesh):
         if len(pool) <= rows and not mixes_depths(decoder, rows):
             state, held = _prefilled(decoder, pool, seeds, rows, capacity, 1), dict(enumerate(pool))
         else:
             state = vacant(decoder, rows, capacity)
     reported, rounds = dict.fromkeys(pool, 0), 1 if report else UNTIL_DONE
-    while len(written) < len(pool):
+    while left:
         with jax.set_mesh(mesh):
             free = [row for row in range(rows) if row not in held]
-            for row in free[: len(pool) - len(written) - len(held)]:
+            for row in free[: left - len(held)]:
                 held[row], *place = next(queue)
                 state = admit(state, row, *place)
             limits = np.zeros(rows, np.int32)
             limits[list(held)] = [len(pool[index]) + new for index in held.values()]
-            refills = len(written) + len(held) < len(pool)
+            refills = len(held) < left
             busy = rows - max(1, int(REFILL_SHARE * rows)) if refills else 0
             began = time.perf_counter()
             state = advance(decoder, state, limits, rounds, busy)
@@ -155,8 +157,6 @@ def _decode_pool(
                     output, finished = output[:count], True
                     break
             if finished:
-                written[held.pop(row)] = (
-                    output,
-                    depths[row, len(pool[index]) :][: len(output)].tolist(),
-                )
-    return written
+                left -= 1
+                own = depths[row, len(pool[index]) :][: len(output)].tolist()
+                yield held.pop(row), (output, own)

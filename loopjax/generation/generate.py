@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import UInt32
+from tqdm import tqdm
 
 from loopjax.data.chat import is_chat
 from loopjax.errors import require
@@ -130,7 +131,10 @@ def generate(
         return (on_output is not None and on_output(index, so_far) is True) or finished
 
     streaming = report if on_output or stops else None
-    results = decode(decoder, ids, _seeds(ids, seed), max_new_tokens, batch_size, streaming)
+    ended = decode(decoder, ids, _seeds(ids, seed), max_new_tokens, batch_size, streaming)
+    quiet = True if on_output or len(ids) == 1 else None  # None: unless there is a terminal.
+    bar = tqdm(ended, "Writing", len(ids), leave=False, disable=quiet, unit="prompt", delay=1)
+    results = dict(iter(bar))
 
     def result(index: int) -> Any:
         new, depths = results[index]

@@ -1,11 +1,13 @@
 """Regroups a plain transformer's layers as a prelude, a loop and a coda, and folds the loop."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+from tqdm import tqdm
 
 from loopjax.config.init import InitConfig
 from loopjax.errors import require
@@ -77,7 +79,8 @@ def regrouped_parameters(
     new = {name: value for name, value in old.items() if not name.startswith(PARTS)}
     for part, own in zip(PARTS, layers, strict=True):
         blocks = len(own) // (init.fold or 1) if own is layers.loop else len(own)
-        for block, key in ((block, key) for block in range(blocks) for key in keys):
+        places = list(itertools.product(range(blocks), keys))
+        for block, key in tqdm(places, "Converting", leave=False, disable=None, delay=1):
             values, name = [old[f"{names[layer]}.{key}"] for layer in own], f"{part}.{block}.{key}"
             new[name] = _shared(values, block, blocks, init.fold_by)
             if init.rank and own is layers.loop:

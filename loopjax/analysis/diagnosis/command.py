@@ -111,7 +111,9 @@ def diagnose(
     with owning(folder):
         survey, sample, lens = Survey(passes, first[1], examples.is_text), list[Any](), None
         every_batch = itertools.chain([first], batches)
-        for half, batch in tqdm(every_batch, "Reading", leave=False, disable=None, unit="batch"):
+        count = sum(1 for _ in examples.batches(passes.shards))  # far quicker than running them
+        bar = tqdm(every_batch, "Reading", count, leave=False, disable=None, unit="batch")
+        for half, batch in bar:
             every = survey.add(batch)
             if not sample and batch["weights"].ndim == 2:
                 lens = Lens(batch, every, loops)
