@@ -21,6 +21,7 @@ from loopjax.parallel.sharding import parameter_shardings
 jax.config.update("jax_num_cpu_devices", 8)
 # Tests spend their time compiling tiny programs, not running them.
 jax.config.update("jax_disable_most_optimizations", True)
+gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and little garbage.
 
 # Workers and subprocesses inherit the variable, so a program is compiled once in a test run.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

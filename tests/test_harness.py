@@ -58,6 +58,7 @@ def write_lines(path, rows):
     return str(path)
 
 
+@pytest.mark.slow
 def test_the_harness_reports_what_we_do(model, tmp_path):
     loopjax.export(model, tmp_path / "model")
     rows = write_lines(tmp_path / "rows.jsonl", ROWS)

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 BARE_MACHINE = """
 import sys
 
@@ -18,6 +20,7 @@ main(["export", "run", "--out", "model"])
 """
 
 
+@pytest.mark.slow
 def test_a_generated_task_trains_without_the_libraries_for_data_and_logs(tmp_path):
     command = [sys.executable, "-c", BARE_MACHINE]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -81,6 +81,7 @@ REFUSED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
 def test_each_limit_under_a_cap_on_memory_and_time(tmp_path):
     for name in ("deep.jsonl", "deep.json"):

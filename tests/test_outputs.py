@@ -136,6 +136,7 @@ def test_an_earlier_releases_study_takes_no_seed_on_changed_text():
     assert loopjax.study(STUDY, "study", ONE_MORE).distinct("seed") == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_study_goes_on_once_its_runs_are_deleted_and_beside_other_figures():
     put("out/figures/paper.pdf")
     COMMANDS["study"]("out")

@@ -59,3 +59,5 @@ def run(args: argparse.Namespace) -> None:
             "--prompt",
             "The",
         )
+    else:
+        suggest("Open the report in a browser.")

@@ -33,7 +33,7 @@ CPU_STREAM = 100_000
 FEWEST_TOKENS = 2048
 WORDS = {
     "none": "keeps every activation",
-    "products": "repeats no matmul with a weight",
+    "products": "keeps the results of matmuls",
     "loop": "repeats the forward pass",
     "block": "repeats the forward pass block by block",
 }
@@ -139,7 +139,8 @@ def search(
 def describe(choice: Choice, needed: float, budget: float) -> str:
     parts = f"train.micro_batches={choice.micro_batches}"
     remat = f" and model.remat={choice.remat}, which {WORDS[choice.remat]}" if choice.remat else ""
-    return f"A step has {parts}{remat}: {needed / 1e9:,.2f} of {budget / 1e9:,.2f} GB a device."
+    size = f"{needed / 1e9:,.2f} of the {budget / 1e9:,.2f}"
+    return f"A step takes {size} GB allowed on a device, with {parts}{remat}."
 
 
 class TunedStep:

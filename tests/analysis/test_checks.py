@@ -33,6 +33,7 @@ def shipped_configs():
         yield from (f"{name}:smoke_{other}" for other in each["relatives"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(shipped_configs()))
 def test_every_shipped_config_passes(name, random_model, tmp_path):
     overrides = {}

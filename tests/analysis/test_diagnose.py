@@ -68,6 +68,7 @@ def test_every_figure_equals_that_of_plain_calls_of_the_model(tmp_path):
     assert ("no policy is both safe and faster" in results.article) != recommended
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "reasons", "absent"),
     [
@@ -88,6 +89,7 @@ def test_a_question_without_meaning_gets_its_reason_and_no_number(
     assert found[1] == pytest.approx(losses(model(IDS[:, :-1], loops=2).logits).mean(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_users_block_trains_resumes_generates_and_is_diagnosed(tmp_path, small_run, capsys):
     run, out, own = str(tmp_path / "run"), str(tmp_path / "out"), f"{OWN_BLOCK}:smoke"
     for steps in (2, 4):

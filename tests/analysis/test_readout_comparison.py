@@ -26,6 +26,7 @@ def copa(path, numbers):
     return path
 
 
+@pytest.mark.slow
 def test_figures_are_those_of_evaluating_the_test_half(folder, tmp_path):
     whole, half = (
         copa(tmp_path / "all.jsonl", range(24)),

@@ -24,6 +24,15 @@ def load(name):
         pytest.skip(f"Cannot download {name}")
 
 
+def test_a_sentencepiece_vocabulary_counts_the_bytes_of_its_text(tmp_path):
+    pieces = ["</s>", "\u2581caf", "é", "\u2581", *(f"<0x{n:02X}>" for n in range(256))]
+    model = tokenizers.models.BPE({p: n for n, p in enumerate(pieces)}, [], byte_fallback=True)
+    tokenizers.Tokenizer(model).save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer.load(tmp_path).token_bytes[[1, 2, 3, 4 + ord("!")]].sum() == len(
+        " café !".encode()
+    )
+
+
 def test_bytes_are_their_own_ids_here_and_in_the_saved_file(tmp_path):
     tokenizer = load("bytes")
     text = "".join(map(chr, range(0x800))) + "猫🙂"

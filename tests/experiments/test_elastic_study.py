@@ -79,6 +79,7 @@ def test_the_paper_config_starts_from_the_authors_scales():
     assert stds == pytest.approx([0.02, 0.02 / math.sqrt(2 * 3)], rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_paper_config_reads_pile_shards_and_nothing_in_their_place(small_run, tmp_path):
     shrunk = {key: value for key, value in small_run.items() if key != "data.train"} | {
         "model.blocks": 1,
@@ -107,6 +108,7 @@ def test_schedules_are_counted_and_told_apart():
     assert [schedules.front_loading(s) for s in ((2, 2, 2, 2), (5, 1, 1, 1))] == [0.5, 0.75]
 
 
+@pytest.mark.slow
 def test_the_study_measures_what_plain_calls_give(small_run, tmp_path, monkeypatch):
     (valid := tmp_path / "valid.txt").write_text(text := "7 times 7 is 49.\n" * 2)
     overrides = small_run | {"data.valid": str(valid), "data.valid_tokens": 32}

@@ -26,6 +26,17 @@ def test_every_design_matches_the_plain_loop_in_parameters_and_again_in_training
     assert runs["own_flops"].model.ffn_width < runs["loop"].model.ffn_width / 2
 
 
+@pytest.mark.slow
+def test_a_design_takes_its_best_rate_and_exits_within_half_the_flops(tmp_path):
+    options = {"conditions": "loop", "rate_factors": "0.001,1", "measure.readouts": "entropy"}
+    results = loopjax.study("families:smoke", tmp_path, ONE_DEVICE | options)
+    value = {row["metric"]: row["value"] for row in results.rows}
+    slow, usual = results.where(metric="search_loss").rows
+    assert usual["value"] < slow["value"] and value["learning_rate"] == usual["rate"]
+    assert 0 < value["exit_flops"] <= 0.5 * value["flops"]
+
+
+@pytest.mark.slow
 def test_a_routed_design_is_measured_causally_and_with_hindsight(tmp_path):
     study = get_study("smoke")
     study.conditions.update({name: {} for name in study.conditions if "flops" in name})

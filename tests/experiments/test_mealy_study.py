@@ -111,6 +111,7 @@ def test_every_size_has_seven_valid_conditions(size):
     assert design.asked[0] == ("final_only", 9)
 
 
+@pytest.mark.slow
 def test_a_tiny_model_learns_to_run_machines_that_it_has_not_seen(tmp_path):
     tiny = {"task.length": 1, "model.loops": 1, "model.width": 32, "model.ffn_width": 32}
     tiny |= {"optimizer.learning_rate": 0.01, "train.steps": 300, "mesh.data": 1, "mesh.fsdp": 1}

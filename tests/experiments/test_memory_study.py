@@ -104,6 +104,7 @@ def test_the_pair_has_baselines_matched_to_its_own_models():
         assert memory > 1.5 * loop3
 
 
+@pytest.mark.slow
 def test_the_smoke_study_says_what_was_not_run_and_what_did_not_move(tmp_path, corpus):
     results = loopjax.study("memory:smoke", tmp_path, ONE_DEVICE | {"data.train": str(corpus)})
     page, last = (tmp_path / "report.html").read_text(), tmp_path / "runs" / "open" / "seed_0"

@@ -14,6 +14,8 @@ from nbformat.v4 import new_code_cell, new_notebook
 import loopjax
 from loopjax.report.results import RunStatus
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "experiments" / "notebooks").glob("*.ipynb"))
 KERNEL_ENVIRONMENT = {
     "LOOPJAX_NOTEBOOK_SIZE": "smoke",

@@ -14,6 +14,7 @@ def studied(tmp_path_factory):
     return folder, loopjax.study("reuse:smoke", folder, ONE_DEVICE | changes)
 
 
+@pytest.mark.slow
 def test_exits_keep_within_the_share_of_flops_and_a_delay_only_adds_depth(studied):
     folder, results = studied
     [whole], [spent] = (results.where(metric=f"{m}_flops").values() for m in ("full", "exit"))
@@ -24,6 +25,7 @@ def test_exits_keep_within_the_share_of_flops_and_a_delay_only_adds_depth(studie
     assert figures == {"reuse_delay", "reuse_retention", "reuse_depth"}
 
 
+@pytest.mark.slow
 def test_the_diagnosis_of_a_mealy_run_has_the_mealy_studys_figures(studied, tmp_path, monkeypatch):
     monkeypatch.setattr(passes, "READOUTS", {})
     folder = studied[0] / "runs" / "mealy_arrival" / "seed_0"

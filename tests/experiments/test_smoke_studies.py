@@ -5,6 +5,8 @@ import pytest
 import loopjax
 from loopjax.cli import main
 
+pytestmark = pytest.mark.slow
+
 ONE_DEVICE = ["--config.mesh.data=1", "--config.mesh.fsdp=1", "--config.mesh.tensor=1"]
 
 

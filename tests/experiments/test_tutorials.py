@@ -39,6 +39,7 @@ WRITTEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_page_runs_from_top_to_bottom(page, random_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -9,6 +9,8 @@ import pytest
 import loopjax
 from loopjax_experiments import two_states
 
+pytestmark = pytest.mark.slow
+
 FILE = f"{two_states.__file__}:smoke"
 
 

@@ -20,6 +20,7 @@ def halfway(model, readout):
     return {"readout": readout, "threshold": float(np.median(scores[1]))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "readout", "mesh"),
     [

@@ -85,6 +85,7 @@ def test_scores_record_their_types_and_window_and_the_model_is_left_as_it_was(mo
     assert plain["value"] != printed[0]["value"] == pytest.approx(plain["value"], rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_diagnosis_records_them_too(tmp_path):
     flags = ["--limit", "2", "--loops", "2", "--mesh", "1,1,1", "--param-dtype", "bfloat16"]
     main(["diagnose", EXPORT, "--text", TEXT, "--workdir", str(tmp_path), *flags])

@@ -178,6 +178,7 @@ def test_recorded_scores_follow_their_definitions(random_model):
     np.testing.assert_array_equal(recorded.right, z.argmax(-1) == targets.ravel())
 
 
+@pytest.mark.slow
 def test_a_router_stops_each_layer_and_the_last_iteration_takes_the_rest(random_model):
     model = random_model("memory")
     never = model(TOKENS, readout="gate", threshold=2)

@@ -52,6 +52,7 @@ def test_a_block_takes_a_key_and_returns_a_loss(make_model, tokens):
     assert output.side_terms(jnp.ones(tokens.shape))["cell/loss"] == (2 * tokens.size, tokens.size)
 
 
+@pytest.mark.slow
 def test_a_papers_mechanisms_join_a_users_cell_and_it_still_pickles(make_model, tokens):
     model = make_model(cell=Twice, loop_norm=True, modulation="iteration", local_slots=2)
     assert isinstance(model.groups[0], Twice) and loopjax.check(model)

@@ -88,6 +88,7 @@ def test_generation(case, lowered):
     assert_sound(programs, devices, ["prefill"], ["advance", "vacant"])
 
 
+@pytest.mark.slow
 def test_scoring_and_diagnosis(case, lowered, corpus, tmp_path):
     model, _, devices = case
     questions = tmp_path / "piqa.jsonl"
@@ -123,6 +124,7 @@ STUDIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 2, 2)], ids=["one_chip", "mesh"])
 @pytest.mark.parametrize("name", STUDIES)
 def test_a_study_trains_validates_and_measures(name, shape, lowered, corpus, tmp_path, monkeypatch):

@@ -53,6 +53,14 @@ def test_weights_move_inside_the_loop_only_without_gather_once():
     assert once["estimated_step_seconds_lower_bound"] >= by_formula / (4 * 197e12)
 
 
+def test_a_task_is_planned_at_its_longest_and_a_source_by_its_own_sizes(random_model, tmp_path):
+    shapes = planned_run("mealy:demo", {})[1]
+    assert shapes["inputs"].shape[1] == 4 * 2 + 1 + 8  # the table, the start and H actions
+    loopjax.export(random_model("llama"), tmp_path / "source")
+    run = planned_run("finetune", {"init.source": str(tmp_path / "source"), "init.fold": 2})[0]
+    assert (run.model.width, run.model.blocks, run.model.loops) == (16, 1, 2)
+
+
 def test_the_logged_utilisation_counts_the_flops_of_the_truncated_step(monkeypatch):
     monkeypatch.setattr(progress, "peak_flops", lambda kind: 1.0)
     changes = {"model.loops": 8, "depth.gradient_loops": 1}

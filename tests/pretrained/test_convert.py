@@ -156,6 +156,7 @@ def test_a_step_scale_leaves_the_first_loop_whole_and_damps_the_others(sources, 
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_unrolling_takes_in_adapters_modulation_and_step_scales(sources, tmp_path):
     added = {"modulation": "time_and_step", "step_scale": 0.0, "lora_rank": 2, "lora_loops": 2}
     model = converted(sources / "gpt2", tmp_path, loop_layers=(2, 3), loops=4, **added)
@@ -167,6 +168,7 @@ def test_unrolling_takes_in_adapters_modulation_and_step_scales(sources, tmp_pat
     assert_same_logits(model, plain, loops=3)
 
 
+@pytest.mark.slow
 def test_adapters_for_each_loop_decode_exit_and_are_counted(sources, tmp_path):
     model = converted(sources / "llama", tmp_path, loop_layers=(1, 4), fold=2, rank=3)
     prompts = TOKENS[:, :6].tolist()
@@ -182,6 +184,7 @@ def test_adapters_for_each_loop_decode_exit_and_are_counted(sources, tmp_path):
     assert traced[0] - traced[1] == counted[0] - counted[1] > 0
 
 
+@pytest.mark.slow
 def test_init_keys_convert_as_the_command_does_and_lora_alone_trains(sources, tmp_path, corpus):
     options = {"loop_layers": (1, 4), "fold": 2, "rank": 3}
     before = named_parameters(converted(sources / "llama", tmp_path, **options))
@@ -230,6 +233,7 @@ def test_what_prevents_unrolling_is_named(random_model, tmp_path, family, part):
         loopjax.export(random_model(family), tmp_path / "out", loops=2)
 
 
+@pytest.mark.slow
 def test_the_study_compares_equal_parameters(sources, tmp_path, small_run):
     overrides = {key: value for key, value in small_run.items() if not key.startswith("model.")}
     overrides |= {"init.source": str(sources / "llama"), "conditions": "drop,relaxed,retrofit"}

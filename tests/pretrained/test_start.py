@@ -117,6 +117,7 @@ def test_another_tokenizer_is_refused(source, tmp_path):
         begin(source, {"data.tokenizer": str(tmp_path / "other")})
 
 
+@pytest.mark.slow
 def test_a_fine_tune_resumes_and_loads_without_its_source(source, tmp_path, assert_same_weights):
     (tmp_path / "text.txt").write_text("the cat sat on the mat. " * 200)
     run, original = tmp_path / "run", loopjax.load(source)

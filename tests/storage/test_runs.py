@@ -19,6 +19,7 @@ def assert_same_weights(*models):
     np.testing.assert_equal(ours, theirs)
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_resumes_to_the_bits_of_a_local_one(
     store, upload, small_run, corpus, tmp_path, monkeypatch
 ):

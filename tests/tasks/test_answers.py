@@ -155,6 +155,7 @@ def test_questions_that_the_model_cannot_read_stop_a_run_before_it_trains(tmp_pa
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_tiny_model_learns_its_answers_and_they_are_saved(tmp_path, small_run):
     path = saved(
         tmp_path / "a.jsonl", [{"prompt": f"{n}=", "answer": "abc"[n] * 2} for n in range(3)]

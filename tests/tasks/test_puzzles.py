@@ -3,7 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from loopjax import ModelConfig, UserError
+from loopjax import ModelConfig, UserError, load_config
+from loopjax.config.run import parse_config
 from loopjax.data.config import DataConfig
 from loopjax.data.sources import find_sources
 from loopjax.evaluation.puzzles import Answers, attempts
@@ -55,6 +56,16 @@ def test_a_faulty_pair_is_refused_with_its_line(tmp_path, second, message):
         task.batch(0)
 
 
+def test_new_inputs_are_read_for_a_trained_model_and_drawn(tmp_path):
+    task, path = PairsTask(), tmp_path / "new.jsonl"
+    path.write_text('{"input": [[1, 2], [3, 4]]}')
+    [row] = task.read(find_sources(path), ModelConfig(vocab_size=32, context=12)).inputs
+    assert len(row) == 12 and task.drawn(row, row) == "1 2\n3 4"
+    path.write_text('{"input": [99]}')
+    with pytest.raises(UserError, match=r"line 1: .*greater than any"):
+        task.read(find_sources(path), ModelConfig(vocab_size=32, context=12))
+
+
 def test_copies_of_an_input_are_held_out_together_at_every_seed(tmp_path):
     data = write_pairs(tmp_path / "a.jsonl", [([n % 60], [n % 7]) for n in range(180)])
     (training, held_out), other = (PairsTask(1, seed, data).parts for seed in (0, 1))
@@ -77,6 +88,8 @@ def test_a_maze_is_marked_along_its_one_path_and_read_back(tmp_path):
                 n for n in (at - 9, at - 1, at + 1, at + 9) if answer[n] in "oG" and n not in route
             )
         assert len(route) == 1 + answer.count("o") and answer.replace("o", " ") == maze
+    lines = task.drawn(batch["targets"][0], batch["inputs"][0]).splitlines()
+    assert len(lines) == 9 and "".join(lines) == pairs[0][1]
     sources = find_sources(write_pairs(tmp_path / "a.csv", pairs).train)
     np.testing.assert_array_equal(
         task.read(sources, ModelConfig(context=81)).targets, batch["targets"]
@@ -138,6 +151,12 @@ def test_an_arc_task_that_cannot_be_answered_is_refused(arc, tmp_path, task, mes
             find_sources(tmp_path / "new.json"),
             ModelConfig(registers=1, identifiers=32, visibility="bidirectional"),
         )
+
+
+def test_an_arc_model_has_exactly_the_identifiers_that_scoring_will_look_for(arc):
+    run = parse_config(load_config("trm:smoke_arc", {"model.identifiers": 33}))
+    with pytest.raises(UserError, match=r"need model\.identifiers=32"):
+        run.sized_for(arc)
 
 
 def test_published_arc_files_are_read_whole(public_data):

@@ -41,6 +41,7 @@ def trained(tmp_path_factory):
     return folder, loopjax.train("trm:smoke", folder, RUN)
 
 
+@pytest.mark.slow
 def test_a_run_killed_amid_its_segments_resumes_bit_for_bit(tmp_path, start, trained):
     flags = [f"--config.{key}={value}" for key, value in RUN.items()]
     command = ["train", "trm:smoke", f"--workdir={tmp_path / 'run'}", *flags]
@@ -179,6 +180,7 @@ def test_frozen_cells_hold_their_states_while_the_register_runs_on(trained, puzz
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_commands_solve_score_diagnose_and_export(tmp_path, capsys, trained, puzzles):
     (folder, model), (path, inputs, targets), one = trained, puzzles, ["--mesh", "1,1,1"]
     main(["solve", str(folder), str(path), "--averaged", *one])

@@ -74,6 +74,7 @@ def test_a_model_that_does_not_fit_is_refused(objective, options, message):
         objective(tiny(**options), BATCH, jax.random.key(0))
 
 
+@pytest.mark.slow
 def test_a_gate_is_fitted_without_moving_the_trajectory(small_run, tmp_path):
     joint = {"objective.kind": "gate", "model.gate": "linear"}
     before = loopjax.train(loopjax.load_config("lm:smoke", small_run | joint), tmp_path / "joint")

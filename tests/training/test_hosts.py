@@ -11,6 +11,8 @@ import pytest
 
 import loopjax
 
+pytestmark = pytest.mark.slow
+
 FOUR_DEVICES = {"mesh.data": 1, "mesh.fsdp": 4, "mesh.tensor": 1}
 STUDY = """
 import numpy as np, loopjax

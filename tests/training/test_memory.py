@@ -2,6 +2,7 @@ import re
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 
 import loopjax
@@ -30,6 +31,7 @@ def test_whole_logits_never_exist():
     assert step.memory_analysis().temp_size_in_bytes < BATCH * length * vocabulary * 4 / 2
 
 
+@pytest.mark.slow
 def test_keeping_products_multiplies_no_weight_again_and_holds_less_than_keeping_all():
     steps = {remat: compiled({"model.remat": remat}) for remat in ("loop", "products", "none")}
     held = [step.memory_analysis().temp_size_in_bytes for step in steps.values()]

@@ -88,6 +88,7 @@ def test_gates_start_where_the_config_says(variant, bias):
     np.testing.assert_allclose([gates["local"], gates["global"]], expit(bias), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_training_logs_each_layer_and_can_move_its_scales_faster(small_run, tmp_path):
     overrides = small_run | {"train.steps": 1, "optimizer.step_scale_boost": 100}
     overrides |= {"optimizer.eps": 1e-15}
@@ -123,6 +124,7 @@ def test_the_paper_configs_have_the_published_size_and_recipe(name, millions):
     assert adam.warmup_steps == round(run.train.steps / 100)
 
 
+@pytest.mark.slow
 def test_the_paper_config_reads_fineweb_shards(small_run, tmp_path):
     (shards := tmp_path / "sample" / "10BT").mkdir(parents=True)
     table = pyarrow.table({"text": ["A page that teaches. " * 20] * 2, "score": [3.1, 4.0]})

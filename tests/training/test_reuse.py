@@ -61,6 +61,7 @@ def test_stops_by_confidence_have_one_threshold_for_each_sequence(model):
     assert (too_low < enough + 1e-6).all() and len(np.unique(after)) == LOOPS
 
 
+@pytest.mark.slow
 def test_stopping_every_position_trains_as_a_shallower_model_does(tmp_path, small_run):
     """With two loops, the only random stop is after the first."""
     base = small_run | {"train.steps": 3, "model.loops": 2}

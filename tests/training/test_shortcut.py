@@ -194,6 +194,7 @@ def test_mistakes_are_named(overrides, message, small_run, tmp_path):
         loopjax.train("loopformer:smoke", tmp_path, small_run | overrides)
 
 
+@pytest.mark.slow
 def test_a_folder_that_was_begun_without_groups_goes_on_without(small_run, tmp_path):
     loopjax.train("loopformer:smoke", tmp_path, small_run | {"objective.group_rows": 0})
     with pytest.raises(loopjax.UserError, match="group_rows was 0 and is now 2"):
@@ -219,6 +220,7 @@ def test_micro_batches_of_the_papers_batch_run_few_spare_loops():
     assert (8 + 4) / (8 + run) > 0.9 > (8 + 4) / (8 + loops.max(1).mean())
 
 
+@pytest.mark.slow
 def test_shortcuts_do_not_depend_on_devices_or_micro_batches(small_run, tmp_path):
     small_run = small_run | {"objective.group_rows": 3}  # which neither of them divides
     spread = {"mesh.fsdp": 2, "mesh.tensor": 2, "train.micro_batches": 2}

@@ -23,6 +23,7 @@ def assert_same_weights(a, b):
         np.testing.assert_array_equal(value, named_parameters(b)[name], err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

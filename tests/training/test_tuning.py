@@ -32,11 +32,12 @@ def chosen(folder, step):
     return Choice(*choice)
 
 
+@pytest.mark.slow
 def test_a_budget_changes_the_choice_and_not_the_losses(small_run, tmp_path, caplog, monkeypatch):
     run, needs = small_run | {"train.steps": 2, "model.loops": 8}, []
     monkeypatch.setattr(tuning, "require_memory", lambda needed, *_: needs.append(needed))
     loopjax.train("lm:smoke", tmp_path / "roomy", run)
-    assert chosen(tmp_path / "roomy", 2) == ("products", 1) and "repeats no matmul" in caplog.text
+    assert chosen(tmp_path / "roomy", 2) == ("products", 1) and "keeps the results" in caplog.text
 
     tight = run | {"train.memory_budget": 0.6 * needs[0] / 1e9}
     loopjax.train("lm:smoke", tmp_path / "tight", tight)
@@ -98,6 +99,7 @@ assert {len(x.devices()) for x in jax.tree.leaves(loopjax.load("cores"))} == {1}
 """
 
 
+@pytest.mark.slow
 def test_cores_share_a_step_and_the_model_comes_back_on_one_device(corpus, tmp_path):
     quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     command = [sys.executable, "-c", ON_CORES, corpus]
