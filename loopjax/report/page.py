@@ -148,7 +148,8 @@ class Page:
                 axes.set_title(title)
                 for label, at in (marks or {}).items():
                     figures.mark(axes, at, label)
-            if len(entries) > 1 or len(self._results.distinct("condition")) > 1:
+            conditions = {run.condition for part in panels.values() for run in part.runs}
+            if len(entries) > 1 or len(conditions) > 1:
                 figures.legend(figure, entries)
             self.figure(name, figure, caption)
 

@@ -1,6 +1,7 @@
 """The page of a diagnosis: an answer to each question, or why it has none."""
 
 import math
+from collections.abc import Sequence
 
 from loopjax.analysis.diagnosis.advice import FASTER, Advice, Measured
 from loopjax.analysis.diagnosis.lens import Lens
@@ -10,7 +11,7 @@ from loopjax.halting.readouts import READOUTS
 from loopjax.model.readout_scores import refusal
 from loopjax.report.names import in_words
 from loopjax.report.page import Page
-from loopjax.report.results import Results
+from loopjax.report.results import Results, Row
 
 
 class Report:
@@ -18,7 +19,7 @@ class Report:
         self, page: Page, results: Results, survey: Survey, is_text: bool, tolerance: float
     ) -> None:
         self.page, self.results, self.survey, self.is_text = page, results, survey, is_text
-        self.plain, self.loops = results.where(condition=PLAIN), survey.loops
+        self.plain, self.loops = self._part(results.where(condition=PLAIN).rows), survey.loops
         self.allowed = self._cost(tolerance).lstrip("+-")
         self.marks = {"trained": self.loops} if survey.deepest > self.loops else None
 
@@ -182,8 +183,9 @@ class Report:
         }
         self.page.curves(name, panels, "loop", caption=caption)
 
-    def _part(self, rows: list) -> Results:
-        return Results(rows, self.results.runs, None)
+    def _part(self, rows: Sequence[Row]) -> Results:
+        names = {row["condition"] for row in rows}
+        return Results(rows, [run for run in self.results.runs if run.condition in names], None)
 
     def _value(self, metric: str) -> float:
         return next(iter(self.plain.where(metric=metric).values()), 0)
