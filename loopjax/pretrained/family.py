@@ -65,7 +65,9 @@ class Family:
 
     def settings(self, fields: Fields) -> Fields:
         """Our settings. Extend this, and `fields`, for whatever is more than a change of name."""
-        return self.fixed | {ours: fields[theirs] for theirs, ours in self.renamed.items()}
+        scaling = {"rotary_scaling": fields["rope_scaling"]} if self.scales_rotary else {}
+        renamed = {ours: fields[theirs] for theirs, ours in self.renamed.items()}
+        return self.fixed | renamed | scaling
 
     def fields(self, config: ModelConfig) -> Fields:
         """The content of a config.json. It describes `config` only if that fits the family."""

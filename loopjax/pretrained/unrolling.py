@@ -17,15 +17,18 @@ from loopjax.model.config import PLAIN, ModelConfig
 from loopjax.model.lora import at_iteration
 from loopjax.model.parameters import named_parameters, skeleton_of, with_parameters
 from loopjax.model.transformer import LoopedTransformer
+from loopjax.pretrained.additions import MECHANISMS
 from loopjax.pretrained.families import PLAIN_FAMILIES
 from loopjax.recurrence.plan import Plan
 
 log = logging.getLogger("loopjax")
 
 Arrays = dict[str, np.ndarray]
-NO_ADAPTERS = {"lora_rank": 0, "lora_loops": 0, "lora_blocks": "all"}
-# These say how an absent mechanism would be set up.
-_UNUSED = ("modulation_scale", "memory_gate", "memory_norm_eps")
+# These return to their defaults: adapters are merged, and the others set up an absent mechanism.
+_UNUSED = (
+    "lora_rank",
+    *(key for name in ("lora_rank", "modulation", "local_slots") for key in MECHANISMS[name]),
+)
 # Each of a block's two layers: its norm, and the matrix that writes to the stream.
 _LAYERS = (("attention_norm", "attention.out"), ("ffn_norm", "ffn.down"))
 
@@ -59,7 +62,7 @@ def _plain_settings(config: ModelConfig, loops: int) -> ModelConfig:
         f"{loops} loops make {layers:,} layers, past the limit of {MOST_BLOCKS:,}. Lower them.",
     )
     unused = {key: getattr(ModelConfig, key) for key in _UNUSED}
-    changes: dict[str, Any] = PLAIN | NO_ADAPTERS | unused | {"prelude": 0, "coda": 0}
+    changes: dict[str, Any] = PLAIN | unused | {"prelude": 0, "coda": 0}
     plain = dataclasses.replace(config, **changes, blocks=layers)
     nearest = min(PLAIN_FAMILIES, key=lambda family: len(family.misfits(plain)))
     if misfits := nearest.misfits(plain):

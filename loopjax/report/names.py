@@ -1,7 +1,12 @@
 """What a metric's name says: its title in words, and which way is better."""
 
+from loopjax.runs.metrics import LOWER_IS_BETTER
+
 # 1 if more is better, and -1 if less is. A report ranks by the first that a study has.
-DIRECTIONS = dict(bits_per_byte=-1, accuracy=1, acc_norm=1, acc=1, loss=-1, perplexity=-1)
+DIRECTIONS = {
+    name: -1 if name in LOWER_IS_BETTER else 1
+    for name in ("bits_per_byte", "accuracy", "acc_norm", "acc", "loss", "perplexity")
+}
 _WORDS = {"valid": "validation", "acc": "accuracy", "flops": "FLOPs"}
 
 

@@ -42,8 +42,7 @@ class Llama(Family):
         kinds = fields.get("layer_types") or []
         for kind in kinds if isinstance(kinds, list) else [kinds]:
             require_implemented("one of layer_types", kind, ("full_attention",))
-        scaling = {"rotary_scaling": fields["rope_scaling"]}
-        return super().settings(fields) | scaling | self.read_biases(fields)
+        return super().settings(fields) | self.read_biases(fields)
 
     def fields(self, config: ModelConfig) -> Fields:
         scaling = rotary_fields(config.rotary_scaling)

@@ -34,5 +34,4 @@ class Retrofit(Huginn):
         return super().settings(fields) | {
             "embedding_scale": scale,
             "state_std": fields["init_values"]["std"] * scale,
-            "rotary_scaling": fields["rope_scaling"],
         }
