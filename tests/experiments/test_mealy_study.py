@@ -80,7 +80,7 @@ def test_a_relay_has_a_diagonal_frontier_that_alone_carries_swaps(tmp_path):
 
     page = loopjax.Page("Relay", results, tmp_path)
     get_study("smoke").report(results, page)
-    assert "it follows that in 100.0%" in page.write().read_text()
+    assert "relay gets 100.0% right" in page.write().read_text()
 
 
 def test_a_state_that_lags_its_answer_cannot_be_frozen_at_arrival(tmp_path):
