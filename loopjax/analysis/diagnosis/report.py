@@ -76,14 +76,7 @@ class Report:
 
         def verdict(form: str) -> str:
             [safe] = self.results.where(condition=form, metric="safe_delay").values()
-            delay = (
-                "no delay makes it safe"
-                if math.isnan(safe)
-                else f"it is safe {safe:g} loop{'s' * (safe > 1)} later"
-                if safe
-                else "that is safe"
-            )
-            return f"{self._cost(self.survey.stopped[form, 0].cost)}, and {delay}"
+            return f"{self._cost(self.survey.stopped[form, 0].cost)}, and {_when_safe(safe)}"
 
         text = f"freezing each position when its prediction arrives gives {verdict(FROZEN)}. "
         text += f"Exiting gives {verdict(EXITED)}. " if EXITED in self.survey.forms else ""
@@ -192,3 +185,9 @@ class Report:
 
     def _cost(self, cost: float) -> str:
         return f"{cost:+.2%} loss" if self.is_text else f"{0 - 100 * cost:+.1f} points of accuracy"
+
+
+def _when_safe(delay: float) -> str:
+    if math.isnan(delay):
+        return "no delay makes it safe"
+    return f"it is safe {delay:g} loop{'s' * (delay > 1)} later" if delay else "that is safe"
