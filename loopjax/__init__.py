@@ -36,8 +36,8 @@ if TYPE_CHECKING:  # `NAME as NAME` tells editors and type checkers that a name 
         exit_distribution as exit_distribution,
         exit_loops as exit_loops,
     )
-    from loopjax.model.attention import Attention as Attention
-    from loopjax.model.block import Block as Block
+    from loopjax.layers.attention import Attention as Attention
+    from loopjax.layers.block import Block as Block
     from loopjax.model.cell import Cell as Cell
     from loopjax.model.config import ModelConfig as ModelConfig
     from loopjax.model.iteration import Iteration as Iteration

@@ -14,7 +14,7 @@ from hypothesis import settings
 
 from loopjax import LoopedTransformer, ModelConfig
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.model.parameters import named_parameters, with_parameters
+from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.sharding import parameter_shardings
 

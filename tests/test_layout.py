@@ -66,7 +66,7 @@ def test_no_import_cycle():
 def test_a_hidden_import_the_wrong_way_is_found(tmp_path):
     for name, text in {
         "model/block.py": "def f():\n    from loopjax.training import step",
-        "training/step.py": "import loopjax.model.block",
+        "training/step.py": "import loopjax.layers.block",
     }.items():
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text(text)

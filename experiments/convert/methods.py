@@ -8,9 +8,9 @@ from ml_collections import ConfigDict
 
 from loopjax.config import Condition
 from loopjax.errors import UserError, require
+from loopjax.layers.lora import adapter_weights
 from loopjax.model.config import ModelConfig
 from loopjax.model.flops import block_weights
-from loopjax.model.lora import adapter_weights
 from loopjax.pretrained.loading import model_settings
 
 SHARE_REMOVED = 1 / 6

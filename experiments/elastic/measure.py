@@ -13,8 +13,8 @@ from ml_collections import ConfigDict
 import loopjax
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks.metrics import exponential
+from loopjax.layers.parameters import count_parameters
 from loopjax.model.network import Batch
-from loopjax.model.parameters import count_parameters
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.placement import mesh_of
 from loopjax.report.results import Row

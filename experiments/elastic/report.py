@@ -5,11 +5,11 @@ import itertools
 
 import numpy as np
 
+from loopjax.families.loopformer.objective import Shortcut
 from loopjax.report import figures
 from loopjax.report.claims import NOT_RUN
 from loopjax.report.page import Page
 from loopjax.report.results import Results, RunStatus
-from loopjax.training.objectives.shortcut import Shortcut
 from loopjax_experiments.elastic.claims import PAIRS, TMLT, claims, paired_gaps
 from loopjax_experiments.elastic.measure import GEOMETRY, headline_budgets
 from loopjax_experiments.elastic.schedules import from_label, front_loading, sequential_chance

@@ -13,7 +13,7 @@ import loopjax
 from loopjax.config import Condition, override
 from loopjax.config.run import RunConfig, parse_config
 from loopjax.errors import require
-from loopjax.model.parameters import skeleton_of, trainable
+from loopjax.layers.parameters import skeleton_of, trainable
 from loopjax.studies.baselines import ONE_LOOP, TOLERANCE
 from loopjax.training.depth import draw_depths
 from loopjax.training.work import example_flops

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import loopjax
 from loopjax.cli import make_parsers
 from loopjax.config.run import SECTIONS, TASKS
-from loopjax.training.objectives import OBJECTIVES
+from loopjax.training.objectives import shipped_objectives
 
 NOTICE = "<!-- Written by `python -m loopjax_experiments.manual`. Edit the source instead. -->\n"
 # The trainer gives these to a task.
@@ -101,7 +101,7 @@ def _tasks() -> Iterator[str]:
         "# Tasks and objectives\n\nThe keys under `task.` and `objective.` depend on their `kind`. "
         "The tasks `text` and `answers` have none, and read [`data.`](config.md#data) instead.\n"
     )
-    for section, kinds in {"task": TASKS, "objective": OBJECTIVES}.items():
+    for section, kinds in {"task": TASKS, "objective": shipped_objectives()}.items():
         for kind, schema in kinds.items():
             yield from _keys(f"## {section}.kind={kind}", schema, SUPPLIED)
 

@@ -12,7 +12,7 @@ from loopjax.analysis.diagnosis.examples import of_task
 from loopjax.analysis.diagnosis.metrics import RunningMetrics
 from loopjax.analysis.diagnosis.passes import Passes
 from loopjax.analysis.diagnosis.survey import Survey, at_depth
-from loopjax.model.layers import Hidden
+from loopjax.layers.linear import Hidden
 from loopjax.model.network import Batch
 from loopjax.model.predictions import Prediction, predict
 from loopjax.recurrence.loop import At

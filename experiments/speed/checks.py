@@ -13,9 +13,9 @@ import numpy as np
 from flax import nnx
 
 import loopjax
+from loopjax.layers.kernels import parallel_attention
 from loopjax.model.controls import Controls
-from loopjax.model.kernels import parallel_attention
-from loopjax.model.profile import empty_cache
+from loopjax.model.cost import empty_cache
 from loopjax.model.weights_mesh import on_mesh_of
 from loopjax_experiments.speed.reference import OUTPUTS, reference_outputs
 from loopjax_experiments.speed.rows import Row

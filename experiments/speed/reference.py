@@ -12,11 +12,11 @@ from safetensors.numpy import load_file
 
 import loopjax
 from loopjax.config.run import parse_config
+from loopjax.families.loopformer.objective import Shortcut, draw_shortcut
+from loopjax.layers.parameters import named_parameters
 from loopjax.model.controls import controlled
-from loopjax.model.parameters import named_parameters
 from loopjax.pretrained.families import FAMILIES
 from loopjax.training.objectives import make_objective
-from loopjax.training.objectives.shortcut import Shortcut, draw_shortcut
 
 Model: TypeAlias = "loopjax.LoopedTransformer"
 Ids = Int[np.ndarray, "batch length"]

@@ -26,12 +26,12 @@ from loopjax.generation.arguments import (
 )
 from loopjax.generation.prompting import as_trained
 from loopjax.halting.readouts import Exit, Readout
+from loopjax.layers.linear import Hidden
 from loopjax.memory import explaining_memory, held_bytes, require_memory
 from loopjax.model.by_depth import read_by_depth
 from loopjax.model.chunks import in_chunks
 from loopjax.model.controls import controlled
 from loopjax.model.dtypes import dtypes_of
-from loopjax.model.layers import Hidden
 from loopjax.model.network import Batch, Network, cross_entropy
 from loopjax.model.readout_scores import take_columns, trace_readouts
 from loopjax.model.transformer import LoopedTransformer

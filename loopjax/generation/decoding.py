@@ -12,9 +12,9 @@ from loopjax.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.generation.depth_batching import grounded, mixed_round, mixes_depths
 from loopjax.generation.lockstep import draft, verify
 from loopjax.generation.state import Decoder, Decoding, PerRow
-from loopjax.model.cache import LayerCache
+from loopjax.layers.cache import LayerCache
 from loopjax.model.controls import Controls
-from loopjax.model.profile import empty_cache
+from loopjax.model.cost import empty_cache
 from loopjax.recurrence.plan import Plan
 
 

@@ -15,12 +15,12 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from loopjax.generation.state import Decoder, Decoding, PerRow, choose_tokens, read_at, settle
 from loopjax.halting.early_exit import Tokens
-from loopjax.model.cache import LoopCaches
-from loopjax.model.context import Context
+from loopjax.layers.cache import LoopCaches
+from loopjax.layers.context import Context
+from loopjax.layers.linear import Hidden
 from loopjax.model.controls import Controls
 from loopjax.model.exit_loop import Inputs, Progress, exit_step
 from loopjax.model.flops import exit_flops, forward_flops
-from loopjax.model.layers import Hidden
 from loopjax.recurrence.loop import ticks_of
 from loopjax.recurrence.observers import choose
 

@@ -14,7 +14,7 @@ from loopjax.generation.state import (
     settle,
     write_at,
 )
-from loopjax.model.cache import Cache
+from loopjax.layers.cache import Cache
 from loopjax.model.controls import Controls
 
 

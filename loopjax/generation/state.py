@@ -15,8 +15,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 from loopjax.generation.rules import History, Rules
 from loopjax.generation.sampling import Sampler
 from loopjax.halting.readouts import Exit
-from loopjax.model.cache import Cache
-from loopjax.model.layers import Hidden
+from loopjax.layers.cache import Cache
+from loopjax.layers.linear import Hidden
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.plan import Plan
 

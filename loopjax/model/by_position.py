@@ -9,11 +9,11 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
-from loopjax.model.cache import LoopCaches, empty_layers, loop_slots
+from loopjax.layers.cache import LoopCaches, empty_layers, loop_slots
+from loopjax.layers.context import Context
+from loopjax.layers.linear import Hidden
 from loopjax.model.cell import rehearse
-from loopjax.model.context import Context
 from loopjax.model.full_loop import Looped
-from loopjax.model.layers import Hidden
 from loopjax.recurrence.loop import Outcome
 from loopjax.recurrence.plan import Plan
 

@@ -9,11 +9,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from loopjax.errors import require
-from loopjax.model.block import Block, make_blocks
+from loopjax.layers.block import Block, make_blocks
+from loopjax.layers.context import Context
+from loopjax.layers.linear import Hidden
 from loopjax.model.config import ModelConfig
-from loopjax.model.context import Context
 from loopjax.model.iteration import GATE_LOGIT, Iteration
-from loopjax.model.layers import Hidden
 from loopjax.recurrence.loop import Tick
 from loopjax.recurrence.plan import Plan
 

@@ -9,9 +9,9 @@ from flax import nnx
 
 from loopjax.backend import compute_dtype
 from loopjax.errors import require
-from loopjax.model.cells.memory import Bank
+from loopjax.families.memory.cell import Bank
+from loopjax.layers.linear import Linear
 from loopjax.model.config import ModelConfig
-from loopjax.model.layers import Linear
 from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import on_mesh_of

@@ -14,13 +14,13 @@ from jaxtyping import Array, Bool, Int, PyTree
 from loopjax.halting.early_exit import Tokens, run_until_exit
 from loopjax.halting.gates import GateFold
 from loopjax.halting.readouts import Readout, Score
-from loopjax.model.cache import LoopCaches, empty_layers, empty_loop_layers
+from loopjax.layers.cache import LoopCaches, empty_layers, empty_loop_layers
+from loopjax.layers.context import Context
+from loopjax.layers.linear import Hidden
 from loopjax.model.cell import Cell, advance, rehearse
-from loopjax.model.context import Context
 from loopjax.model.controls import Controls
 from loopjax.model.full_loop import Looped
 from loopjax.model.iteration import Iteration
-from loopjax.model.layers import Hidden
 from loopjax.model.readout_scores import Reading, score_readings, take_columns
 from loopjax.recurrence.loop import Outcome, Tick
 from loopjax.recurrence.plan import Plan

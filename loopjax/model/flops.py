@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from loopjax.halting.readouts import Readout
+from loopjax.layers.lora import adapter_weights
 from loopjax.model.cells import cell_class
 from loopjax.model.config import ModelConfig
-from loopjax.model.lora import adapter_weights
-from loopjax.model.profile import profile
+from loopjax.model.cost import profile
 
 
 def block_weights(config: ModelConfig) -> int:

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from loopjax.halting.gates import GateFold
-from loopjax.model.cache import LoopCaches, StackCache, no_keys_yet
+from loopjax.layers.cache import LoopCaches, StackCache, no_keys_yet
+from loopjax.layers.context import Context
+from loopjax.layers.linear import Hidden
+from loopjax.layers.remat import REMAT, REMAT_ONCE
 from loopjax.model.cell import advance, prepared, rehearse
-from loopjax.model.context import Context
 from loopjax.model.controls import Stops
 from loopjax.model.iteration import GATE_LOGIT, Iteration
-from loopjax.model.layers import Hidden
-from loopjax.model.remat import REMAT, REMAT_ONCE
 from loopjax.recurrence.loop import At, Edit, Observer, Outcome, Tick, loop, with_hooks
 from loopjax.recurrence.observers import choose
 from loopjax.recurrence.plan import Plan

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from loopjax.errors import require
-from loopjax.model.block import apply_block
-from loopjax.model.cache import StackCache
-from loopjax.model.context import Context
-from loopjax.model.layers import Hidden
-from loopjax.model.lora import at_iteration
+from loopjax.layers.block import apply_block
+from loopjax.layers.cache import StackCache
+from loopjax.layers.context import Context
+from loopjax.layers.linear import Hidden
+from loopjax.layers.lora import at_iteration
 from loopjax.recurrence.loop import Tick
 
 # Two side values have a meaning to the library.

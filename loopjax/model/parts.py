@@ -11,13 +11,13 @@ from loopjax.errors import require, unknown
 
 # What `model.cell` and `model.block` may name. These need the config, so they are imported later.
 SHIPPED = {
-    "trm": "loopjax.model.cells.recursive:TinyRecursive",
-    "hrm": "loopjax.model.cells.recursive:Hierarchical",
-    "hrm_text": "loopjax.model.cells.hrm_text:HierarchicalText",
-    "parcae": "loopjax.model.cells.parcae:Parcae",
-    "mor_expert": "loopjax.model.cells.mor:ExpertChoice",
-    "mor_token": "loopjax.model.cells.mor:TokenChoice",
-    "mixer": "loopjax.model.mixer:MixerBlock",
+    "trm": "loopjax.families.trm.cell:TinyRecursive",
+    "hrm": "loopjax.families.trm.cell:Hierarchical",
+    "hrm_text": "loopjax.families.hrm_text.cell:HierarchicalText",
+    "parcae": "loopjax.families.parcae.cell:Parcae",
+    "mor_expert": "loopjax.families.mor.cell:ExpertChoice",
+    "mor_token": "loopjax.families.mor.cell:TokenChoice",
+    "mixer": "loopjax.families.trm.mixer:MixerBlock",
 }
 
 ShippedCell = Literal["trm", "hrm", "hrm_text", "parcae", "mor_expert", "mor_token"]

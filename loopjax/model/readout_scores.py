@@ -9,11 +9,11 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from loopjax.halting.gates import GateFold
 from loopjax.halting.readouts import Exit, Readout, View, make_exit
+from loopjax.layers.linear import Hidden
 from loopjax.model.cells import cell_class
 from loopjax.model.chunks import in_chunks
 from loopjax.model.config import ModelConfig
 from loopjax.model.controls import Batch
-from loopjax.model.layers import Hidden
 from loopjax.recurrence.loop import At
 from loopjax.recurrence.observers import Fold
 from loopjax.recurrence.plan import Plan

@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from loopjax.errors import require
+from loopjax.layers.linear import Hidden
 from loopjax.model.config import ModelConfig
 from loopjax.model.controls import Batch
-from loopjax.model.layers import Hidden
 
 
 def first_registers(

@@ -11,28 +11,29 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
 from loopjax.errors import UserError, require
+from loopjax.families.memory.cell import gate_openings
+from loopjax.families.mor.capacity import not_padding
 from loopjax.halting.readouts import Readout
-from loopjax.model.attention import rotary_table
-from loopjax.model.block import make_blocks, run_blocks
+from loopjax.layers.attention import rotary_table
+from loopjax.layers.block import make_blocks, run_blocks
+from loopjax.layers.cache import Cache, LoopCaches, StackCache
+from loopjax.layers.context import Context
+from loopjax.layers.linear import Hidden, Linear, normal
+from loopjax.layers.matmul import matmul
+from loopjax.layers.norms import stream_norm
+from loopjax.layers.remat import REMAT_ONCE
+from loopjax.layers.value_tables import add_value_tables
 from loopjax.model.by_position import by_position
-from loopjax.model.cache import Cache, LoopCaches, StackCache
-from loopjax.model.capacity import not_padding
 from loopjax.model.cells import cell_class
-from loopjax.model.cells.memory import gate_openings
 from loopjax.model.chunks import in_chunks
 from loopjax.model.config import ModelConfig
-from loopjax.model.context import Context
 from loopjax.model.controls import Batch, Controls, controls_of
 from loopjax.model.exit_loop import exit_loop
 from loopjax.model.full_loop import full_loop
 from loopjax.model.iteration import GATE_LOGIT
-from loopjax.model.layers import Hidden, Linear, normal, stream_norm
-from loopjax.model.matmul import matmul
 from loopjax.model.network import Network, Output, cross_entropy
 from loopjax.model.readout_scores import refusal
 from loopjax.model.registers import check_whole_rows, first_registers, with_registers
-from loopjax.model.remat import REMAT_ONCE
-from loopjax.model.value_tables import add_value_tables
 from loopjax.recurrence.loop import Edit, Observer, Outcome, first_carry
 from loopjax.recurrence.observers import choose
 from loopjax.recurrence.plan import Plan

@@ -10,7 +10,7 @@ from loopjax.backend import TENSOR_AXIS, compute_dtype
 from loopjax.memory import device_bytes, held_bytes, is_cpu
 from loopjax.model.chunks import LOGITS_PER_CHUNK
 from loopjax.model.config import ModelConfig
-from loopjax.model.profile import empty_cache
+from loopjax.model.cost import empty_cache
 from loopjax.parallel.mesh import row_shards
 
 # The sizes below are estimates, and an allocator loses some memory between its blocks.

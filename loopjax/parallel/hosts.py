@@ -15,8 +15,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from loopjax.errors import UserError, require
+from loopjax.layers.parameters import Parameters, named_parameters, with_parameters
 from loopjax.model.network import Network
-from loopjax.model.parameters import Parameters, named_parameters, with_parameters
 from loopjax.model.weights_mesh import holding_mesh
 from loopjax.parallel.cores import are_cores
 from loopjax.parallel.mesh import make_mesh, row_shards

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from loopjax.backend import BATCH_AXES
-from loopjax.model.parameters import Parameters
+from loopjax.layers.parameters import Parameters
 
 RULES = (
     (

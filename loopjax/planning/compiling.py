@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from loopjax.layers.parameters import count_parameters
 from loopjax.memory import is_out_of_memory
-from loopjax.model.parameters import count_parameters
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.collectives import Collective, read_collectives
 from loopjax.parallel.mesh import Shape, count_slices

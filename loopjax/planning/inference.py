@@ -17,16 +17,16 @@ from loopjax.generation.batching import cache_capacity
 from loopjax.generation.decoding import advance, layouts, prefill
 from loopjax.generation.sampling import Sampler
 from loopjax.generation.state import Decoder
-from loopjax.memory import held_bytes
-from loopjax.model.config import ModelConfig
-from loopjax.model.dtypes import dtypes_of, with_dtypes
-from loopjax.model.flops import forward_flops
-from loopjax.model.parameters import (
+from loopjax.layers.parameters import (
     count_parameters,
     named_parameters,
     skeleton_of,
     with_parameters,
 )
+from loopjax.memory import held_bytes
+from loopjax.model.config import ModelConfig
+from loopjax.model.dtypes import dtypes_of, with_dtypes
+from loopjax.model.flops import forward_flops
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel import batch_size as sizes
 from loopjax.parallel.chips import Chip

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from loopjax.config.run import RunConfig
-from loopjax.model.parameters import count_parameters
+from loopjax.layers.parameters import count_parameters
 from loopjax.model.traced_flops import count_flops
 from loopjax.parallel.batches import batch_spec
 from loopjax.parallel.chips import Chip

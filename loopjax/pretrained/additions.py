@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from loopjax.errors import require
+from loopjax.layers.parameters import Parameters
 from loopjax.model.config import ModelConfig
-from loopjax.model.parameters import Parameters
 
 # Its softplus is 1.
 UNIT_STEP_SCALE = math.log(math.e - 1)

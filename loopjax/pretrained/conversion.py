@@ -10,8 +10,8 @@ import jax
 from loopjax.config.init import InitConfig
 from loopjax.data.options import listing
 from loopjax.errors import require
+from loopjax.layers.parameters import Parameters
 from loopjax.model.config import EXECUTION, ModelConfig
-from loopjax.model.parameters import Parameters
 from loopjax.pretrained.additions import additions, with_additions
 from loopjax.pretrained.family import INCIDENTAL, explicit_settings
 from loopjax.pretrained.looping import regrouped_parameters, regrouped_settings

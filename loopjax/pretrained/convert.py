@@ -12,10 +12,7 @@ from loopjax.config.init import InitConfig
 from loopjax.config.names import load_config
 from loopjax.config.run import parse_config
 from loopjax.errors import UserError, require
-from loopjax.model.config import ModelConfig
-from loopjax.model.flops import forward_flops
-from loopjax.model.network import hand_on
-from loopjax.model.parameters import (
+from loopjax.layers.parameters import (
     Parameters,
     count_parameters,
     draw_parameters,
@@ -23,6 +20,9 @@ from loopjax.model.parameters import (
     skeleton_of,
     with_parameters,
 )
+from loopjax.model.config import ModelConfig
+from loopjax.model.flops import forward_flops
+from loopjax.model.network import hand_on
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.mesh import make_mesh

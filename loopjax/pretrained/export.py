@@ -15,8 +15,8 @@ import jax
 from loopjax.data import generation_config
 from loopjax.data.tokenizer_files import GENERATION_FILE, ID_KEYS
 from loopjax.errors import UserError, require
+from loopjax.layers.parameters import named_parameters
 from loopjax.model.network import Network
-from loopjax.model.parameters import named_parameters
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.pretrained import native

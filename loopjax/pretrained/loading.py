@@ -19,10 +19,10 @@ from loopjax.data.tokenizer import Tokenizer
 from loopjax.data.tokenizer_files import GENERATION_FILE
 from loopjax.data.tokenizer_names import find_tokenizer
 from loopjax.errors import UserError, require
+from loopjax.layers.parameters import named_parameters, skeleton_of
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Network
-from loopjax.model.parameters import named_parameters, skeleton_of
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.pretrained import native

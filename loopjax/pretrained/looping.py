@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from loopjax.config.init import InitConfig
 from loopjax.errors import require
+from loopjax.layers.parameters import Parameters
 from loopjax.model.config import PLAIN, ModelConfig
-from loopjax.model.parameters import Parameters
 
 PARTS = ("prelude", "groups.0.blocks", "coda")
 

@@ -11,12 +11,12 @@ import numpy as np
 from flax import nnx
 
 from loopjax.errors import UserError, require
+from loopjax.layers.lora import at_iteration
+from loopjax.layers.parameters import named_parameters, skeleton_of, with_parameters
 from loopjax.limits import MOST_BLOCKS
 from loopjax.model.cell import prepared
 from loopjax.model.config import PLAIN, ModelConfig
-from loopjax.model.lora import at_iteration
 from loopjax.model.network import hand_on
-from loopjax.model.parameters import named_parameters, skeleton_of, with_parameters
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.pretrained.additions import MECHANISMS
 from loopjax.pretrained.families import PLAIN_FAMILIES

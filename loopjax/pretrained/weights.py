@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from loopjax.data.files import read_json
 from loopjax.data.options import listing
 from loopjax.errors import UserError, require
-from loopjax.model.parameters import Parameters
+from loopjax.layers.parameters import Parameters
 from loopjax.pretrained.files import ModelFiles
 from loopjax.pretrained.layout import Tensor, Weight
 from loopjax.runs.saved import not_finite

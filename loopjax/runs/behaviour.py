@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from loopjax.model.parameters import Parameters, named_parameters
+from loopjax.layers.parameters import Parameters, named_parameters
 from loopjax.parallel.mesh import make_mesh
 from loopjax.runs.tracing import Traced
 

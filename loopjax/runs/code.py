@@ -17,11 +17,11 @@ from ml_collections import ConfigDict
 
 from loopjax.config.run import Component
 from loopjax.errors import require
+from loopjax.layers.parameters import Parameters, named_parameters, with_parameters
 from loopjax.model.config import ModelConfig
 from loopjax.model.controls import controlled
 from loopjax.model.iteration import AUXILIARY_LOSS
 from loopjax.model.network import Network
-from loopjax.model.parameters import Parameters, named_parameters, with_parameters
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.plan import Plan
 from loopjax.runs import behaviour

@@ -12,9 +12,9 @@ import numpy as np
 from flax import nnx
 
 from loopjax.config.run import Component
+from loopjax.layers.parameters import count_parameters, skeleton_of
 from loopjax.model.config import ModelConfig
 from loopjax.model.network import Batch, Network
-from loopjax.model.parameters import count_parameters, skeleton_of
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.runs.behaviour import Unmeasurable, draws
 

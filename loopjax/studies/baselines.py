@@ -7,10 +7,10 @@ from typing import Any
 from loopjax.config.names import load_config
 from loopjax.config.run import RunConfig, parse_config
 from loopjax.errors import UserError, require
+from loopjax.layers.parameters import count_parameters, skeleton_of
 from loopjax.model.config import ModelConfig
+from loopjax.model.cost import profile
 from loopjax.model.flops import forward_flops
-from loopjax.model.parameters import count_parameters, skeleton_of
-from loopjax.model.profile import profile
 from loopjax.model.transformer import LoopedTransformer
 
 ONE_LOOP: dict[str, Any] = {

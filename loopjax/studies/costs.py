@@ -4,9 +4,9 @@ import dataclasses
 import functools
 
 from loopjax.config.run import TEXT_TASKS, RunConfig, parse_config
+from loopjax.layers.parameters import count_parameters
 from loopjax.model.flops import forward_flops
 from loopjax.model.network import Network
-from loopjax.model.parameters import count_parameters
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.report.results import Cost, Row
 from loopjax.runs.folder import RunFolder

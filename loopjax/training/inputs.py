@@ -9,7 +9,7 @@ from loopjax.pretrained.digests import model_digest, settings_digest
 from loopjax.runs.inputs import FILES, READ_ONCE, TEACHER_SETTINGS
 from loopjax.tasks.kinds import TASKS
 from loopjax.tasks.task import Task
-from loopjax.training.objectives import OBJECTIVES
+from loopjax.training.objectives import shipped_objectives
 
 
 def digests_of(
@@ -33,4 +33,6 @@ def digests_of(
 def option_defaults(config: RunConfig) -> dict[str, Any]:
     """So that an option which is spelt out at its default counts as no change."""
     of_network = config.model.defaults({}) if isinstance(config.model, Component) else {}
-    return of_network | config.task.defaults(TASKS) | config.objective.defaults(OBJECTIVES)
+    return (
+        of_network | config.task.defaults(TASKS) | config.objective.defaults(shipped_objectives())
+    )

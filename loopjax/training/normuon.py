@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from loopjax.model.parameters import Parameters
+from loopjax.layers.parameters import Parameters
 
 Matrix = Float[Array, "inputs outputs"]
 Variance = Float[Array, "#inputs #outputs"]

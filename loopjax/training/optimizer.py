@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from loopjax.config.optimizer import HYPERPARAMETERS, OptimizerConfig
 from loopjax.errors import UserError, require, unknown
-from loopjax.model.parameters import Parameters
+from loopjax.layers.parameters import Parameters
 from loopjax.recurrence.plan import Count
 from loopjax.training.normuon import scale_by_normuon
 

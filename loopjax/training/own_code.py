@@ -13,15 +13,15 @@ from jaxtyping import Array
 
 from loopjax.config.run import TEXT_TASKS, Component, RunConfig
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.model.controls import controlled
-from loopjax.model.network import Batch
-from loopjax.model.parameters import (
+from loopjax.layers.parameters import (
     Parameters,
     named_parameters,
     skeleton_of,
     trainable,
     with_parameters,
 )
+from loopjax.model.controls import controlled
+from loopjax.model.network import Batch
 from loopjax.recurrence.plan import Plan
 from loopjax.runs import behaviour
 from loopjax.runs.behaviour import Summary, Unmeasurable, draws, summary

@@ -12,8 +12,8 @@ from loopjax.data.generation_config import GenerationConfig
 from loopjax.data.prepare import bpe_size
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
+from loopjax.layers.parameters import Parameters, named_parameters
 from loopjax.model.config import ModelConfig
-from loopjax.model.parameters import Parameters, named_parameters
 from loopjax.pretrained.conversion import chosen_keys, converted_parameters, converted_settings
 from loopjax.pretrained.loading import open_weights
 from loopjax.runs.folder import RunFolder

@@ -15,10 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from loopjax.backend import BATCH_AXES
 from loopjax.config.run import RunConfig
 from loopjax.errors import UserError, require
-from loopjax.model.controls import controlled
-from loopjax.model.dtypes import reconfigured
-from loopjax.model.network import Batch, Network, as_teacher
-from loopjax.model.parameters import (
+from loopjax.layers.parameters import (
     STEP_STREAM,
     Parameters,
     draw_parameters,
@@ -27,6 +24,9 @@ from loopjax.model.parameters import (
     trainable,
     with_parameters,
 )
+from loopjax.model.controls import controlled
+from loopjax.model.dtypes import reconfigured
+from loopjax.model.network import Batch, Network, as_teacher
 from loopjax.parallel.mesh import row_shards
 from loopjax.parallel.sharding import Gradient, gather_once, parameter_spec
 from loopjax.pretrained.loading import open_model

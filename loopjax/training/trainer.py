@@ -17,8 +17,8 @@ from loopjax.config.run import RunConfig
 from loopjax.data.generation_config import GenerationConfig
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, unknown
+from loopjax.layers.parameters import Parameters, count_parameters
 from loopjax.model.network import Batch, Network
-from loopjax.model.parameters import Parameters, count_parameters
 from loopjax.parallel import cores, hosts
 from loopjax.parallel.batches import own_rows, place_batch
 from loopjax.parallel.mesh import count_slices, make_mesh
@@ -31,10 +31,10 @@ from loopjax.tasks.task import Task, require_rows
 from loopjax.tasks.text import TextData
 from loopjax.training.objectives import make_objective
 from loopjax.training.objectives.terms import Terms
-from loopjax.training.opening import opened
 from loopjax.training.profiling import Profiler
 from loopjax.training.progress import Progress
 from loopjax.training.resuming import restore_state
+from loopjax.training.setup import opened
 from loopjax.training.signals import StopRequest
 from loopjax.training.step import Learner, TrainState
 from loopjax.training.tuning import TunedStep

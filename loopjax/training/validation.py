@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
+from loopjax.layers.parameters import Parameters
 from loopjax.model.by_depth import read_by_depth
 from loopjax.model.network import Batch, Network
-from loopjax.model.parameters import Parameters
 from loopjax.model.predictions import judged, predict
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.batches import place_batch

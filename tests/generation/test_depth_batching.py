@@ -6,7 +6,7 @@ import pytest
 
 import loopjax
 from loopjax.generation import depth_batching
-from loopjax.model import kernels
+from loopjax.layers import kernels
 
 RNG = np.random.default_rng(0)
 PROMPTS = [RNG.integers(0, 256, length).tolist() for length in RNG.integers(1, 15, 11)]

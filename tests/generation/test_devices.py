@@ -18,8 +18,8 @@ from loopjax.cli import main
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.evaluation import scoring
 from loopjax.generation import batching
+from loopjax.layers.parameters import named_parameters
 from loopjax.model.config import ModelConfig
-from loopjax.model.parameters import named_parameters
 from loopjax.parallel.batch_size import decoding_rows, free_bytes
 
 STORED = Path(__file__).parents[1] / "released" / "703d8b1"

@@ -8,7 +8,7 @@ from loopjax.generation import batching, decoding
 from loopjax.generation import generate as generation
 from loopjax.generation.sampling import Sampler
 from loopjax.model.controls import Controls
-from loopjax.model.profile import empty_cache
+from loopjax.model.cost import empty_cache
 from loopjax.recurrence.plan import Plan
 
 PROMPTS = [[5], [9, 200, 31, 7, 7, 64, 120, 3, 88], [17, 4, 250], [1, 2, 3, 4, 5, 6]]

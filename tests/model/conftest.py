@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 from loopjax import LoopedTransformer, ModelConfig
-from loopjax.model.parameters import named_parameters, with_parameters
+from loopjax.layers.parameters import named_parameters, with_parameters
 
 SIZES = {"vocab_size": 11, "context": 16, "width": 16, "heads": 2, "blocks": 1, "loops": 3}
 

@@ -7,9 +7,9 @@ from scipy.special import softmax
 
 import loopjax
 from loopjax.data.tokenizer import Tokenizer
+from loopjax.layers.parameters import named_parameters
 from loopjax.memory import held_bytes
-from loopjax.model.parameters import named_parameters
-from loopjax.model.profile import empty_cache
+from loopjax.model.cost import empty_cache
 
 LOOPS = 5
 PLAIN = {"positions": "learned", "ffn": "relu", "heads": 1, "blocks": 2, "loops": LOOPS}

@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 import loopjax
+from loopjax.model.cost import empty_cache
 from loopjax.model.flops import forward_flops
-from loopjax.model.profile import empty_cache
 
 
 class Twice(loopjax.Cell):

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 import loopjax
-from loopjax.model.cache import LayerCache
-from loopjax.model.few_queries import attend_in_place
-from loopjax.model.kernels import cached_attention, parallel_attention
-from loopjax.model.matmul import float32_einsum
+from loopjax.layers.cache import LayerCache
+from loopjax.layers.few_queries import attend_in_place
+from loopjax.layers.kernels import cached_attention, parallel_attention
+from loopjax.layers.matmul import float32_einsum
 
 LENGTH = 150  # several query blocks, and not a whole number of splash tiles
 

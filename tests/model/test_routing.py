@@ -127,7 +127,7 @@ def test_training_on_the_chosen_tokens_alone_has_the_gradient_of_masking_the_oth
             step.context = type(step.context)(**vars(step.context) | {"mask": chosen[:, None]})
         return jax.numpy.where(chosen[..., None], run(x, step), x)
 
-    monkeypatch.setattr("loopjax.model.cells.mor.among", masking)
+    monkeypatch.setattr("loopjax.families.mor.cell.among", masking)
     masked = jax.jit(jax.grad(loss_of(tokens)))(model)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), moved, masked)
 

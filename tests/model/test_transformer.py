@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from loopjax import Freeze, Plan, Trace, UserError
+from loopjax.layers.parameters import named_parameters
 from loopjax.model import chunks, network
 from loopjax.model.flops import forward_flops
-from loopjax.model.parameters import named_parameters
 
 SHAPES = {
     "plain": {"positions": "learned"},

@@ -83,7 +83,7 @@ def tokens():
 
 @pytest.fixture(scope="session")
 def assert_same_weights():
-    from loopjax.model.parameters import named_parameters
+    from loopjax.layers.parameters import named_parameters
 
     def check(first, second):
         first, second = named_parameters(first), named_parameters(second)

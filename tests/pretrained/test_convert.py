@@ -9,8 +9,8 @@ from flax import nnx
 import loopjax
 from loopjax.cli import main
 from loopjax.data.tokenizer import Tokenizer
+from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.flops import forward_flops
-from loopjax.model.parameters import named_parameters, with_parameters
 from loopjax.model.traced_flops import count_flops
 
 LAYERS, TOKENS = 6, np.random.default_rng(0).integers(0, 257, (2, 12))

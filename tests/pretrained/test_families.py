@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import loopjax
 from loopjax.config.run import parse_config
-from loopjax.model.parameters import count_parameters, named_parameters
+from loopjax.layers.parameters import count_parameters, named_parameters
 from loopjax.pretrained.families import FAMILIES
 from loopjax.pretrained.loading import model_settings, open_model
 

@@ -20,7 +20,7 @@ from loopjax.generation.prompting import prompt_ids
 from loopjax.pretrained.families import FAMILIES
 from loopjax.runs import saved as runs
 from loopjax.runs.folder import RunFolder
-from loopjax.training.opening import opened
+from loopjax.training.setup import opened
 
 FOLDERS = Path(__file__).parent / "folders"
 EARLY_RUN = Path(__file__).parents[1] / "released" / "703d8b1" / "adamw"

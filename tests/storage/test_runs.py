@@ -5,7 +5,7 @@ import pytest
 
 import loopjax
 from loopjax.errors import UserError
-from loopjax.model.parameters import named_parameters
+from loopjax.layers.parameters import named_parameters
 from loopjax.runs import logs
 from loopjax.studies import runner
 from loopjax.training.progress import Progress

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import loopjax
-from loopjax.model.parameters import named_parameters
+from loopjax.layers.parameters import named_parameters
 from loopjax.tasks import mealy
 from loopjax.tasks.mealy_task import MealyTask
 from loopjax_experiments.mealy.examples import draw_examples

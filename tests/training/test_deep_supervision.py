@@ -12,10 +12,10 @@ from loopjax import UserError
 from loopjax.cli import main
 from loopjax.config.optimizer import OptimizerConfig
 from loopjax.config.run import parse_config
+from loopjax.families.trm.objective import DeepSupervision
+from loopjax.layers.parameters import count_parameters, named_parameters, with_parameters
 from loopjax.model.controls import Stops, controlled
 from loopjax.model.flops import forward_flops, training_flops
-from loopjax.model.parameters import count_parameters, named_parameters, with_parameters
-from loopjax.training.objectives.deep_supervision import DeepSupervision
 from loopjax.training.optimizer import make_optimizer
 
 # With three segments, step 2 is saved in the middle of every row's example.

@@ -8,9 +8,9 @@ from scipy.special import log_softmax
 
 import loopjax
 from loopjax.config.run import parse_config
+from loopjax.layers.parameters import skeleton_of
 from loopjax.model import chunks
 from loopjax.model.controls import controlled
-from loopjax.model.parameters import skeleton_of
 from loopjax.runs.folder import RunFolder
 from loopjax.training.objectives.distill import Distill
 from loopjax.training.tasks import make_task

@@ -9,7 +9,7 @@ import pytest
 
 import loopjax
 from loopjax import UserError
-from loopjax.model.parameters import named_parameters
+from loopjax.layers.parameters import named_parameters
 from loopjax.training import trainer
 
 

@@ -9,7 +9,7 @@ from flax import nnx
 from scipy.stats import geom
 
 import loopjax
-from loopjax.model.parameters import named_parameters
+from loopjax.layers.parameters import named_parameters
 from loopjax.training.objectives.halting import DepthPrior, Gated
 
 TOKENS, TARGETS = np.random.default_rng(0).integers(0, 11, (2, 3, 5))

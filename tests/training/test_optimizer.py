@@ -6,7 +6,7 @@ import pytest
 from loopjax import UserError, load_config
 from loopjax.config.optimizer import OptimizerConfig
 from loopjax.config.run import parse_config
-from loopjax.model.parameters import skeleton_of, trainable
+from loopjax.layers.parameters import skeleton_of, trainable
 from loopjax.training.normuon import POLAR_EXPRESS
 from loopjax.training.optimizer import learning_rate, make_optimizer
 

@@ -16,7 +16,7 @@ from flax import nnx
 
 import loopjax
 from loopjax.config.run import parse_config
-from loopjax.model.parameters import named_parameters
+from loopjax.layers.parameters import named_parameters
 from loopjax.parallel.mesh import make_mesh
 from loopjax.runs import behaviour
 from loopjax.runs.code import changed_code

@@ -13,8 +13,8 @@ from scipy.special import expit
 
 import loopjax
 from loopjax.config.run import parse_config
-from loopjax.model.parameters import named_parameters
-from loopjax.training.objectives.ponder import Ponder
+from loopjax.families.memory.objective import Ponder
+from loopjax.layers.parameters import named_parameters
 
 TOKENS, TARGETS = np.random.default_rng(0).integers(0, 11, (2, 3, 5))
 WEIGHTS = np.random.default_rng(1).integers(0, 2, (3, 5)).astype(np.float32)

@@ -97,7 +97,7 @@ def test_settings_without_meaning_are_refused(tmp_path, config, changes, message
 
 @pytest.mark.parametrize("name", ["prior", "gate", "shortcut", "progressive"])
 def test_every_objective_obeys_the_stops(name):
-    from loopjax.training.objectives import OBJECTIVES
+    from loopjax.training.objectives import shipped_objectives
 
     config = dataclasses.replace(CONFIG, gate="linear", loops=2)
     model = jax.eval_shape(lambda: loopjax.LoopedTransformer(config, nnx.Rngs(0)))
@@ -109,7 +109,7 @@ def test_every_objective_obeys_the_stops(name):
     @jax.jit
     def losses(model):
         stopped = with_stops(ReuseConfig(share=1.0), model, batch, 0)
-        terms = OBJECTIVES[name]()(model, stopped, jax.random.key(0))
+        terms = shipped_objectives()[name]()(model, stopped, jax.random.key(0))
         first = model.losses(model.run(batch, loopjax.Plan.fixed(1)).state, batch).sum()
         return terms.get("loss_expected", terms.get("loss_full", terms["loss"]))[0], first
 

@@ -13,11 +13,11 @@ from scipy.stats import chisquare
 
 import loopjax
 from loopjax.config.run import parse_config
+from loopjax.families.loopformer.objective import Shortcut, draw_shortcut
+from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model import chunks
 from loopjax.model.controls import controlled
-from loopjax.model.parameters import named_parameters, with_parameters
 from loopjax.training.objectives import LastLoop, make_objective
-from loopjax.training.objectives.shortcut import Shortcut, draw_shortcut
 from loopjax_experiments.elastic.schedules import every_schedule, sequential_chance
 
 TOKENS, TARGETS = np.random.default_rng(0).integers(0, 11, (2, 3, 5))

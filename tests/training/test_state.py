@@ -16,7 +16,7 @@ import loopjax
 from loopjax import UserError
 from loopjax.cli import main
 from loopjax.config.run import parse_config
-from loopjax.model.parameters import named_parameters
+from loopjax.layers.parameters import named_parameters
 from loopjax.runs.checkpoints import saved_steps
 from loopjax.runs.folder import as_json
 from loopjax.training.step import Learner

@@ -12,11 +12,11 @@ from jaxtyping import Array, Float, PyTree
 
 from loopjax.analysis.checks.subject import Subject
 from loopjax.data.options import listing
+from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.controls import Controls, controlled
+from loopjax.model.cost import empty_cache
 from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Batch, Network
-from loopjax.model.parameters import named_parameters, with_parameters
-from loopjax.model.profile import empty_cache
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.plan import Plan
 from loopjax.training.objectives.terms import Terms, run, with_auxiliary_loss

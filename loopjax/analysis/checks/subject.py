@@ -14,10 +14,10 @@ from flax import nnx
 from loopjax.config.names import load_config
 from loopjax.config.run import TEXT_TASKS, RunConfig, parse_config
 from loopjax.errors import UserError, require
+from loopjax.layers.parameters import named_parameters, trainable, with_parameters
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import reconfigured, with_dtypes
 from loopjax.model.network import Batch, Network
-from loopjax.model.parameters import named_parameters, trainable, with_parameters
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.pretrained.files import names_a_model
 from loopjax.pretrained.loading import load

@@ -4,12 +4,12 @@ import functools
 from typing import Any
 
 from loopjax.errors import require
+from loopjax.families.huginn.cell import Injection
+from loopjax.families.loopformer.cell import Modulated
+from loopjax.families.memory.cell import Recall, Router, StepScales
+from loopjax.families.ouro.cell import ExitGate, LoopNorm
+from loopjax.families.parcae.cell import Decay
 from loopjax.model.cell import Cell
-from loopjax.model.cells.huginn import Injection
-from loopjax.model.cells.loopformer import Modulated
-from loopjax.model.cells.memory import Recall, Router, StepScales
-from loopjax.model.cells.ouro import ExitGate, LoopNorm
-from loopjax.model.cells.parcae import Decay
 from loopjax.model.config import ModelConfig
 
 

@@ -1,18 +1,18 @@
 """One mapping a family, found by the `model_type` of its config.json."""
 
-from loopjax.pretrained.families.adaptive_memory import AdaptiveMemory
-from loopjax.pretrained.families.gpt2 import GPT2
-from loopjax.pretrained.families.hrm_text import HRMText
-from loopjax.pretrained.families.huginn import Huginn
-from loopjax.pretrained.families.llama import Llama
-from loopjax.pretrained.families.loopformer import LoopFormer
-from loopjax.pretrained.families.mor import MixtureOfRecursions
-from loopjax.pretrained.families.nanbeige import Nanbeige
-from loopjax.pretrained.families.ouro import Ouro
-from loopjax.pretrained.families.parcae import Parcae
-from loopjax.pretrained.families.qwen import Qwen2, Qwen3
-from loopjax.pretrained.families.recursive import HRM, TRM
-from loopjax.pretrained.families.retrofit import Retrofit
+from loopjax.families.gpt2.checkpoint import GPT2
+from loopjax.families.hrm_text.checkpoint import HRMText
+from loopjax.families.huginn.checkpoint import Huginn
+from loopjax.families.llama.checkpoint import Llama
+from loopjax.families.loopformer.checkpoint import LoopFormer
+from loopjax.families.memory.checkpoint import AdaptiveMemory
+from loopjax.families.mor.checkpoint import MixtureOfRecursions
+from loopjax.families.nanbeige.checkpoint import Nanbeige
+from loopjax.families.ouro.checkpoint import Ouro
+from loopjax.families.parcae.checkpoint import Parcae
+from loopjax.families.qwen.checkpoint import Qwen2, Qwen3
+from loopjax.families.retrofit.checkpoint import Retrofit
+from loopjax.families.trm.checkpoint import HRM, TRM
 
 FAMILIES = {
     family.model_type: family()

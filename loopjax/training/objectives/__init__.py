@@ -3,27 +3,26 @@
 import functools
 
 from loopjax.config.run import Component
-from loopjax.training.objectives.deep_supervision import DeepSupervision
+from loopjax.registry import registered
 from loopjax.training.objectives.distill import Distill
 from loopjax.training.objectives.halting import DepthPrior, Gated
 from loopjax.training.objectives.last_loop import LastLoop, Progressive
-from loopjax.training.objectives.ponder import Ponder
-from loopjax.training.objectives.shortcut import Shortcut
 from loopjax.training.objectives.terms import Objective
 
-OBJECTIVES = {
+GENERAL = {
     "last_loop": LastLoop,
     "progressive": Progressive,
     "prior": DepthPrior,
     "gate": Gated,
-    "shortcut": Shortcut,
-    "ponder": Ponder,
     "distill": Distill,
-    "deep_supervision": DeepSupervision,
 }
+
+
+def shipped_objectives() -> dict[str, type]:
+    return GENERAL | registered("objective", "OBJECTIVES")
 
 
 def make_objective(section: Component) -> Objective:
     if isinstance(section.kind, str | type):
-        return section.make(OBJECTIVES)
+        return section.make(shipped_objectives())
     return functools.partial(section.kind, **section.options_for(section.kind))

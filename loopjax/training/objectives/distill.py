@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from loopjax.errors import UserError, require
+from loopjax.layers.linear import Hidden
 from loopjax.model.chunks import in_chunks
-from loopjax.model.layers import Hidden
 from loopjax.model.network import Batch, Network, as_teacher, cross_entropy
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.plan import Plan

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from loopjax.errors import require
+from loopjax.model.cost import profile
 from loopjax.model.iteration import AUXILIARY_LOSS
 from loopjax.model.network import Batch, Network, Output
-from loopjax.model.profile import profile
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.loop import Observer
 from loopjax.recurrence.plan import Plan

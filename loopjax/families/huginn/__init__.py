@@ -1,0 +1,1 @@
+"""Huginn (Geiping et al. 2025)."""

@@ -1,0 +1,1 @@
+"""Adaptive loops with memory."""

@@ -1,0 +1,1 @@
+"""Mixture-of-Recursions (Bae et al. 2025)."""

@@ -1,0 +1,1 @@
+"""Nanbeige: Llama's layers, run twice."""

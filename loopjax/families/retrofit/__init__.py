@@ -1,0 +1,1 @@
+"""Retrofitted recurrence (arXiv 2511.07384): Huginn's loop around a Llama's blocks."""

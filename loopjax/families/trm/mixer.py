@@ -1,0 +1,38 @@
+"""The block of MLP-Mixer (Tolstikhin et al. 2021): a feed-forward layer across positions."""
+
+from typing import Any, ClassVar
+
+from flax import nnx
+
+from loopjax.errors import require
+from loopjax.layers.context import Context
+from loopjax.layers.feed_forward import FeedForward
+from loopjax.layers.linear import Hidden
+from loopjax.layers.residual import Residual, layer_norms
+from loopjax.model.config import ModelConfig
+
+
+class MixerBlock(nnx.Module):
+    """It has weights for each position, so every row must be as long as `model.context`."""
+
+    default_options: ClassVar = {"mixer_width": 256}
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        require(
+            type(inner := config.options.mixer_width) is int and 1 <= inner <= 2**20,
+            f"model.options.mixer_width must be a whole number from 1 to {2**20}, not {inner!r}.",
+        )
+        positions = config.registers + config.context
+        self.mixer_norm, self.mixer_post_norm = layer_norms(config, positions)
+        self.mixer = FeedForward(config, rngs, positions, inner)
+        self.ffn_norm, self.ffn_post_norm = layer_norms(config, config.width)
+        self.ffn = FeedForward(config, rngs)
+        self.norms_sum = config.norms_sum
+
+    def __call__(self, x: Hidden, context: Context, cache: Any) -> tuple[Hidden, Any]:
+        scale = 1.0 if context.step_scale is None else context.step_scale
+        first = Residual(self.mixer_norm, self.mixer_post_norm, self.norms_sum, scale, 0.0)
+        second = Residual(self.ffn_norm, self.ffn_post_norm, self.norms_sum, scale, 0.0)
+        across = x.swapaxes(1, 2)
+        x = first.add(across, self.mixer(first.read(across))).swapaxes(1, 2)
+        return second.add(x, self.ffn(second.read(x))), cache

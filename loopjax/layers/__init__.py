@@ -1,0 +1,1 @@
+"""What a block is made of. Layers know nothing of loops."""
