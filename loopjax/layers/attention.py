@@ -1,5 +1,7 @@
 """Self-attention with grouped queries, rotary positions and a cache."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -56,11 +58,13 @@ class Attention(nnx.Module):
         bias = config.bias or config.attention_bias != "none"
         out_bias = config.bias or config.attention_bias == "all"
         inner, kv_inner = config.heads * head, config.key_heads * head
-        self.query = Linear(config, width, inner, rngs, bias=bias or config.qk_bias)
-        self.key = Linear(config, width, kv_inner, rngs, bias=bias or config.qk_bias)
-        self.value = Linear(config, width, kv_inner, rngs, bias=bias)
-        self.out = Linear(config, inner, width, rngs, bias=out_bias, scale=residual_scale(config))
-        self.gate = Linear(config, width, inner, rngs, bias=bias) if config.attention_gate else None
+        to_heads = functools.partial(Linear, config, width, axes=("embed", "heads"))
+        self.query = to_heads(inner, rngs, bias=bias or config.qk_bias)
+        self.key = to_heads(kv_inner, rngs, bias=bias or config.qk_bias)
+        self.value = to_heads(kv_inner, rngs, bias=bias)
+        scale, axes = residual_scale(config), ("heads", "embed")
+        self.out = Linear(config, inner, width, rngs, bias=out_bias, scale=scale, axes=axes)
+        self.gate = to_heads(inner, rngs, bias=bias) if config.attention_gate else None
         eps = config.norm_eps if config.qk_norm_eps is None else config.qk_norm_eps
         self.query_norm, self.key_norm = (
             Norm(head, eps, gain=config.qk_norm_gains) if config.qk_norm else None for _ in "qk"

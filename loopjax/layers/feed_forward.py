@@ -27,10 +27,11 @@ class FeedForward(nnx.Module):
         self, config: ModelConfig, rngs: nnx.Rngs, width: int = 0, hidden: int = 0
     ) -> None:
         width, hidden, bias = width or config.width, hidden or config.hidden_width, config.bias
-        self.up = Linear(config, width, hidden, rngs, bias=bias)
+        widens, narrows, scale = ("embed", "ffn"), ("ffn", "embed"), residual_scale(config)
+        self.up = Linear(config, width, hidden, rngs, bias=bias, axes=widens)
         gated = config.ffn == "swiglu"
-        self.gate = Linear(config, width, hidden, rngs, bias=bias) if gated else None
-        self.down = Linear(config, hidden, width, rngs, bias=bias, scale=residual_scale(config))
+        self.gate = Linear(config, width, hidden, rngs, bias=bias, axes=widens) if gated else None
+        self.down = Linear(config, hidden, width, rngs, bias=bias, scale=scale, axes=narrows)
         self.kind = config.ffn
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:

@@ -6,14 +6,21 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from loopjax.layers.matmul import matmul
+from loopjax.layers.parameters import Axes, Role
 from loopjax.layers.remat import kept
 from loopjax.model.config import ModelConfig
 
 Hidden = Float[Array, "batch length width"]
 
 
-def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> nnx.Param:
-    return nnx.Param(std * jax.random.normal(rngs.params(), shape))
+def normal(
+    rngs: nnx.Rngs,
+    shape: tuple[int, ...],
+    std: float,
+    axes: Axes | None = None,
+    role: Role | None = None,
+) -> nnx.Param:
+    return nnx.Param(std * jax.random.normal(rngs.params(), shape), axes=axes, role=role)
 
 
 class Linear(nnx.Module):
@@ -30,9 +37,11 @@ class Linear(nnx.Module):
         *,
         bias: bool = False,
         scale: float = 1.0,
+        axes: Axes | None = None,
+        role: Role = "matrix",
     ) -> None:
         std = inputs**-0.5 if config.init_std is None else config.init_std
-        self.kernel = normal(rngs, (inputs, outputs), scale * std)
+        self.kernel = normal(rngs, (inputs, outputs), scale * std, axes, role)
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
         self.dtype = config.dtype
 

@@ -1,7 +1,7 @@
 """A network's arrays under our own dotted names, which is how they are sharded and saved."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 from flax import nnx
@@ -12,6 +12,26 @@ Module = TypeVar("Module")
 
 # A seed has a stream of keys for the first weights, and one for the steps of training.
 INIT_STREAM, STEP_STREAM = 0, 1
+
+
+# A parameter's logical axes, which parallel/sharding.py maps to those of the mesh.
+Axes = tuple[str | None, ...]
+# What a parameter is, for the optimizer and for LoRA.
+Role = Literal[
+    "matrix",  # A hidden matrix [inputs, outputs], or a stack of them.
+    "vectors",  # Rows that are looked up or added, such as an embedding.
+    "readout",  # A head.
+    "rows",  # Vectors of which a batch uses so few that the others must not decay.
+    "step_scale",
+    "adapter",
+]
+
+
+class Declaration(NamedTuple):
+    """What a parameter says of itself, as in `nnx.Param(x, axes=("embed", "ffn"))`."""
+
+    axes: Axes | None
+    role: Role | None
 
 
 class Buffer(nnx.Variable):
@@ -37,6 +57,15 @@ def trainable(network: Any) -> Parameters:
     """`named_parameters`, without the buffers."""
     parts = jax.tree.leaves_with_path(network, is_leaf=lambda x: isinstance(x, Buffer))
     return {_name(path): leaf for path, leaf in parts if not isinstance(leaf, Buffer)}
+
+
+def declarations(network: Any) -> dict[str, Declaration]:
+    """Those of `named_parameters`."""
+    found = {}
+    for path, part in jax.tree.leaves_with_path(network, lambda x: isinstance(x, nnx.Variable)):
+        said = part.get_metadata() if isinstance(part, nnx.Variable) else {}
+        found[_name(path)] = Declaration(said.get("axes"), said.get("role"))
+    return found
 
 
 def with_parameters(network: Module, parameters: Mapping[str, Any]) -> Module:

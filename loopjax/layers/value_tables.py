@@ -18,7 +18,7 @@ GATE_CHANNELS = 32
 class ValueTable(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         shape = config.vocab_size, config.key_heads * config.head_width
-        self.embedding = normal(rngs, shape, config.embedding_std)
+        self.embedding = normal(rngs, shape, config.embedding_std, ("vocab", "embed"), "vectors")
         self.gate = Linear(config, min(GATE_CHANNELS, config.width), config.key_heads, rngs)
 
     def __call__(

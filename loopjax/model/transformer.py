@@ -60,14 +60,19 @@ class LoopedTransformer(Network):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         require(config.vocab_size > 0, "model.vocab_size must be set: no tokenizer supplies it.")
         self.config, self.loops, cell = config, config.loops, cell_class(config)
-        self.embedding = normal(rngs, (config.vocab_size, config.width), config.embedding_std)
+        width, std = config.width, config.embedding_std
+        self.embedding = normal(
+            rngs, (config.vocab_size, width), std, ("vocab", "embed"), "vectors"
+        )
         self.position_embedding = (
-            normal(rngs, (config.registers + config.context, config.width), config.embedding_std)
+            normal(rngs, (config.registers + config.context, width), std, role="vectors")
             if config.positions == "learned"
             else None
         )
         table = config.identifiers, config.identifier_size
-        self.identifier_vectors = nnx.Param(jnp.zeros(table)) if config.identifiers else None
+        self.identifier_vectors = (
+            nnx.Param(jnp.zeros(table), role="rows") if config.identifiers else None
+        )
         self.prelude = make_blocks(config, config.prelude, rngs, looped=False)
         self.groups = nnx.List([cell(config, rngs) for _ in range(config.groups)])
         require(
@@ -81,7 +86,13 @@ class LoopedTransformer(Network):
         for name, weights in cell.shared(config, rngs).items():
             setattr(self, name, weights)
         self.final_norm: Any = None if config.norm_placement == "post" else stream_norm(config)
-        self.head = None if config.tie_head else Linear(config, config.width, config.classes, rngs)
+        self.head = (
+            None
+            if config.tie_head
+            else Linear(
+                config, width, config.classes, rngs, axes=("embed", "vocab"), role="readout"
+            )
+        )
 
     def forward(
         self,

@@ -25,8 +25,8 @@ def _layer_norm(config: ModelConfig) -> Norm:
 
 class Bank(nnx.Module):
     def __init__(self, config: ModelConfig, slots: int, rngs: nnx.Rngs) -> None:
-        self.keys = normal(rngs, (slots, config.width), BANK_STD)
-        self.values = normal(rngs, (slots, config.width), BANK_STD)
+        self.keys = normal(rngs, (slots, config.width), BANK_STD, role="vectors")
+        self.values = normal(rngs, (slots, config.width), BANK_STD, role="vectors")
         self.dtype = config.dtype
 
     def __call__(self, query: Hidden, key_norm: Norm) -> Hidden:
@@ -105,7 +105,7 @@ class StepScales(Cell):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)
         first = jnp.asarray([config.step_scale] * config.loops, jnp.float32)
-        self._attach(step_scales=nnx.Param(first))
+        self._attach(step_scales=nnx.Param(first, role="step_scale"))
 
     def run_blocks(self, x: Hidden, step: Iteration, blocks: Iterable | None = None) -> Hidden:
         scale = jax.nn.softplus(self.step_scales[...][step.number - 1])

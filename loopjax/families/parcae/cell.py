@@ -17,7 +17,7 @@ FIRST_DECAY = math.sqrt(0.2)
 
 def _identity(config: ModelConfig, rngs: nnx.Rngs) -> Linear:
     layer = Linear(config, config.width, config.width, rngs)
-    layer.kernel = nnx.Param(jnp.eye(config.width))
+    layer.kernel = layer.kernel.replace(jnp.eye(config.width))
     return layer
 
 

@@ -48,7 +48,7 @@ class TinyRecursive(Cell):
         super().__init__(config, rngs)
         first = jax.random.truncated_normal(rngs.params(), -2, 2, (2, config.width))
         self.first_answer, self.first_latent = Buffer(first[0]), Buffer(first[1])
-        self.halt = Linear(config, config.width, 2, rngs, scale=0.0)
+        self.halt = Linear(config, config.width, 2, rngs, scale=0.0, role="readout")
         self.halt.bias = nnx.data(nnx.Param(jnp.full(2, FIRST_HALT_LOGIT, jnp.float32)))
 
     def start(self, source: Hidden, keys: PRNGKeyArray | None) -> States:
