@@ -9,8 +9,8 @@ from typing import Any
 
 from loopjax.config.names import load_config
 from loopjax.config.run import RunConfig, parse_config, require_data
+from loopjax.device_memory import explaining_memory
 from loopjax.errors import UserError, require
-from loopjax.memory import explaining_memory
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel import cores

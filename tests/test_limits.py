@@ -19,10 +19,10 @@ import loopjax
 from loopjax import interrupts
 from loopjax.config.run import EvalConfig
 from loopjax.data.tokenizer import Tokenizer
+from loopjax.device_memory import explaining_memory
 from loopjax.evaluation import windows
 from loopjax.evaluation.evaluate import TrainingEvaluator
 from loopjax.limits import LIMITS
-from loopjax.memory import explaining_memory
 
 STORED = Path(__file__).parent / "released" / "703d8b1"
 RUN, TEXT = str(STORED / "adamw"), str(STORED / "text.txt")

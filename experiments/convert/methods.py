@@ -10,7 +10,7 @@ from loopjax.config import Condition
 from loopjax.errors import UserError, require
 from loopjax.layers.lora import adapter_weights
 from loopjax.model.config import ModelConfig
-from loopjax.model.flops import block_weights
+from loopjax.model.token_flops import block_weights
 from loopjax.pretrained.loading import model_settings
 
 SHARE_REMOVED = 1 / 6

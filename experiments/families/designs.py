@@ -16,7 +16,7 @@ from loopjax.errors import require
 from loopjax.layers.parameters import skeleton_of, trainable
 from loopjax.studies.baselines import ONE_LOOP, TOLERANCE
 from loopjax.training.depth import draw_depths
-from loopjax.training.work import example_flops
+from loopjax.training.example_flops import example_flops
 
 Changes = dict[str, Any]
 DRAWS = 512

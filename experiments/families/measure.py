@@ -16,8 +16,8 @@ from loopjax.errors import require
 from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import find_readout
 from loopjax.model.cost import profile
-from loopjax.model.flops import exit_flops, flops_at_depth
 from loopjax.model.network import Batch
+from loopjax.model.token_flops import exit_flops, flops_at_depth
 from loopjax.report.results import Row
 from loopjax.studies.exits import Bench, held_out
 from loopjax.studies.text import guess_loss

@@ -11,8 +11,8 @@ import loopjax
 from loopjax.config.run import TASKS, parse_config
 from loopjax.errors import require
 from loopjax.layers.parameters import count_parameters
-from loopjax.model.flops import forward_flops
 from loopjax.model.network import Batch
+from loopjax.model.token_flops import forward_flops
 from loopjax.report.results import Row
 from loopjax.studies.benchmarks import benchmark_rows, check_benchmarks
 from loopjax.studies.text import guess_rows

@@ -9,7 +9,7 @@ import loopjax
 from loopjax.errors import require
 from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import find_readout
-from loopjax.model.flops import forward_flops
+from loopjax.model.token_flops import forward_flops
 from loopjax.report.results import Row
 from loopjax.studies.exits import Bench
 

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from loopjax.backend import AXES
-from loopjax.model.traced_flops import count_flops
+from loopjax.model.jaxpr_flops import count_flops
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.topology import find_topology
 from loopjax.planning.compiling import has_splash

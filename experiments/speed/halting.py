@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 import loopjax
-from loopjax.model.flops import forward_flops
+from loopjax.model.token_flops import forward_flops
 
 # Its blocks dominate its cost. Its weights are random, and so its gate spreads the exits widely.
 CONFIG = loopjax.ModelConfig(

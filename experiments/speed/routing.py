@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from loopjax.model.flops import flops_at_depth
+from loopjax.model.token_flops import flops_at_depth
 from loopjax.parallel import cores
 from loopjax.parallel.batches import place_batch
 from loopjax.training.tuning import TunedStep, on_cores

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, PyTree
 from tqdm import tqdm
 
+from loopjax.device_memory import explaining_memory, held_bytes, require_memory
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks import Request
 from loopjax.evaluation.packing import Row, pack
@@ -27,7 +28,6 @@ from loopjax.generation.arguments import (
 from loopjax.generation.prompting import as_trained
 from loopjax.halting.readouts import Exit, Readout
 from loopjax.layers.linear import Hidden
-from loopjax.memory import explaining_memory, held_bytes, require_memory
 from loopjax.model.by_depth import read_by_depth
 from loopjax.model.chunks import in_chunks
 from loopjax.model.controls import controlled

@@ -9,11 +9,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import UInt32
 
+from loopjax.device_memory import held_bytes, require_memory
 from loopjax.errors import UserError
 from loopjax.generation.decoding import admit, advance, prefill, vacant
 from loopjax.generation.depth_batching import mixes_depths
 from loopjax.generation.state import Decoder, Decoding
-from loopjax.memory import held_bytes, require_memory
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.batch_size import decoding_row_bytes, decoding_rows, free_bytes
 from loopjax.parallel.mesh import row_shards

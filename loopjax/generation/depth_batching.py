@@ -20,7 +20,7 @@ from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden
 from loopjax.model.controls import Controls
 from loopjax.model.exit_loop import Inputs, Progress, exit_step
-from loopjax.model.flops import exit_flops, forward_flops
+from loopjax.model.token_flops import exit_flops, forward_flops
 from loopjax.recurrence.loop import ticks_of
 from loopjax.recurrence.observers import choose
 

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from loopjax.data.arrow import plain
 from loopjax.data.chat import is_chat
 from loopjax.data.tokenizer_files import as_list
+from loopjax.device_memory import explaining_memory
 from loopjax.errors import require
 from loopjax.generation.arguments import (
     asked_plan,
@@ -35,7 +36,6 @@ from loopjax.generation.settings import (
 from loopjax.generation.state import Decoder
 from loopjax.generation.thinking import end_of_thinking, require_read, template_arguments
 from loopjax.halting.readouts import ReadoutLike, make_exit
-from loopjax.memory import explaining_memory
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.readout_scores import own_exit

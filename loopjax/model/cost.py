@@ -11,7 +11,7 @@ from flax import nnx
 from loopjax.layers.cache import Cache, empty_layers, empty_loop_layers, loop_slots
 from loopjax.model.cell import rehearse
 from loopjax.model.config import ModelConfig
-from loopjax.model.traced_flops import count_flops
+from loopjax.model.jaxpr_flops import count_flops
 from loopjax.model.transformer import LoopedTransformer
 
 

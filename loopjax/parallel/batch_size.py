@@ -7,7 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from loopjax.backend import TENSOR_AXIS, compute_dtype
-from loopjax.memory import device_bytes, held_bytes, is_cpu
+from loopjax.device_memory import device_bytes, held_bytes, is_cpu
 from loopjax.model.chunks import LOGITS_PER_CHUNK
 from loopjax.model.config import ModelConfig
 from loopjax.model.cost import empty_cache

@@ -7,7 +7,7 @@ from typing import Any
 from loopjax.config.names import CONFIG_PACKAGE, shipped_modules
 from loopjax.config.run import parse_config
 from loopjax.layers.parameters import count_parameters, skeleton_of
-from loopjax.model.flops import forward_flops
+from loopjax.model.token_flops import forward_flops
 from loopjax.planning.inputs import planned_run
 from loopjax.runs.folder import as_json, flatten
 from loopjax.studies.definition import STUDY_PACKAGE

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from loopjax.device_memory import is_out_of_memory
 from loopjax.layers.parameters import count_parameters
-from loopjax.memory import is_out_of_memory
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.collectives import Collective, read_collectives
 from loopjax.parallel.mesh import Shape, count_slices
 from loopjax.parallel.offline import compiler_options
-from loopjax.planning import memory
+from loopjax.planning import memory_advice
 from loopjax.planning.waste import compiled_flops, copies, float32_matmuls_in_loop
 from loopjax.recurrence.loop import SCOPE
 
@@ -48,12 +48,15 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
     try:
         for lowered in job.programs:
             compiled = lowered.compile(options) if options else lowered.compile()
-            peaks.append(memory.peak_bytes(compiled.memory_analysis(), on_gpu))
+            peaks.append(memory_advice.peak_bytes(compiled.memory_analysis(), on_gpu))
             texts.append(compiled.as_text() or "")
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        refusal, peak = str(error).strip().partition("\n")[0], memory.bytes_wanted(str(error))
+        refusal, peak = (
+            str(error).strip().partition("\n")[0],
+            memory_advice.bytes_wanted(str(error)),
+        )
     else:
         peak, collectives = max(peaks), read_collectives(texts[-1], mesh.size, job.shares)
         weights = [value.shape for value in jax.tree.leaves(job.weights)]
@@ -82,7 +85,7 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
         "collective_bytes_per_step": sent,
         "estimated_step_seconds_lower_bound": seconds,
         "compiler_error": refusal,
-        "advice": memory.allocator_advice(peak or 0, chip) if fits and on_gpu else [],
+        "advice": memory_advice.allocator_advice(peak or 0, chip) if fits and on_gpu else [],
     }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from loopjax.backend import BATCH_AXES, TENSOR_AXIS
+from loopjax.device_memory import held_bytes
 from loopjax.errors import require
 from loopjax.evaluation.packing import Row
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD, score_depths
@@ -23,17 +24,16 @@ from loopjax.layers.parameters import (
     skeleton_of,
     with_parameters,
 )
-from loopjax.memory import held_bytes
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import dtypes_of, with_dtypes
-from loopjax.model.flops import forward_flops
+from loopjax.model.token_flops import forward_flops
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel import batch_size as sizes
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import row_shards
 from loopjax.parallel.placement import mesh_with_shape, whole_shards
 from loopjax.parallel.sharding import laid_out
-from loopjax.planning import memory
+from loopjax.planning import memory_advice
 from loopjax.planning.compiling import Job, costs
 from loopjax.recurrence.plan import Plan
 
@@ -66,7 +66,7 @@ def plan_inference(
     length, loops = window_length(model, length), loops or model.loops
     model.check({"inputs": np.zeros((1, 1), np.int32)}, loops)
 
-    free = memory.allocatable(chip, devices[0].platform) - held_bytes(model)
+    free = memory_advice.allocatable(chip, devices[0].platform) - held_bytes(model)
     if job == "generate":
         length = cache_capacity(model, length)
         usual = sizes.decoding_rows(model.config, layout, free, length, [loops])
@@ -78,7 +78,7 @@ def plan_inference(
     found = costs(make(model, layout, rows, length, Plan.fixed(loops)), chip)
     found |= {"batch_size": rows, "length": length, "loops": loops, **dtypes_of(model)}
     if not found["fits"]:
-        found["advice"] = memory.inference_advice(found, usual)
+        found["advice"] = memory_advice.inference_advice(found, usual)
     return found
 
 

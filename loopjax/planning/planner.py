@@ -11,14 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from loopjax.config.run import RunConfig
 from loopjax.layers.parameters import count_parameters
-from loopjax.model.traced_flops import count_flops
+from loopjax.model.jaxpr_flops import count_flops
 from loopjax.parallel.batches import batch_spec
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import count_slices, make_mesh
+from loopjax.planning.branch_shares import branch_shares
 from loopjax.planning.compiling import Job, costs
 from loopjax.planning.inputs import Shapes
-from loopjax.planning.memory import advice, allocatable
-from loopjax.planning.work import branch_shares
+from loopjax.planning.memory_advice import advice, allocatable
 from loopjax.training.step import Learner
 from loopjax.training.tuning import ACCELERATOR_SHARE, budget_of, candidates, search
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from loopjax.model.traced_flops import CUDNN_MATMULS
+from loopjax.model.jaxpr_flops import CUDNN_MATMULS
 from loopjax.parallel.hlo import Instruction, Program, arrays_of, called, numbers
 from loopjax.recurrence.loop import SCOPE
 

@@ -21,8 +21,8 @@ from loopjax.layers.parameters import (
     with_parameters,
 )
 from loopjax.model.config import ModelConfig
-from loopjax.model.flops import forward_flops
 from loopjax.model.network import hand_on
+from loopjax.model.token_flops import forward_flops
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.mesh import make_mesh

@@ -15,9 +15,9 @@ from loopjax.config.origins import as_recipe
 from loopjax.config.run import TEXT_TASKS, Component, RunConfig, parse_config
 from loopjax.data.files import read_json
 from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
+from loopjax.device_memory import explaining_memory, held_bytes, require_memory
 from loopjax.errors import UserError, require
 from loopjax.layers.parameters import Parameters, named_parameters, skeleton_of, with_parameters
-from loopjax.memory import explaining_memory, held_bytes, require_memory
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network

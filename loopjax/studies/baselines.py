@@ -10,7 +10,7 @@ from loopjax.errors import UserError, require
 from loopjax.layers.parameters import count_parameters, skeleton_of
 from loopjax.model.config import ModelConfig
 from loopjax.model.cost import profile
-from loopjax.model.flops import forward_flops
+from loopjax.model.token_flops import forward_flops
 from loopjax.model.transformer import LoopedTransformer
 
 ONE_LOOP: dict[str, Any] = {

@@ -5,14 +5,14 @@ import functools
 
 from loopjax.config.run import TEXT_TASKS, RunConfig, parse_config
 from loopjax.layers.parameters import count_parameters
-from loopjax.model.flops import forward_flops
 from loopjax.model.network import Network
+from loopjax.model.token_flops import forward_flops
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.report.results import Cost, Row
 from loopjax.runs.folder import RunFolder
 from loopjax.runs.metrics import read_metrics
 from loopjax.studies.definition import Run
-from loopjax.training.work import logged_flops
+from loopjax.training.example_flops import logged_flops
 
 
 def cost_of(model: Network, run: Run) -> Cost:

@@ -15,8 +15,8 @@ from loopjax.api import train
 from loopjax.config.origins import Origin, as_config, origins_of
 from loopjax.config.overrides import override
 from loopjax.config.run import parse_config, require_data
+from loopjax.device_memory import explaining_memory
 from loopjax.errors import require
-from loopjax.memory import explaining_memory
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel import cores, hosts
 from loopjax.report.page import REPORT_FILES, Page, has_study_report

@@ -2,7 +2,7 @@
 
 from loopjax.backend import TENSOR_AXIS
 from loopjax.config.run import TEXT_TASKS
-from loopjax.memory import held_bytes, require_memory
+from loopjax.device_memory import held_bytes, require_memory
 from loopjax.parallel.mesh import row_shards
 from loopjax.training.step import Learner
 

@@ -11,7 +11,7 @@ from loopjax.config.run import RunConfig
 from loopjax.model.network import Batch
 from loopjax.parallel import hosts
 from loopjax.parallel.chips import peak_flops
-from loopjax.training.work import logged_flops
+from loopjax.training.example_flops import logged_flops
 
 
 class Progress:

@@ -10,7 +10,7 @@ import numpy as np
 
 from loopjax.backend import TENSOR_AXIS, compute_dtype
 from loopjax.config.run import RunConfig
-from loopjax.memory import (
+from loopjax.device_memory import (
     OutOfMemory,
     allocated_bytes,
     device_bytes,

@@ -10,7 +10,7 @@ import loopjax
 from loopjax.generation.policy import Policy, read_policy, write_policy
 from loopjax.halting.readouts import READOUTS
 from loopjax.model.controls import Stops, controlled
-from loopjax.model.flops import exit_flops
+from loopjax.model.token_flops import exit_flops
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (5, 11)).astype(np.int32)
 RECORD = {"format": "loopjax.policy", "version": 1, "loops": 3}

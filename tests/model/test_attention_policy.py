@@ -7,8 +7,8 @@ from scipy.special import softmax
 
 import loopjax
 from loopjax.data.tokenizer import Tokenizer
+from loopjax.device_memory import held_bytes
 from loopjax.layers.parameters import named_parameters
-from loopjax.memory import held_bytes
 from loopjax.model.cost import empty_cache
 
 LOOPS = 5

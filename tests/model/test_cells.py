@@ -9,7 +9,7 @@ from flax import nnx
 
 import loopjax
 from loopjax.model.cost import empty_cache
-from loopjax.model.flops import forward_flops
+from loopjax.model.token_flops import forward_flops
 
 
 class Twice(loopjax.Cell):

@@ -8,8 +8,8 @@ import loopjax
 from loopjax.analysis.checks.findings import causality
 from loopjax.analysis.checks.subject import subject_of
 from loopjax.model.controls import controlled
-from loopjax.model.flops import forward_flops
-from loopjax.model.traced_flops import count_flops
+from loopjax.model.jaxpr_flops import count_flops
+from loopjax.model.token_flops import forward_flops
 
 FORMS = [("mor_expert", "none"), ("mor_token", "none"), ("mor_expert", "first")]
 PLAN = loopjax.Plan.fixed(3)

@@ -6,7 +6,7 @@ import pytest
 from loopjax import Freeze, Plan, Trace, UserError
 from loopjax.layers.parameters import named_parameters
 from loopjax.model import chunks, network
-from loopjax.model.flops import forward_flops
+from loopjax.model.token_flops import forward_flops
 
 SHAPES = {
     "plain": {"positions": "learned"},

@@ -14,18 +14,18 @@ import loopjax
 from loopjax import UserError
 from loopjax.cli import main
 from loopjax.config.depth import DepthConfig
-from loopjax.model.flops import forward_flops
-from loopjax.model.traced_flops import count_flops
+from loopjax.model.jaxpr_flops import count_flops
+from loopjax.model.token_flops import forward_flops
 from loopjax.parallel.chips import TPUS, peak_flops
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.topology import find_topology
+from loopjax.planning.branch_shares import branch_shares
 from loopjax.planning.inference import plan_inference
 from loopjax.planning.inputs import planned_model, planned_run
 from loopjax.planning.isolation import call_offline
-from loopjax.planning.memory import bytes_wanted
+from loopjax.planning.memory_advice import bytes_wanted
 from loopjax.planning.planner import plan_on
 from loopjax.planning.waste import compiled_flops, copies, float32_matmuls_in_loop
-from loopjax.planning.work import branch_shares
 from loopjax.tasks.text import TextData
 from loopjax.training import progress
 from loopjax_experiments.speed.abstract import lower_for_tpu

@@ -10,8 +10,8 @@ import loopjax
 from loopjax.cli import main
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.layers.parameters import named_parameters, with_parameters
-from loopjax.model.flops import forward_flops
-from loopjax.model.traced_flops import count_flops
+from loopjax.model.jaxpr_flops import count_flops
+from loopjax.model.token_flops import forward_flops
 
 LAYERS, TOKENS = 6, np.random.default_rng(0).integers(0, 257, (2, 12))
 SIZES = {"vocab_size": 257, "context": 32, "width": 16, "heads": 2, "ffn_width": 24}

@@ -15,7 +15,7 @@ from loopjax.config.run import parse_config
 from loopjax.families.trm.objective import DeepSupervision
 from loopjax.layers.parameters import count_parameters, named_parameters, with_parameters
 from loopjax.model.controls import Stops, controlled
-from loopjax.model.flops import forward_flops, training_flops
+from loopjax.model.token_flops import forward_flops, training_flops
 from loopjax.training.optimizer import make_optimizer
 
 # With three segments, step 2 is saved in the middle of every row's example.

@@ -9,8 +9,8 @@ import jax
 import pytest
 
 import loopjax
-from loopjax.model.flops import forward_flops
-from loopjax.model.traced_flops import count_flops
+from loopjax.model.jaxpr_flops import count_flops
+from loopjax.model.token_flops import forward_flops
 from loopjax.planning.inputs import planned_run
 from loopjax.planning.planner import trace_step
 from loopjax.training import tuning

@@ -16,8 +16,8 @@ from loopjax.analysis.diagnosis.search import Trial, running_metrics
 from loopjax.analysis.diagnosis.survey import metric_rows, row
 from loopjax.generation.generate import generate
 from loopjax.generation.policy import Policy
-from loopjax.model.flops import exit_flops
 from loopjax.model.network import Batch
+from loopjax.model.token_flops import exit_flops
 from loopjax.report.results import Row
 
 # A smaller speed-up could be the clock's noise.

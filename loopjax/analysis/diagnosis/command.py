@@ -22,6 +22,7 @@ from loopjax.analysis.diagnosis.report import Report
 from loopjax.analysis.diagnosis.search import Search
 from loopjax.analysis.diagnosis.survey import REACH, Survey, at_depth
 from loopjax.config.names import load_config
+from loopjax.device_memory import explaining_memory
 from loopjax.errors import require
 from loopjax.evaluation.evaluate import loaded
 from loopjax.generation.arguments import (
@@ -32,7 +33,6 @@ from loopjax.generation.arguments import (
 )
 from loopjax.generation.policy import read_policy, write_policy
 from loopjax.limits import MOST_LOOPS
-from loopjax.memory import explaining_memory
 from loopjax.model.dtypes import dtypes_of
 from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer

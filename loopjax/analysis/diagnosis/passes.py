@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from loopjax.analysis.diagnosis.motion import Motion, Sums
+from loopjax.device_memory import held_bytes, require_memory
 from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import READOUTS, Exit, Readout
-from loopjax.memory import held_bytes, require_memory
 from loopjax.model.by_depth import read_by_depth
 from loopjax.model.controls import Stops, controlled
 from loopjax.model.network import Batch, Network

@@ -4,9 +4,9 @@ import pytest
 
 import loopjax
 from loopjax.config.run import parse_config
-from loopjax.model.flops import forward_flops
+from loopjax.model.token_flops import forward_flops
 from loopjax.training.depth import draw_depths
-from loopjax.training.work import logged_flops
+from loopjax.training.example_flops import logged_flops
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from loopjax.config.run import RunConfig
 from loopjax.model.config import ModelConfig
-from loopjax.model.flops import training_flops
+from loopjax.model.token_flops import training_flops
 
 
 def logged_flops(

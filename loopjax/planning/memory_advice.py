@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loopjax.config.run import RunConfig
-from loopjax.memory import allocated_bytes
+from loopjax.device_memory import allocated_bytes
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import Shape
 
