@@ -4,7 +4,7 @@ from ml_collections import ConfigDict
 
 from loopjax import default_config
 from loopjax.config import override, pick_variant
-from loopjax.tasks.graded import FIRST_DIGIT
+from loopjax.tasks.questions import FIRST_DIGIT
 
 SHARED = {
     "task.kind": "mano",

@@ -88,7 +88,7 @@ def scored_digest(tasks: Sequence[str], run: RunConfig, shots: int | None = None
     """Of the content of these benchmarks, read as the run reads them. It is empty for none."""
     if not tasks:
         return ""
-    from loopjax.evaluation.digests import scored_digests
+    from loopjax.evaluation.tasks import scored_digests
 
     digests = scored_digests(tasks, run.data, run.eval.shots if shots is None else shots)
     return hashlib.sha256(json.dumps(digests).encode()).hexdigest()

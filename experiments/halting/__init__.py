@@ -2,7 +2,7 @@
 
 import loopjax
 from loopjax.config import pick_variant
-from loopjax.tasks.graded import FIRST_DIGIT
+from loopjax.tasks.questions import FIRST_DIGIT
 from loopjax_experiments.halting.measure import measure
 from loopjax_experiments.halting.report import report
 

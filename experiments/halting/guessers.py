@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Hashable
 
 from loopjax.model.network import Batch
-from loopjax.tasks.graded import GradedTask
+from loopjax.tasks.questions import QuestionTask
 
 FITTED_ON = 8192
 # What each guesser sees of a question. None of them computes anything.
@@ -17,7 +17,7 @@ VIEWS: tuple[Callable[[list[int]], Hashable], ...] = (
 )
 
 
-def guess_accuracy(task: GradedTask, test: Batch) -> float:
+def guess_accuracy(task: QuestionTask, test: Batch) -> float:
     """The best of a constant answer, and of training's commonest answer for each view."""
     train, asked = _questions(task.held_out("train", FITTED_ON)), _questions(test)
     usual = collections.Counter(answer for _, answer in train).most_common(1)[0][0]
@@ -31,7 +31,7 @@ def guess_accuracy(task: GradedTask, test: Batch) -> float:
     return max(right) / len(asked)
 
 
-def distinct_questions(task: GradedTask, test: Batch) -> int:
+def distinct_questions(task: QuestionTask, test: Batch) -> int:
     """Equivalent questions count as one."""
     return len({task.normal_form(tokens) for tokens, _ in _questions(test)})
 

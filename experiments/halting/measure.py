@@ -15,7 +15,7 @@ from loopjax.config.run import TASKS, parse_config
 from loopjax.halting.readouts import ORACLE
 from loopjax.model.network import Batch
 from loopjax.report.results import Row
-from loopjax.tasks.graded import EVEN_ODDS
+from loopjax.tasks.questions import EVEN_ODDS
 from loopjax_experiments.halting.guessers import distinct_questions, guess_accuracy
 
 TARGET = 0.95

@@ -40,14 +40,14 @@ def draw_examples(
 ) -> tuple[Examples, Pairs]:
     """Traces of twice `length` actions, and sources for their first `length` at `position`."""
 
-    def example(machine: mealy.Machine, base: mealy.Trace, key: PRNGKeyArray) -> tuple:
+    def example(machine: mealy.Machine, base: mealy.MachineTrace, key: PRNGKeyArray) -> tuple:
         keys = jax.random.split(key, 1 + SOURCE_CANDIDATES)  # the first drew the base
         answers = mealy.execute(machine, base)
 
         def source(key: PRNGKeyArray) -> Pairs:
             start, own = mealy.draw_trace(key, machine, length)
             actions = jnp.where(jnp.arange(length) < position, own, base.actions[:length])
-            trace = mealy.Trace(start, actions)
+            trace = mealy.MachineTrace(start, actions)
             executed = mealy.execute(machine, trace)
             differs = (executed[-1] != answers[length - 1]).any()
             return Pairs(mealy.encode(machine, trace), executed, differs)

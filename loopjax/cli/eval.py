@@ -90,7 +90,7 @@ def model_and_task_of(args: argparse.Namespace) -> dict[str, Any]:
 def _model_and_fields_of(args: argparse.Namespace) -> dict[str, Any]:
     """Nor does it know the fields that its run read."""
     from loopjax.config.origins import as_recipe
-    from loopjax.evaluation.run_fields import run_field
+    from loopjax.evaluation.evaluate import run_field
 
     if "config" not in (model := model_of(args)):
         field = run_field(args.model, None, args.task)

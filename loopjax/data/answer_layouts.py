@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from loopjax.data.flags import FLAGS, MESSAGE_FLAGS, asks_for_training, truth
+from loopjax.data.formats import Record
 from loopjax.data.messages import (
     ASSISTANT,
     EXAMPLE,
@@ -20,10 +20,21 @@ from loopjax.data.messages import (
     usual_messages,
     usual_tools,
 )
-from loopjax.data.options import listing
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, listing, require
 
-Row = Mapping[str, Any]
+# Each key, and the value at which it asks for training. The last few weigh parts of a text, which
+# is refused as any other value but yes and no is.
+FLAGS = {
+    **dict.fromkeys(("weight", "train", "training", "trainable", "kto_tag"), True),
+    **dict.fromkeys(("loss_mask", "step_loss_mask", "loss_weight", "loss_scale"), True),
+    **dict.fromkeys(("mask", "masked"), False),
+    **dict.fromkeys(("train_detail", "training_detail", "train_details"), True),
+    **dict.fromkeys(("completion_mask", "assistant_masks", "train_on_turn", "sample_weight"), True),
+}
+# On a row, `loss` is more often a measurement.
+MESSAGE_FLAGS = FLAGS | {"loss": True}
+
+_WORDS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 
 
 class Example(NamedTuple):
@@ -85,7 +96,7 @@ def usual_layouts(names: Collection[str]) -> list[Layout]:
     return layouts
 
 
-def with_instruction(layout: Layout, row: Row) -> Layout:
+def with_instruction(layout: Layout, row: Record) -> Layout:
     """With both an instruction and its question, unless the one was made from the other."""
     if not layout.prompt or is_blank(instruction := row.get("instruction")):
         return layout
@@ -112,19 +123,19 @@ def is_blank(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value in (None, [], {})
 
 
-def kto_label(row: Row, layout: Layout) -> bool | None:
+def kto_label(row: Record, layout: Layout) -> bool | None:
     """Whether the answer is a good one. A number may as well be a class, but for KTO's layout."""
     label = row.get("label")
     is_word = str(label).strip().isalpha()
     return truth(label) if is_word or layout.answer == "completion" else None
 
 
-def is_wanted(row: Row, layout: Layout) -> bool:
+def is_wanted(row: Record, layout: Layout) -> bool:
     others = _others(row, layout)
     return asks_for_training(others, FLAGS) is not False and kto_label(others, layout) is not False
 
 
-def as_example(row: Row, layout: Layout, place: str) -> Example | None:
+def as_example(row: Record, layout: Layout, place: str) -> Example | None:
     """None if the prompt or the answer is missing. It may have no answer that is trained."""
     others = _others(row, layout)
     for field in MEDIA:
@@ -181,7 +192,7 @@ def _is_null(message: Any) -> bool:
     return bool(contents) and all(map(is_missing, contents)) and not _says_more(message)
 
 
-def _says_more(message: Row) -> bool:
+def _says_more(message: Record) -> bool:
     return any(not is_blank(message.get(key)) for key in _SAID)
 
 
@@ -196,7 +207,7 @@ def _has_gap(chat: Chat) -> bool:
     return False
 
 
-def _others(row: Row, layout: Layout) -> dict[str, Any]:
+def _others(row: Record, layout: Layout) -> dict[str, Any]:
     own = (*layout.prompt, layout.answer)
     return {key: value for key, value in row.items() if key not in own and not is_blank(value)}
 
@@ -234,7 +245,7 @@ def _chat(value: Any, field: str) -> Chat:
     return _messages(chat)
 
 
-def _prompt(parts: Row) -> tuple[Chat, bool]:
+def _prompt(parts: Record) -> tuple[Chat, bool]:
     """Its messages, and whether it was given as messages."""
     if len(parts) == 1 and (listed := _listed(*parts.values())):
         return _messages(listed), True
@@ -249,7 +260,7 @@ def _prompt(parts: Row) -> tuple[Chat, bool]:
     return [{"role": USER, "content": prompt}] if prompt else [], False
 
 
-def _answer(row: Row, field: str, may_be_json: bool) -> Chat:
+def _answer(row: Record, field: str, may_be_json: bool) -> Chat:
     if listed := _listed(row[field], may_be_json):
         return _messages(listed)
     return [{"role": ASSISTANT, "content": _text(row[field], field)}]
@@ -265,7 +276,7 @@ def _add_context(messages: Chat, context: str) -> None:
     questions[0]["content"] = f"{context}\n\n{questions[0].get('content', '')}"
 
 
-def _with_earlier(messages: Chat, history: Chat, others: Row) -> Chat:
+def _with_earlier(messages: Chat, history: Chat, others: Record) -> Chat:
     """With the row's system message and its history."""
     opening = [message for message in messages[:1] if message["role"] == SYSTEM]
     chat = [*opening, *history, *messages[len(opening) :]]
@@ -292,7 +303,7 @@ def _history(value: Any) -> Chat:
     return _messages([{"role": role, "content": content} for role, content in turns])
 
 
-def _variables(others: Row) -> dict[str, Any]:
+def _variables(others: Record) -> dict[str, Any]:
     given = from_json(others.get("chat_template_kwargs"), "chat_template_kwargs") or {}
     require(isinstance(given, Mapping), "'chat_template_kwargs' must be a JSON object.")
     variables = {name: value for name, value in given.items() if value is not None}
@@ -329,3 +340,23 @@ def _untrained(messages: Chat, first: int) -> frozenset[int]:
         if role == ASSISTANT and (is_asked is False or (number < first and not is_asked)):
             untrained.add(number)
     return frozenset(untrained)
+
+
+def truth(value: Any) -> bool | None:
+    """Of a flag as any format spells it. It is None for anything else."""
+    return _WORDS.get(str(value).strip().lower())
+
+
+def asks_for_training(values: Mapping[str, Any], flags: Mapping[str, bool]) -> bool | None:
+    """None if nothing is said. One flag against it is enough."""
+    said = []
+    for key in flags:
+        if values.get(key) in (None, "", []):
+            continue
+        if (value := truth(values[key])) is None:
+            raise UserError(
+                f"'{key}' is {values[key]!a:.60}, and an answer is trained on whole or not at all. "
+                "Make it 0 or 1, or rename the field if it means something else."
+            )
+        said.append(value == flags[key])
+    return all(said) if said else None

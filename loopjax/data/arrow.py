@@ -6,10 +6,9 @@ from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
+from loopjax.data.formats import Caller, Choose, Record, column_index
 from loopjax.data.json_objects import DECODER
-from loopjax.data.options import Caller, Choose, Record, column_index
-from loopjax.data.packages import import_for
-from loopjax.errors import UserError
+from loopjax.errors import UserError, import_for
 from loopjax.storage.paths import in_bucket
 
 _ROWS = 256

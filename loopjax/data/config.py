@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from numbers import Real
 
-from loopjax.data.options import require_format
+from loopjax.data.formats import require_format
 from loopjax.data.prepare import bpe_size
 from loopjax.data.sources import split_names
 from loopjax.errors import UserError, require

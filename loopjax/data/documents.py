@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loopjax.data.files import BLOCK_CHARACTERS, BYTE_ORDER_MARK, open_text
-from loopjax.data.options import DEFAULT_FIELD, listing
+from loopjax.data.formats import DEFAULT_FIELD
 from loopjax.data.records import read_records
 from loopjax.data.sources import Names, Source, find_sources
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, listing, require
 
 logger = logging.getLogger("loopjax")
 

@@ -21,11 +21,11 @@ from loopjax.data.answer_layouts import (
     with_instruction,
 )
 from loopjax.data.documents import as_text, report_skipped
+from loopjax.data.formats import DEFAULT_FIELD, HAVE_FIELDS, describe_kinds
 from loopjax.data.messages import ASSISTANT, is_missing
-from loopjax.data.options import DEFAULT_FIELD, HAVE_FIELDS, describe_kinds, listing
 from loopjax.data.records import read_records
 from loopjax.data.sources import Source
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, listing, require
 
 logger = logging.getLogger("loopjax")
 

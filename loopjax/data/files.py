@@ -13,8 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from loopjax.data.packages import import_for
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, import_for, require
 from loopjax.storage.paths import as_path, in_bucket
 
 BYTE_ORDER_MARK = "\ufeff"

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from loopjax.data.bpe import SMALLEST_VOCABULARY
 from loopjax.data.bpe_sample import Sample, learn_tokenizer
 from loopjax.data.documents import read_pieces, report_skipped
-from loopjax.data.options import DEFAULT_FIELD, TypedField, require_format, require_used
+from loopjax.data.formats import DEFAULT_FIELD, TypedField, require_format, require_used
 from loopjax.data.sources import Names, Source, by_file, find_sources
 from loopjax.data.store import Tokens, TokenStore, claim, marked_unfinished, write_store
 from loopjax.data.tokenizer import Tokenizer

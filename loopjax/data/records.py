@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from loopjax.data.arrow import arrow_rows, plain
+from loopjax.data.formats import Choose, Record, missing_field
 from loopjax.data.json_objects import read_json_lines, read_json_objects
-from loopjax.data.options import Choose, Record, missing_field
 from loopjax.data.sources import Source
 from loopjax.data.tables import delimited_rows
 from loopjax.errors import UserError

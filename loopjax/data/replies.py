@@ -4,18 +4,22 @@ A template can only render whole chats. So a mark is put in the place of a text,
 text goes and whether it is shown at all.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from loopjax.data import thinking
 from loopjax.data.answer_layouts import Example
-from loopjax.data.messages import ASSISTANT, SYSTEM, USER, Chat, calls_of
+from loopjax.data.messages import ASSISTANT, REASONING_KEYS, SYSTEM, USER, Chat, calls_of
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
 
 # Plain letters and digits, which no filter or escape changes.
 _MARK, _ANCHOR = "7mark4f1c9e2b", "7anchor4f1c9e2b"
 _MARKED_ANSWER = {"role": ASSISTANT, "content": _MARK}
+
+OPEN, CLOSE = "<think>", "</think>"
+
+_EMPTY_BLOCK = re.compile(rf"\s*({OPEN})?\s*{CLOSE}\s*")
 
 
 class Tails(NamedTuple):
@@ -41,9 +45,9 @@ class Turn:
         self._require_whole_answer(whole, reply)
         if self._loses_reasoning():
             templates = "".join(self._tokenizer.config.templates.values())
-            knows_blocks = thinking.OPEN in templates or thinking.CLOSE in templates
-            reply = thinking.restored(self.prompt, reply, self.message, knows_blocks)
-        return thinking.following(self.prompt, reply)
+            knows_blocks = OPEN in templates or CLOSE in templates
+            reply = _restored(self.prompt, reply, self.message, knows_blocks)
+        return _following(self.prompt, reply)
 
     def tails(self) -> Tails:
         _, mark, last = self._answered(_MARKED_ANSWER).rpartition(_MARK)
@@ -56,9 +60,9 @@ class Turn:
         return Tails(last, earlier if mark else last)
 
     def _loses_reasoning(self) -> bool:
-        if not thinking.reasoning_of(self.message).strip():
+        if not _reasoning_of(self.message).strip():
             return False
-        return _MARK not in self._answered(thinking.with_reasoning(self.message, _MARK))
+        return _MARK not in self._answered(_with_reasoning(self.message, _MARK))
 
     def _realigned(self) -> str:
         """The reply, where the template writes the prompt otherwise once it has been answered."""
@@ -75,7 +79,7 @@ class Turn:
             if opening and whole.startswith(opening):
                 return whole[len(opening) :]
         remedy = "Give the model a template whose prompt is the start of its answered chat"
-        if thinking.reasoning_of(self.message).strip():
+        if _reasoning_of(self.message).strip():
             remedy = "If thinking is turned off, turn it on, or remove the answer's reasoning"
         raise UserError(
             f"the chat template ends the prompt with {asked[-60:]!a}, and this answer does not "
@@ -110,7 +114,7 @@ class Turn:
                 )
 
     def _require_whole_answer(self, whole: str, reply: str) -> None:
-        calls, text = calls_of(self.message), thinking.after_reasoning(self.message).strip()
+        calls, text = calls_of(self.message), _after_reasoning(self.message).strip()
         if text and (calls or text not in reply):
             require(
                 self._answered(self.message | {"content": _MARK}).count(_MARK),
@@ -132,3 +136,56 @@ class Turn:
     def _render(self, chat: Chat, asks: bool, variables: Mapping[str, Any] | None = None) -> str:
         variables = self._variables if variables is None else variables
         return self._tokenizer.render_chat(chat, add_generation_prompt=asks, **variables)
+
+
+def _reasoning_of(message: Mapping[str, Any]) -> str:
+    for key in REASONING_KEYS:
+        if str(message.get(key, "")).strip():
+            return str(message[key])
+    before, close, _ = message.get("content", "").rpartition(CLOSE)
+    return before.lstrip().removeprefix(OPEN) if close else ""
+
+
+def _with_reasoning(message: Mapping[str, Any], reasoning: str) -> dict[str, Any]:
+    """With this in the place of its own."""
+    if keys := [key for key in REASONING_KEYS if str(message.get(key, "")).strip()]:
+        return {**message, **dict.fromkeys(keys, reasoning)}
+    return {**message, "content": f"{OPEN}{reasoning}{CLOSE}{_after_reasoning(message)}"}
+
+
+def _after_reasoning(message: Mapping[str, Any]) -> str:
+    return message.get("content", "").rpartition(CLOSE)[2]
+
+
+def _restored(prompt: str, reply: str, message: Mapping[str, Any], knows_blocks: bool) -> str:
+    """The reply of a template that cuts out reasoning, as it was before the cut."""
+    require(
+        not prompt.rstrip().endswith(CLOSE),
+        "the answer has reasoning, and the chat template's prompt leaves no place for any. Turn "
+        "thinking on in the row's chat_template_kwargs, or remove the reasoning.",
+    )
+    if empty := _EMPTY_BLOCK.match(reply):
+        reply = reply[empty.end() :]
+    reasoning, rest = _reasoning_of(message), _after_reasoning(message)
+    if CLOSE in message.get("content", ""):
+        gap = rest[: len(rest) - len(rest.lstrip())]
+        return f"{OPEN}{reasoning}{CLOSE}{gap}{reply.lstrip() if gap else reply}"
+    require(
+        knows_blocks,
+        "the chat template leaves out the answer's reasoning. Put it in the message's content as "
+        "the model should write it, or remove it.",
+    )
+    return f"{OPEN}\n{reasoning.strip()}\n{CLOSE}\n\n{reply.lstrip()}"
+
+
+def _following(prompt: str, reply: str) -> str:
+    """If the prompt opens a block, the reply does not open it again, and must close it."""
+    opened = prompt.rstrip()
+    if not opened.endswith(OPEN):
+        return reply
+    gap = prompt[len(opened) :]
+    if CLOSE not in reply:
+        return f"{gap}{CLOSE}{2 * gap}{reply}"
+    if reply.lstrip().startswith(OPEN):
+        return reply.lstrip().removeprefix(OPEN).removeprefix(gap)
+    return reply

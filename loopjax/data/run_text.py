@@ -10,8 +10,8 @@ from typing import NamedTuple
 from loopjax.data.bpe_sample import Sample, learn_tokenizer
 from loopjax.data.config import DataConfig
 from loopjax.data.corpus import Corpus, CorpusCache
-from loopjax.data.held_out import Division
-from loopjax.data.options import require_used
+from loopjax.data.division import Division
+from loopjax.data.formats import require_used
 from loopjax.data.prepare import bpe_size, stamp_inputs
 from loopjax.data.scored import Scored
 from loopjax.data.sources import (

@@ -11,20 +11,22 @@ from pathlib import Path
 from typing import Literal, cast
 
 from loopjax.data.files import COMPRESSIONS, LFS_POINTER, lfs_pointer
+from loopjax.data.folders import choose_files, folder_splits
 from loopjax.data.formats import (
     BINARY_FORMATS,
     FORMATS,
-    Format,
+    Caller,
+    FileFormat,
     buried_format,
+    describe_kinds,
     format_of,
     format_suffix,
+    option_name,
 )
-from loopjax.data.hub_listing import HUB, Listing, list_dataset
-from loopjax.data.options import Caller, describe_kinds, listing, option_name
-from loopjax.data.selection import choose_files, folder_splits
+from loopjax.data.hub import HUB, Listing, list_dataset
 from loopjax.data.splits import Splits, Use, choose_matches, choose_split, is_glob, list_files
 from loopjax.data.store import TOKENS_FILE, is_store
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, listing, require
 from loopjax.storage.paths import as_path, in_bucket, map_paths, matching
 
 logger = logging.getLogger("loopjax")
@@ -34,7 +36,7 @@ TFDS = "tfds:"
 # So many files of a source may each be a text in its own right. More are shards, or documents.
 FEW_FILES = 20
 
-Kind = Format | Literal["tfds", "builtin", "store"]
+Kind = FileFormat | Literal["tfds", "builtin", "store"]
 Names = str | os.PathLike | Sequence[str | os.PathLike]
 
 _SYSTEM_FILE = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini")
@@ -242,12 +244,12 @@ class Finder:
         )
         return Source(format, str(path), caller=self.caller)
 
-    def _format_of(self, path: Path) -> Format:
+    def _format_of(self, path: Path) -> FileFormat:
         require(format_suffix(path) not in _ARCHIVES, f"{path} is an archive. Unpack it first.")
         named = format_of(path)
         # A text format says nothing of a binary file, so the two can be named side by side.
         if self.format and (self.format in BINARY_FORMATS or named not in BINARY_FORMATS):
-            return cast(Format, self.format)
+            return cast(FileFormat, self.format)
         if not named and (buried := buried_format(path)):
             remedy = f"Give it the suffix .{buried}, or .txt for plain text"
             if self.caller:
@@ -297,3 +299,20 @@ def _tfds_splits(name: str) -> tuple[Path, Splits]:
 
 def _is_tfds(folder: Path) -> bool:
     return all((folder / name).exists() for name in _TFDS_FILES)
+
+
+def scored_sources(names: Names, format: str = "") -> list[Source]:
+    """A folder, a dataset or a glob gives a held-out split. A file or FOLDER@SPLIT is as given."""
+    return Finder("scoring", format).find_all(names)
+
+
+def example_sources(names: Names, format: str = "") -> list[Source]:
+    """The same, with the training split."""
+    return Finder("examples", format).find_all(names)
+
+
+def training_split_beside(name: str, format: str = "") -> str | None:
+    """FOLDER@train, if `name` is a folder or a dataset that has it, or one of its splits."""
+    if len(split_names(name)) > 1:
+        return None
+    return Finder("examples", format, quiet=True).training_split_beside(name)

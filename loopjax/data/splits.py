@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from loopjax.data.formats import format_of, uncompressed_name
-from loopjax.data.options import listing
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, listing, require
 
 # The files of each split. Those that belong to none are under "".
 Splits = dict[str, list[Path]]

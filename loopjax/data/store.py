@@ -7,7 +7,7 @@ import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +15,6 @@ from typing import Any, cast
 import numpy as np
 from jaxtyping import Int
 
-from loopjax.data.bucket_tokens import BucketTokens
 from loopjax.data.files import read_json
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
@@ -37,6 +36,30 @@ _LLM_C_OTHER_FILES = {20240326: "weights", 20240328: "a tokenizer", 20240522: "a
 _LLM_C_HEADER_BYTES = 1024
 
 Tokens = Int[np.ndarray, " tokens"]
+
+
+@dataclass(frozen=True)
+class BucketTokens:
+    """A bucket cannot be mapped. This slices without reading, and `np.asarray` fetches a slice."""
+
+    path: Any
+    generation: int
+    dtype: np.dtype
+    offsets: range  # Of each token, in bytes.
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def __getitem__(self, part: slice) -> "BucketTokens":
+        if not isinstance(part, slice) or part.step not in (None, 1):
+            raise TypeError("Tokens in a bucket are read as np.asarray(tokens[start:stop]).")
+        return replace(self, offsets=self.offsets[part])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Int[np.ndarray, " tokens"]:
+        data = self.path.read_range(self.offsets.start, self.offsets.stop, self.generation)
+        return np.array(np.frombuffer(data, self.dtype, len(self)), dtype)
+
+
 StoredTokens = Tokens | BucketTokens
 
 

@@ -9,16 +9,8 @@ from itertools import chain
 from pathlib import Path
 
 from loopjax.data.files import BYTE_ORDER_MARK, open_text
-from loopjax.data.options import (
-    Caller,
-    Choose,
-    Record,
-    column_index,
-    listing,
-    missing_field,
-    option_name,
-)
-from loopjax.errors import UserError, require
+from loopjax.data.formats import Caller, Choose, Record, column_index, missing_field, option_name
+from loopjax.errors import UserError, listing, require
 
 HEADER_FIRST = "The first row must be the one that names the columns."
 

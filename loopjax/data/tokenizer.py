@@ -18,6 +18,7 @@ from loopjax.data.bpe import END_OF_TEXT, SMALLEST_VOCABULARY, byte_level_spec
 from loopjax.data.chat import Message, choose_template, render_chat
 from loopjax.data.hub import Files
 from loopjax.data.tokenizer_files import (
+    CHOICES,
     CONFIG_FILE,
     GENERATION_FILE,
     ID_KEYS,
@@ -25,9 +26,12 @@ from loopjax.data.tokenizer_files import (
     TokenizerConfig,
     TokenizerFiles,
     as_list,
+    find_files,
+    is_byte_level,
+    piece_bytes,
+    repeatable,
+    vocabulary,
 )
-from loopjax.data.tokenizer_names import CHOICES, find_files
-from loopjax.data.tokenizer_spec import is_byte_level, piece_bytes, repeatable, vocabulary
 from loopjax.errors import UserError
 from loopjax.storage.paths import as_path, write_whole
 

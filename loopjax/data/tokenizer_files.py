@@ -1,8 +1,9 @@
-"""What a folder says about text, as `transformers` reads it, and the form in which we save that."""
+"""A tokenizer's files: where they are, what `transformers` makes of them, and how we save that."""
 
 import dataclasses
 import json
 import logging
+import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -11,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from loopjax.data.files import open_text, read_json
-from loopjax.data.hub import Files, FolderFiles
-from loopjax.data.tokenizer_spec import is_byte_level
+from loopjax.data.hub import Files, FolderFiles, HubError, HubFiles
 from loopjax.errors import UserError, require
+from loopjax.storage.paths import as_path
 
 SPEC_FILE, SENTENCEPIECE_FILE = "tokenizer.json", "tokenizer.model"
 CONFIG_FILE, GENERATION_FILE = "tokenizer_config.json", "generation_config.json"
@@ -28,6 +29,8 @@ _OTHER_FILES = ("special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
 _REWRITTEN = ("extra_special_tokens", "additional_special_tokens", "chat_template")
 
 Fields = dict[str, Any]
+
+CHOICES = "A tokenizer is 'bytes', 'bpe:SIZE', a tokenizer.json, its folder, or a hub name."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -245,3 +248,64 @@ def _require_ids(path: Path, fields: Fields) -> None:
             f"{path}: {key} must be a token id, or a list of them, not "
             f"{json.dumps(fields.get(key)):.60}. Correct it, or fetch the file again.",
         )
+
+
+def find_tokenizer(files: Files) -> Path | None:
+    return files.find(SPEC_FILE) or files.find(SENTENCEPIECE_FILE)
+
+
+def find_files(name: str | Path) -> tuple[Path, Files]:
+    path = as_path(name)
+    if path.is_dir():
+        main = find_tokenizer(FolderFiles(path))
+        if main is None:
+            raise UserError(f"The folder {path} holds no {SPEC_FILE}. {CHOICES}")
+        return main, FolderFiles(path)
+    if path.exists():
+        return path, FolderFiles(path.parent)
+    require(
+        isinstance(name, str)
+        and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+        and not name.lower().endswith(".json"),
+        f"The tokenizer {name} does not exist. {CHOICES}",
+    )
+    causes = []
+    for main_name in (SPEC_FILE, SENTENCEPIECE_FILE):
+        files = HubFiles(str(name), main_name)
+        try:
+            return files.download(main_name), files
+        except HubError as error:
+            causes.append(error.cause)
+            if not error.is_absent:
+                break
+    raise UserError(
+        f"The tokenizer '{name}' is not a path, and the Hugging Face hub did not give it "
+        f"({causes[0]}). {CHOICES}"
+    )
+
+
+def vocabulary(spec: dict[str, Any]) -> dict[str, int]:
+    vocab = spec["model"]["vocab"]
+    if isinstance(vocab, list):  # Unigram lists (piece, score).
+        vocab = {piece: index for index, (piece, _) in enumerate(vocab)}
+    return vocab | {token["content"]: token["id"] for token in spec.get("added_tokens") or []}
+
+
+def repeatable(spec: dict[str, Any]) -> dict[str, Any]:
+    """So that a text gets all its ids and no others, and the same ones each time."""
+    model = spec["model"] | {"dropout": None} if spec["model"].get("dropout") else spec["model"]
+    return spec | {"truncation": None, "padding": None, "model": model}
+
+
+def is_byte_level(spec: dict[str, Any]) -> bool:
+    return bool(spec["model"].get("byte_level")) or "ByteLevel" in json.dumps(spec.get("decoder"))
+
+
+def piece_bytes(piece: str, model: dict[str, Any]) -> int:
+    if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+        return 1
+    if prefix := model.get("continuing_subword_prefix"):
+        piece = piece.removeprefix(prefix) if piece.startswith(prefix) else " " + piece
+    elif suffix := model.get("end_of_word_suffix"):
+        piece = piece.replace(suffix, " ")
+    return len(piece.replace("\u2581", " ").encode())

@@ -13,10 +13,13 @@ from jax.sharding import Mesh
 from loopjax.config.names import load_config
 from loopjax.config.run import EvalConfig
 from loopjax.data.config import DataConfig
+from loopjax.data.files import read_json
+from loopjax.data.formats import DEFAULT_FIELD
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks import FORMATS, measure
 from loopjax.evaluation.benchmarks.metrics import Estimate, depth_metrics
 from loopjax.evaluation.exact_match import (
+    ANSWERS,
     Writing,
     fitted_prompts,
     measure_answers,
@@ -25,7 +28,6 @@ from loopjax.evaluation.exact_match import (
 )
 from loopjax.evaluation.perplexity import measure_text
 from loopjax.evaluation.puzzles import measure_puzzles, puzzle_model, puzzle_task, read_puzzles
-from loopjax.evaluation.run_fields import run_field
 from loopjax.evaluation.scoring import Scorer
 from loopjax.evaluation.tasks import (
     TEXT,
@@ -45,6 +47,7 @@ from loopjax.model.readout_scores import own_exit
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.hosts import is_first
 from loopjax.pretrained.unread_config import require_config_read
+from loopjax.runs.folder import FORMAT, RunFolder
 from loopjax.storage.paths import as_path
 from loopjax.tasks.puzzles import PUZZLES
 
@@ -321,3 +324,18 @@ def _scored(scorer: Scorer, task: EvalTask, format: str, limit: int | None) -> I
 def _finite(value: float | None) -> float | None:
     """JSON has no NaN and no infinity."""
     return value if value is not None and math.isfinite(value) else None
+
+
+def run_field(model: Any, config: Any, tasks: NamedPaths) -> str | None:
+    """That of a run folder, or of a loaded model's `config`, if it is set and a task reads it."""
+    if all(name not in (TEXT, ANSWERS) for name, _ in named_paths(tasks)):
+        return None
+    run: Any = {}
+    if isinstance(model, str | os.PathLike):
+        folder = RunFolder(model)
+        if folder.record_file.exists() and read_json(folder.record_file).get("format") == FORMAT:
+            run = folder.record()["config"]
+    elif config is not None:
+        run = load_config(config)
+    field = run.get("data", {}).get("field")
+    return None if field == DEFAULT_FIELD else field

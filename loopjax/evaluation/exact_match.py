@@ -15,16 +15,15 @@ from loopjax.data.config import DataConfig
 from loopjax.data.examples import Example, read_examples, report_left_out
 from loopjax.data.generation_config import end_tokens
 from loopjax.data.messages import calls_of
-from loopjax.data.scored_fields import answer_fields, in_own_formats, text_format
-from loopjax.data.scored_splits import example_sources, scored_sources, training_split_beside
-from loopjax.data.sources import Source
+from loopjax.data.scored import answer_fields, in_own_formats, text_format
+from loopjax.data.sources import Source, example_sources, scored_sources, training_split_beside
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.data.tokenizer_files import as_list
 from loopjax.data.turns import example_prompt, has_template
 from loopjax.errors import require
-from loopjax.evaluation import gsm8k
 from loopjax.evaluation.benchmarks import read_benchmark
 from loopjax.evaluation.benchmarks.metrics import Estimate, mean, ratio
+from loopjax.evaluation.numbers import GSM8K_NEW_TOKENS, GSM8K_STOPS, harness_matches
 from loopjax.evaluation.replies import ReplyReader
 from loopjax.evaluation.scoring import Scorer
 from loopjax.generation.arguments import require_counts
@@ -163,7 +162,7 @@ def _prompts(
     tokenizer, items = scorer.tokenizer, questions.items
     if questions.is_gsm8k:
         ids = [prompt_ids(scorer.model, item.messages[0]["content"]) for item in items]
-        return ids, [*gsm8k.STOPS, *filter(None, [tokenizer.config.names.get("eos_token")])]
+        return ids, [*GSM8K_STOPS, *filter(None, [tokenizer.config.names.get("eos_token")])]
     require_read(tokenizer, arguments)
     for name, value in arguments.items():
         require(
@@ -195,7 +194,7 @@ def _room(scorer: Scorer, questions: Questions, writing: Writing, longest_prompt
     """For the longest reference, spelt with other tokens, and for any thinking before it."""
     tokenizer = scorer.tokenizer
     if questions.is_gsm8k:
-        room, template = gsm8k.NEW_TOKENS, ""
+        room, template = GSM8K_NEW_TOKENS, ""
     else:
         longest = max(map(len, tokenizer.encode_prompts(questions.references, start=False)))
         room, template = 8 + 5 * longest // 4, templates_of(tokenizer)
@@ -263,7 +262,7 @@ def measure_answers(
             reply = reader.reply(ids, new, prompts.stops, ended)
             matches = {}
             if questions.is_harness_gsm8k:  # It sets thinking aside only if it is told the end.
-                matches = gsm8k.harness_matches(reply.text if names_end else reply.whole, reference)
+                matches = harness_matches(reply.text if names_end else reply.whole, reference)
             for name, is_match in matches.items():
                 published[name].append(is_match)
             rows.append(

@@ -34,6 +34,12 @@ _WORDS = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox) ?\{([^{}]*)\}")
 # Emphasis, the marks of a formula, and signs of units.
 _DECORATION = re.compile(r"\\boxed|\\[()\[\]%$!,; ]|\^ ?\{?\\circ|[*_`{}$€£¥₹%°]")
 
+# These are of lm-evaluation-harness's task `gsm8k`.
+GSM8K_NEW_TOKENS = 256
+GSM8K_STOPS = ("Question:", "</s>", "<|im_end|>")
+_STRICT = re.compile(r"#### (-?[0-9.,]+)")
+_FLEXIBLE = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
+
 
 def marked_result(reference: str) -> Fraction | None:
     """The number of a reference that ends as GSM8K's do, perhaps with a unit after it."""
@@ -104,3 +110,18 @@ def _value(number: re.Match[str]) -> Fraction | None:
         return None
     size = read(number["whole"] or number["mixed"], 0) + top / bottom
     return -size if number["minus"] or number["inner_minus"] else size
+
+
+def harness_matches(output: str, reference: str) -> dict[str, bool]:
+    """GSM8K's two published figures. They compare spellings, so that 18.00 is not 18."""
+    found = {
+        "strict_match": _STRICT.findall(output)[:1],
+        "flexible_extract": _FLEXIBLE.findall(output)[-1:],
+    }
+    wanted = [_normalised(reference)]
+    return {name: list(map(_normalised, texts)) == wanted for name, texts in found.items()}
+
+
+def _normalised(text: str) -> str:
+    result = text.replace(",", "").replace("$", "").rpartition("#### ")[2]
+    return re.sub(r"\.$", "", result).lower()

@@ -14,8 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from tqdm import tqdm
 
 from loopjax.config.run import parse_config
-from loopjax.data.scored_splits import scored_sources
-from loopjax.data.sources import Names
+from loopjax.data.sources import Names, scored_sources
 from loopjax.errors import UserError, require, unknown
 from loopjax.evaluation.benchmarks.metrics import Estimate, mean
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD
@@ -29,7 +28,7 @@ from loopjax.parallel.mesh import row_shards
 from loopjax.parallel.placement import bucket, mesh_of, whole_shards
 from loopjax.runs.saved import for_model, saved_task_config
 from loopjax.tasks.puzzles import PUZZLES, ArcTask, PairsTask
-from loopjax.tasks.puzzles.in_memory import InMemory, Origin, names_or_puzzles
+from loopjax.tasks.puzzles.origins import InMemory, Origin, names_or_puzzles
 from loopjax.tasks.puzzles.task import PADDING, Puzzles, PuzzleTask, in_batches
 
 ACCELERATOR_TOKENS = 2**15

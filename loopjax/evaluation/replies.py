@@ -6,7 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-from loopjax.data.thinking import CLOSE
+from loopjax.data.replies import CLOSE
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.evaluation.numbers import final_number, marked_result
 from loopjax.generation.transcript import Transcript

@@ -15,8 +15,7 @@ from tqdm import tqdm
 from loopjax.device_memory import explaining_memory, held_bytes, require_memory
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks import Request
-from loopjax.evaluation.packing import Row, pack
-from loopjax.evaluation.windows import Window, encode_requests, fitted
+from loopjax.evaluation.windows import PackedRow, Window, encode_requests, fitted, pack
 from loopjax.generation.arguments import (
     asked_plan,
     depths_of,
@@ -178,11 +177,11 @@ class Scorer:
 
     def _each_window(
         self, windows: list[Window], name: str, run: Callable[[Batch, int], list[Passes]]
-    ) -> Iterator[tuple[int, Row, Float[np.ndarray, "depths width channels"]]]:
+    ) -> Iterator[tuple[int, PackedRow, Float[np.ndarray, "depths width channels"]]]:
         """Each window's number, its row, and what `run` gave for that row."""
         with tqdm(desc=name, total=len(windows), leave=False, disable=None) as progress:
 
-            def collect(rows: list[Row], passes: list[Passes]) -> Iterator:
+            def collect(rows: list[PackedRow], passes: list[Passes]) -> Iterator:
                 values = np.concatenate(jax.device_get(passes))
                 for number, row in enumerate(rows):
                     yield from ((index, row, values[:, number]) for index in row.windows)
@@ -197,7 +196,7 @@ class Scorer:
             for last in running:
                 yield from collect(*last)
 
-    def _batches(self, windows: list[Window]) -> Iterator[list[Row]]:
+    def _batches(self, windows: list[Window]) -> Iterator[list[PackedRow]]:
         # A user's code may mix tokens without attention, where no mask keeps windows apart.
         share = not self.model.config.own_code and self.model.config.visibility == "causal"
         longest = max(len(window.tokens) - 1 for window in windows)
@@ -210,9 +209,11 @@ class Scorer:
         require_memory(needed, self.mesh, f"scoring {size} x {width:,} tokens", LESS_MEMORY)
         rows = pack(windows, width, share)
         while batch := list(islice(rows, size)):
-            yield batch + [Row(width)] * (size - len(batch))
+            yield batch + [PackedRow(width)] * (size - len(batch))
 
-    def _start(self, rows: list[Row], run: Callable[[Batch, int], list[Passes]]) -> list[Passes]:
+    def _start(
+        self, rows: list[PackedRow], run: Callable[[Batch, int], list[Passes]]
+    ) -> list[Passes]:
         arrays = [row.arrays() for row in rows]
         batch = {name: np.stack([row[name] for row in arrays]) for name in arrays[0]}
         if all(row.is_chain for row in rows):

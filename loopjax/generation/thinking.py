@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from loopjax.data.thinking import CLOSE
+from loopjax.data.replies import CLOSE
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import require
 

@@ -11,8 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from loopjax.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.device_memory import held_bytes
 from loopjax.errors import require
-from loopjax.evaluation.packing import Row
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD, score_depths
+from loopjax.evaluation.windows import PackedRow
 from loopjax.generation.arguments import language_model, require_counts, window_length
 from loopjax.generation.batching import cache_capacity
 from loopjax.generation.decoding import advance, layouts, prefill
@@ -119,7 +119,7 @@ def _scoring(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, plan:
     """Packed requests, which need a mask, and then windows of text. A step scores one batch."""
     flops = rows * length * forward_flops(model.config, length, plan.max_loops)
     row = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), Row(length).arrays()
+        lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), PackedRow(length).arrays()
     )
     packed = _shapes(mesh, PartitionSpec(BATCH_AXES), row)
     windows = {name: x for name, x in packed.items() if name != "ends"}

@@ -19,7 +19,7 @@ from loopjax.model.config import ModelConfig
 from loopjax.pretrained.files import names_a_model
 from loopjax.storage.paths import in_bucket, local_path
 from loopjax.tasks.answers import AnswerData
-from loopjax.tasks.mealy_task import MealyTask
+from loopjax.tasks.mealy import MealyTask
 from loopjax.tasks.task import require_rows
 from loopjax.training.objectives import make_objective
 

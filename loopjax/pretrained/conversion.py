@@ -8,8 +8,7 @@ from typing import Any
 import jax
 
 from loopjax.config.init import InitConfig
-from loopjax.data.options import listing
-from loopjax.errors import require
+from loopjax.errors import listing, require
 from loopjax.layers.parameters import Parameters
 from loopjax.model.config import EXECUTION, ModelConfig
 from loopjax.pretrained.additions import additions, with_additions

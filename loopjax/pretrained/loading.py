@@ -16,8 +16,7 @@ from loopjax.config.run import Component
 from loopjax.data import generation_config
 from loopjax.data.files import read_json
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.data.tokenizer_files import GENERATION_FILE
-from loopjax.data.tokenizer_names import find_tokenizer
+from loopjax.data.tokenizer_files import GENERATION_FILE, find_tokenizer
 from loopjax.errors import UserError, require
 from loopjax.layers.parameters import named_parameters, skeleton_of
 from loopjax.model.config import ModelConfig

@@ -12,8 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from loopjax.data.files import read_json
-from loopjax.data.options import listing
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, listing, require
 from loopjax.layers.parameters import Parameters
 from loopjax.pretrained.files import ModelFiles
 from loopjax.pretrained.layout import Tensor, Weight

@@ -21,9 +21,9 @@ from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.runs.checkpoints import holds, read, restore
 from loopjax.storage.paths import as_path, in_bucket, matching
-from loopjax.tasks.overlap import HeldOut, digest_of
+from loopjax.tasks.held_out import HeldOut, digest_of
 from loopjax.tasks.puzzles import ArcTask
-from loopjax.tasks.puzzles.arc_files import Example, read_tasks
+from loopjax.tasks.puzzles.arc_files import GridPair, read_tasks
 from loopjax.tasks.puzzles.arc_identifiers import FILE as ARC_FILE
 from loopjax.tasks.puzzles.arc_identifiers import ArcIdentifiers
 from loopjax.tasks.task import Task
@@ -322,10 +322,10 @@ def exported_arc_tasks(task: ArcTask, model: ModelConfig) -> ArcIdentifiers:
     return known
 
 
-def _numbered_by_files(task: ArcTask) -> tuple[ArcIdentifiers, list[Example]]:
+def _numbered_by_files(task: ArcTask) -> tuple[ArcIdentifiers, list[GridPair]]:
     """Also the pairs that were trained on. Another order of demonstrations made another task."""
 
-    def examples(key: str) -> list[Example]:
+    def examples(key: str) -> list[GridPair]:
         # A glob gave all of its matches, whatever their splits.
         names = split_names(getattr(task.data, key))
         paths = [path for name in names for path in [*map(str, matching(as_path(name)))] or [name]]

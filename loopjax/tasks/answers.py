@@ -29,8 +29,6 @@ UNUSED_KEYS = ("weights", "separator", "mask_documents", "special_tokens")
 # Rows are this long, unless an example needs more. They then grow by whole blocks of attention.
 USUAL_LENGTH, LENGTH_STEP = 512, 128
 
-Row = list[Marked]
-
 
 class AnswerData(Task):
     """Any fault in the data is raised on construction. All of it is held in memory, as tokens."""
@@ -117,11 +115,11 @@ def _dated(config: DataConfig, tokenizer: Tokenizer) -> DataConfig:
     return dataclasses.replace(config, date=config.date or now)
 
 
-def packed(examples: Sequence[Marked], length: int) -> list[Row]:
+def packed(examples: Sequence[Marked], length: int) -> list[list[Marked]]:
     """Each goes to the fullest row that has room for it."""
-    rows: list[Row] = []
+    rows: list[list[Marked]] = []
     # The rooms that any row has left, in order, and the rows that have each.
-    rooms, having = list[int](), dict[int, list[Row]]()
+    rooms, having = list[int](), dict[int, list[list[Marked]]]()
     for example in examples:
         size = len(example.ids) - 1
         if (place := bisect.bisect_left(rooms, size)) == len(rooms):
@@ -139,7 +137,7 @@ def packed(examples: Sequence[Marked], length: int) -> list[Row]:
 
 
 def as_batch(
-    rows: Sequence[Row], size: int, length: int, prefixes: bool = False
+    rows: Sequence[list[Marked]], size: int, length: int, prefixes: bool = False
 ) -> dict[str, np.ndarray]:
     """An example sees only itself, from position 0. Padding is segment 0, and has no weight."""
     names = ("inputs", "targets", "segments", "positions")

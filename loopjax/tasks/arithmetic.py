@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from loopjax.errors import require
-from loopjax.tasks.overlap import HeldOut, Rows, codes_of
+from loopjax.tasks.held_out import HeldOut, Rows, codes_of
 from loopjax.tasks.task import Batch, Task
 
 TRAIN_STREAM, VALIDATION_STREAM, TEST_STREAM = 0, 1, 2

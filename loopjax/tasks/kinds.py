@@ -2,8 +2,9 @@
 
 from loopjax.tasks.arithmetic import ArithmeticTask
 from loopjax.tasks.facts import FactsTask
-from loopjax.tasks.graded import ManoTask, ParityTask
-from loopjax.tasks.mealy_task import MealyTask
+from loopjax.tasks.mano import ManoTask
+from loopjax.tasks.mealy import MealyTask
+from loopjax.tasks.parity import ParityTask
 from loopjax.tasks.permutations import PermutationsTask
 from loopjax.tasks.puzzles import PUZZLES
 

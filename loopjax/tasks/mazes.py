@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from loopjax.errors import require
-from loopjax.tasks.overlap import Codes, codes_of
+from loopjax.tasks.held_out import Codes, codes_of
 
 # Walls are black and corridors white.
 START, GOAL = (0, 1, 0), (1, 0, 0)

@@ -1,14 +1,21 @@
-"""Random Mealy machines and their traces, made on the device, and their encoding as tokens.
+"""Running random Mealy machines, made on the device, with a curriculum over the trace's length.
 
 A sequence is one token for each row of the table, shuffled; a start token; a token for each
 action. A token is four ids whose embeddings are summed.
 """
 
-from typing import Literal, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
+
+from loopjax.errors import require
+from loopjax.tasks.task import Batch, Task
 
 MAX_STATES, MAX_INPUTS, OUTPUTS = 8, 4, 2
 # Every condition and seed is scored on the same examples.
@@ -26,6 +33,9 @@ VOCAB_SIZE = ACTION + MAX_INPUTS
 
 Transitions = Literal["random", "permutation"]
 
+TRAIN_STREAM, PROBE_STREAM = 101, 102
+SMALLEST_BUCKET = 4
+
 
 class Machine(NamedTuple):
     """Tables have the largest size in use; entries beyond `states` and `inputs` are never read."""
@@ -37,7 +47,7 @@ class Machine(NamedTuple):
     row_order: Int[Array, " rows"]
 
 
-class Trace(NamedTuple):
+class MachineTrace(NamedTuple):
     start: Int[Array, ""]
     actions: Int[Array, " length"]
 
@@ -54,9 +64,9 @@ def draw_machine(key: PRNGKeyArray, states: tuple[int, ...], inputs: tuple[int, 
     )
 
 
-def draw_trace(key: PRNGKeyArray, machine: Machine, length: int) -> Trace:
+def draw_trace(key: PRNGKeyArray, machine: Machine, length: int) -> MachineTrace:
     first, second = jax.random.split(key)
-    return Trace(
+    return MachineTrace(
         jax.random.randint(first, (), 0, machine.states),
         jax.random.randint(second, (length,), 0, machine.inputs),
     )
@@ -155,7 +165,7 @@ def held_out_examples(
     traces: int,
     length: int,
     transitions: Transitions = "permutation",
-) -> tuple[Machine, Trace, PRNGKeyArray]:
+) -> tuple[Machine, MachineTrace, PRNGKeyArray]:
     """For each example: its machine, a trace of twice `length`, and the key that drew the trace."""
 
     def example(machine_key: PRNGKeyArray, key: PRNGKeyArray) -> tuple:
@@ -167,7 +177,7 @@ def held_out_examples(
     return jax.vmap(example)(machine_keys, jax.random.split(trace_key, machines * traces))
 
 
-def execute(machine: Machine, trace: Trace) -> Int[Array, "length 2"]:
+def execute(machine: Machine, trace: MachineTrace) -> Int[Array, "length 2"]:
     """The state after each action, and the output that the action emits."""
 
     def act(state: Array, action: Array) -> tuple[Array, Array]:
@@ -177,7 +187,7 @@ def execute(machine: Machine, trace: Trace) -> Int[Array, "length 2"]:
     return jax.lax.scan(act, trace.start, trace.actions)[1]
 
 
-def encode(machine: Machine, trace: Trace) -> Int[Array, "rows+1+length 4"]:
+def encode(machine: Machine, trace: MachineTrace) -> Int[Array, "rows+1+length 4"]:
     """Rows that a smaller machine lacks are blank."""
     state, symbol = jnp.indices(machine.output.shape)
     parts = [ROW_STATE + state, ROW_INPUT + symbol, ROW_NEXT + machine.next_state]
@@ -196,3 +206,150 @@ def _mixed(codes: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
 def _in_use(machine: Machine) -> Bool[Array, "max_states max_inputs"]:
     state, symbol = jnp.indices(machine.output.shape)
     return (state < machine.states) & (symbol < machine.inputs)
+
+
+@dataclasses.dataclass
+class MealyTask(Task):
+    """The model reads a Mealy machine's table, a start state and H actions, and runs H loops.
+
+    Args:
+        states, inputs: The sizes that a machine draws from: 2 to 8 states, and 2 to 4 inputs.
+        length: H, the number of actions in a trace.
+        transitions: With `permutation`, a machine never forgets its past, and every state leads to
+            every other, with no period. With `random`, its last few actions often tell the answer.
+        supervise: Which positions have a loss.
+        stages: The curriculum's lengths, by default 1 to H. They are padded to powers of two, so
+            that stages share a few compiled programs.
+        stage_steps, pass_accuracy: Every so many steps, the stage advances if 256 fresh training
+            traces reach this accuracy. With an accuracy of 0 it always advances.
+        probe, probe_early: Which answers that accuracy counts, and how many loops before the
+            trained exit it is read.
+        shorter_share: The share of steps that draw a length below the stage's.
+        read_extra: The trained exit is loop H plus this.
+    """
+
+    batch_size: int
+    seed: int
+    states: tuple[int, ...] = (4,)
+    inputs: tuple[int, ...] = (2,)
+    length: int = 8
+    supervise: Literal["final", "all", "sampled"] = "final"
+    shorter_share: float = 0.4
+    stages: tuple[int, ...] = ()
+    stage_steps: int = 25
+    pass_accuracy: float = 0.95
+    read_extra: int = 0
+    transitions: Transitions = "permutation"
+    probe: Literal["last", "supervised"] = "last"
+    probe_early: int = 0
+
+    def __post_init__(self) -> None:
+        for name, most in (("states", MAX_STATES), ("inputs", MAX_INPUTS)):
+            sizes = getattr(self, name)
+            require(
+                sizes and 2 <= min(sizes) <= max(sizes) <= most, f"task.{name} must be 2 to {most}."
+            )
+        require(
+            min(self.length, self.stage_steps) >= 1, "task.length and task.stage_steps start at 1."
+        )
+        require(
+            0 <= self.probe_early <= max(0, self.read_extra),
+            f"task.probe_early must be 0 to task.read_extra={self.read_extra}.",
+        )
+        self.stages = self.stages or tuple(range(1, self.length + 1))
+        require(
+            min(self.stages) >= 1 and max(self.stages) == self.stages[-1] == self.length,
+            f"task.stages must be lengths from 1 up that end at task.length={self.length}.",
+        )
+
+    def batch(self, step: int) -> Batch:
+        longest = self.stages[self.stage]
+        draws = np.random.default_rng([self.seed, TRAIN_STREAM, step])
+        shorter = longest > 1 and draws.random() < self.shorter_share
+        length = int(draws.integers(1, longest)) if shorter else longest
+        return self._draw(TRAIN_STREAM, step, length, self.supervise)
+
+    def diagnosis_batches(self, batch_size: int) -> Iterator[Batch]:
+        """The Mealy study's examples, scored on their last answer at the trained exit."""
+        sizes = self.states, self.inputs, self.length
+        tokens, answers = jax.device_get(_held_out(*sizes, self.transitions))
+        header = tokens.shape[1] - self.length
+        action = np.broadcast_to(np.arange(tokens.shape[1]) - header + 1, tokens.shape[:2])
+        whole = {
+            "inputs": tokens,
+            "targets": np.pad(answers, ((0, 0), (header, 0), (0, 0))),
+            "weights": (action == self.length).astype(np.float32),
+            "has_answer": action > 0,
+        }
+        for start in range(0, len(tokens), batch_size):
+            rows = {name: value[start : start + batch_size] for name, value in whole.items()}
+            yield rows | {"loops": np.int32(self.length + self.read_extra)}
+
+    def advance(self, step: int, model: Callable[[], Any]) -> None:
+        """Moves on when fresh training machines are run well enough at the current length."""
+        if step % self.stage_steps or self.stage == len(self.stages) - 1:
+            return
+        if not self.pass_accuracy or self._accuracy(step, model()) >= self.pass_accuracy:
+            self.stage += 1
+
+    def _accuracy(self, step: int, model: Any) -> float:
+        length, right = self.stages[self.stage], []
+        asked = self.supervise if self.probe == "supervised" else "final"
+        for index in range(-(-256 // self.batch_size)):
+            batch = jax.device_get(self._draw(PROBE_STREAM, step * 256 + index, length, asked))
+            loops = length + self.read_extra - self.probe_early
+            logits = model(batch["inputs"], loops=loops).logits
+            exact = (np.asarray(logits).argmax(-1) == batch["targets"]).all(-1)
+            right.append(exact[batch["weights"] > 0])
+        return float(np.concatenate(right).mean())
+
+    def _draw(self, stream: int, index: int, length: int, supervise: str) -> Batch:
+        # Powers of two, so that the stages share a few compiled programs.
+        bucket = min(self.length, max(SMALLEST_BUCKET, 2 ** (length - 1).bit_length()))
+        numbers = np.array([self.seed, stream, index, length], np.int32)
+        mode = np.int32(("final", "all", "sampled").index(supervise))
+        sizes = self.states, self.inputs, self.batch_size, self.length
+        batch = _draw_batch(numbers, mode, *sizes, self.transitions)
+        kept = batch["inputs"].shape[1] - self.length + bucket
+        return {name: value[:, :kept] if value.ndim else value for name, value in batch.items()}
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
+def _draw_batch(
+    numbers: Int[Array, "4"],
+    mode: Int[Array, ""],
+    states: tuple[int, ...],
+    inputs: tuple[int, ...],
+    size: int,
+    longest: int,
+    transitions: Transitions,
+) -> Batch:
+    seed, stream, index, length = numbers
+
+    def example(key: PRNGKeyArray) -> Batch:
+        machine_key, trace_key, position_key = jax.random.split(key, 3)
+        machine = draw_from_split(machine_key, states, inputs, False, transitions)
+        trace = draw_trace(trace_key, machine, longest)
+        tokens, position = encode(machine, trace), jnp.arange(1, longest + 1)
+        sampled = jax.random.randint(position_key, (), 1, length + 1)
+        weights = jnp.stack([position == length, position <= length, position == sampled])[mode]
+        header = len(tokens) - longest
+        return {
+            "inputs": tokens,
+            "targets": jnp.pad(execute(machine, trace), ((header, 0), (0, 0))),
+            "weights": jnp.pad(weights.astype(jnp.float32), (header, 0)),
+            "has_answer": jnp.pad(position <= length, (header, 0)),
+        }
+
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), index)
+    return {**jax.vmap(example)(jax.random.split(key, size)), "loops": length}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _held_out(
+    states: tuple[int, ...], inputs: tuple[int, ...], length: int, transitions: Transitions
+) -> tuple[Array, Array]:
+    counts = HELD_OUT_MACHINES, HELD_OUT_TRACES
+    machines, traces, _ = held_out_examples(states, inputs, *counts, length, transitions)
+    traces = traces._replace(actions=traces.actions[:, :length])
+    return jax.vmap(encode)(machines, traces), jax.vmap(execute)(machines, traces)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from loopjax.errors import require
-from loopjax.tasks.overlap import HeldOut, Rows, codes_of, digest_of, joined
+from loopjax.tasks.held_out import HeldOut, Rows, codes_of, digest_of, joined
 from loopjax.tasks.task import Batch, Task
 
 TRAIN_STREAM, VALIDATION_STREAM, TEST_STREAM = 0, 1, 2

@@ -5,18 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int
 
-from loopjax.data.held_out import HELD_OUT_SHARE
 from loopjax.errors import UserError, require
 
 Batch = Mapping[str, Any]
-
-
-def held_out_mask(codes: Int[np.ndarray, " examples"], most: int) -> Bool[np.ndarray, " examples"]:
-    """The examples with the lowest hash codes, so that copies fall on one side at every seed."""
-    distinct = np.unique(codes)
-    return np.isin(codes, distinct[: min(int(HELD_OUT_SHARE * len(distinct)), most)])
 
 
 def require_rows(batch: Batch, size: int) -> None:

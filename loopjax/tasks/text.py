@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from loopjax.data.bucket_tokens import BucketTokens
 from loopjax.data.config import DataConfig
-from loopjax.data.packages import import_for
 from loopjax.data.run_text import RunText
 from loopjax.data.scored import NOTHING_SCORED, Scored
+from loopjax.data.store import BucketTokens
 from loopjax.data.stream import TokenStream, document_layout, size_of, with_starts
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.errors import require
+from loopjax.errors import import_for, require
 from loopjax.storage.paths import as_path, map_overlapping
 from loopjax.tasks.mixture import Mixture, quotas
 from loopjax.tasks.task import Task

@@ -6,10 +6,10 @@ import pyarrow.parquet
 import pytest
 
 from loopjax.data.examples import answer_turns, read_examples
-from loopjax.data.prompts import holding_scored_text
 from loopjax.data.scored import Scored
 from loopjax.data.sources import find_sources
 from loopjax.errors import UserError
+from loopjax.tasks.answer_examples import holding_scored_text
 
 
 def said(role, content, **more):

@@ -14,8 +14,7 @@ import pytest
 from huggingface_hub import constants
 
 from loopjax.data.documents import read_documents, read_pieces
-from loopjax.data.scored_splits import scored_sources, training_split_beside
-from loopjax.data.sources import find_sources
+from loopjax.data.sources import find_sources, scored_sources, training_split_beside
 from loopjax.errors import UserError
 from loopjax.evaluation.benchmarks import read_benchmark
 from loopjax.planning.inputs import planned_run

@@ -3,8 +3,7 @@ import struct
 import pytest
 
 from loopjax.data.documents import read_documents
-from loopjax.data.scored_splits import scored_sources, training_split_beside
-from loopjax.data.sources import find_sources
+from loopjax.data.sources import find_sources, scored_sources, training_split_beside
 from loopjax.errors import UserError
 
 tfds = pytest.importorskip("tensorflow_datasets")

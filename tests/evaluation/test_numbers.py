@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loopjax.evaluation import gsm8k
+from loopjax.evaluation import numbers
 from loopjax.evaluation.numbers import final_number, marked_result
 
 READINGS = {
@@ -109,7 +109,7 @@ def test_gsm8k_is_scored_by_the_harness_filters(harness_task, parts, result, aft
             [found] = RegexFilter(**regex).apply([[output]], [{}])
             score = exact_match_hf_evaluate(found, [reference], **options)["exact_match"]
             theirs[each["name"].replace("-", "_")] = bool(score)
-        assert gsm8k.harness_matches(output, reference) == theirs
+        assert numbers.harness_matches(output, reference) == theirs
 
 
 def test_gsm8k_has_the_harness_stops_and_examples(harness_task, tmp_path):
@@ -120,7 +120,7 @@ def test_gsm8k_has_the_harness_stops_and_examples(harness_task, tmp_path):
 
     from loopjax.evaluation.exact_match import read_gsm8k
 
-    assert list(gsm8k.STOPS) == harness_task["generation_kwargs"]["until"]
+    assert list(numbers.GSM8K_STOPS) == harness_task["generation_kwargs"]["until"]
     rows = [{"question": f"{n}?", "answer": f"So\n#### {n}"} for n in range(40)]
     for name, part in {"train": rows[3:], "test": rows[:3]}.items():
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, part)))

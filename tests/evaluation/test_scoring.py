@@ -11,9 +11,8 @@ from loopjax.data.bpe import byte_level_spec
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.evaluation import scoring
 from loopjax.evaluation.benchmarks import Request
-from loopjax.evaluation.packing import pack
 from loopjax.evaluation.scoring import Scorer
-from loopjax.evaluation.windows import Window, document_windows, encode_requests, fitted
+from loopjax.evaluation.windows import Window, document_windows, encode_requests, fitted, pack
 from loopjax.model import chunks
 
 REQUESTS = [

@@ -11,9 +11,8 @@ from loopjax import ModelConfig, UserError
 from loopjax.analysis.diagnosis.examples import of_text
 from loopjax.data.config import DataConfig
 from loopjax.data.splits import choose_split
-from loopjax.evaluation.digests import scored_digests
 from loopjax.evaluation.puzzles import read_puzzles
-from loopjax.evaluation.tasks import read_tasks
+from loopjax.evaluation.tasks import read_tasks, scored_digests
 from loopjax.tasks.puzzles import PUZZLES
 
 

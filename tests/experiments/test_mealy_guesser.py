@@ -13,7 +13,7 @@ from loopjax_experiments.mealy.guesser import guessed
 def test_the_guess_is_the_commonest_answer_of_all_traces_with_that_last_action(seed):
     machine = mealy.draw_machine(jax.random.key(seed), (3, 4), (2,))
     traces = np.array(list(itertools.product(range(machine.states), *[range(2)] * 4)))
-    batch = mealy.Trace(traces[:, 0], traces[:, 1:])
+    batch = mealy.MachineTrace(traces[:, 0], traces[:, 1:])
     tokens, answers = (
         np.asarray(jax.vmap(job, (None, 0))(machine, batch))
         for job in (mealy.encode, mealy.execute)

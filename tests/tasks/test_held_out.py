@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import loopjax
 from loopjax.config.run import parse_config
-from loopjax.data import overlap
+from loopjax.data import copies
 from loopjax.data.config import DataConfig
 from loopjax.data.scored import read_scored
 from loopjax.data.sources import find_sources
@@ -87,7 +87,7 @@ def test_a_held_out_file_is_known_by_its_content(caplog):
 @pytest.mark.parametrize("size", [70, 300, 3000])
 @pytest.mark.parametrize("breaks", [" ", "   \n"])
 def test_a_file_is_cut_out_of_one_that_it_was_joined_to(size, breaks, monkeypatch):
-    monkeypatch.setattr(overlap, "_BLOCK", 1000)
+    monkeypatch.setattr(copies, "_BLOCK", 1000)
     held = words("UVWXYZ", size, breaks=breaks)
     data = text(write("all.txt", OWN + held + MORE), valid=write("valid.txt", held + "\n"))
     assert trained(data) == OWN + MORE
@@ -150,7 +150,7 @@ def test_copies_of_the_automatically_held_out_text_are_left_out():
 def test_the_search_for_copies_is_made_once_and_other_hosts_read_its_result(monkeypatch):
     keys = {"train": write("all.txt", OWN + HELD), "valid": write("valid.txt", HELD)}
     first = text(**keys)
-    monkeypatch.delattr(overlap.HeldOut, "copies_in")
+    monkeypatch.delattr(copies.CopyFinder, "copies_in")
     for read_only in (False, True):
         again = text(**keys, read_only=read_only)
         assert again.fingerprint == first.fingerprint and trained(again) == OWN

@@ -8,7 +8,7 @@ import pytest
 import loopjax
 from loopjax.layers.parameters import named_parameters
 from loopjax.tasks import mealy
-from loopjax.tasks.mealy_task import MealyTask
+from loopjax.tasks.mealy import MealyTask
 from loopjax_experiments.mealy.examples import draw_examples
 
 SIZES = {"states": (4, 6, 8), "inputs": (2, 4)}

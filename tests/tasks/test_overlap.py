@@ -9,7 +9,8 @@ import pytest
 from loopjax import UserError
 from loopjax.data.config import DataConfig
 from loopjax.tasks.arithmetic import ArithmeticTask
-from loopjax.tasks.graded import ManoTask, ParityTask
+from loopjax.tasks.mano import ManoTask
+from loopjax.tasks.parity import ParityTask
 from loopjax.tasks.permutations import PermutationsTask
 from loopjax.tasks.puzzles import ArcTask, MazeTask, PairsTask, SudokuTask
 from loopjax_experiments.maze.task import MazeTask as MazeImages

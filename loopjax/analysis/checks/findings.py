@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from loopjax.analysis.checks.subject import Subject
-from loopjax.data.options import listing
+from loopjax.errors import listing
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.controls import Controls, controlled
 from loopjax.model.cost import empty_cache

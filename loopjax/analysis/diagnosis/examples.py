@@ -10,8 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from loopjax.data.documents import read_pieces
-from loopjax.data.scored_splits import scored_sources
-from loopjax.data.sources import Names
+from loopjax.data.sources import Names, scored_sources
 from loopjax.data.tokenizing import encode_pieces
 from loopjax.errors import UserError, require
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from itertools import takewhile
 from pathlib import Path
 
-from loopjax.data.benchmark_files import task_sources
+from loopjax.data.scored import task_sources
 from loopjax.data.sources import Source
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks.items import Benchmark, Item, Request
-from loopjax.evaluation.benchmarks.rows import Row, read_rows
+from loopjax.evaluation.benchmarks.rows import BenchmarkRow, read_rows
 
 # OLMES files an item's unconditional requests under its `doc_id` plus this.
 UNCONDITIONAL_OFFSET = 1_000_000
@@ -32,7 +32,7 @@ def read_olmes_requests(path: str, limit: int | None) -> list[Benchmark]:
 
 
 def _read_file(file: Source) -> tuple[str, list[Item]]:
-    documents: defaultdict[int, list[Row]] = defaultdict(list)
+    documents: defaultdict[int, list[BenchmarkRow]] = defaultdict(list)
     for row in read_rows(file):
         documents[row.whole_number("doc_id")].append(row)
     questions = [number for number in sorted(documents) if number < UNCONDITIONAL_OFFSET]
@@ -52,7 +52,7 @@ def _read_file(file: Source) -> tuple[str, list[Item]]:
     return task, items
 
 
-def _item(task: str, rows: list[Row], unconditional: list[Row]) -> Item:
+def _item(task: str, rows: list[BenchmarkRow], unconditional: list[BenchmarkRow]) -> Item:
     requests = _requests(task, rows)
     choices = rows[0].get("doc.choices")
     if isinstance(choices, list) and len(choices) > len(requests):
@@ -66,7 +66,7 @@ def _item(task: str, rows: list[Row], unconditional: list[Row]) -> Item:
     return Item(requests, gold, _requests(task, unconditional), is_last_word)
 
 
-def _requests(task: str, rows: list[Row]) -> tuple[Request, ...]:
+def _requests(task: str, rows: list[BenchmarkRow]) -> tuple[Request, ...]:
     requests = []
     for position, row in enumerate(sorted(rows, key=lambda row: row.whole_number("idx"))):
         if row.text("task_name") != task:

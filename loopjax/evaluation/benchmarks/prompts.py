@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from loopjax.evaluation.benchmarks.items import Item, Request
-from loopjax.evaluation.benchmarks.rows import Row
+from loopjax.evaluation.benchmarks.rows import BenchmarkRow
 
 UNCONDITIONAL_CONTEXT = "Answer:"
 
@@ -29,11 +29,14 @@ def _reference_answer(context: str, answer: str) -> Item:
     return Item((Request(context, f" {answer}"),), gold=0)
 
 
-def _science_question(row: Row) -> tuple[str, list[str], int]:
+def _science_question(row: BenchmarkRow) -> tuple[str, list[str], int]:
     """The stem, choices and answer of ARC or OpenBookQA, in Ai2's or Hugging Face's layout."""
     if isinstance(row.get("question"), dict):
         stem = row.text("question.stem")
-        choices = [Row({"choice": choice}, row.place) for choice in row.choices("question.choices")]
+        choices = [
+            BenchmarkRow({"choice": choice}, row.place)
+            for choice in row.choices("question.choices")
+        ]
         texts = [choice.text("choice.text") for choice in choices]
         labels = [choice.value("choice.label") for choice in choices]
     else:
@@ -44,24 +47,24 @@ def _science_question(row: Row) -> tuple[str, list[str], int]:
     return stem, texts, row.gold("answerKey", labels)
 
 
-def arc(row: Row, format: str) -> Item:
+def arc(row: BenchmarkRow, format: str) -> Item:
     stem, choices, gold = _science_question(row)
     return _multiple_choice(_question(stem), choices, gold)
 
 
-def openbookqa(row: Row, format: str) -> Item:
+def openbookqa(row: BenchmarkRow, format: str) -> Item:
     stem, choices, gold = _science_question(row)
     return _multiple_choice(_question(stem) if format == "olmes" else stem, choices, gold)
 
 
-def piqa(row: Row, format: str) -> Item:
+def piqa(row: BenchmarkRow, format: str) -> Item:
     goal = row.text("goal")
     context = f"Goal: {goal}\nAnswer:" if format == "olmes" else _question(goal)
     choices = [row.text("sol1"), row.text("sol2")]
     return _multiple_choice(context, choices, row.gold("label", range(2)))
 
 
-def hellaswag(row: Row, format: str) -> Item:
+def hellaswag(row: BenchmarkRow, format: str) -> Item:
     opening = row.text("ctx_b", may_be_blank=True).capitalize()
     context = f"{row.text('activity_label')}: {row.text('ctx_a')} {opening}"
     endings = [_without_wikihow_markup(ending, format) for ending in row.texts("endings")]
@@ -76,7 +79,7 @@ def _without_wikihow_markup(text: str, format: str) -> str:
     return re.sub(r"\[[^\]\n]*\]", "", sentences).replace("  ", " ")
 
 
-def winogrande(row: Row, format: str) -> Item:
+def winogrande(row: BenchmarkRow, format: str) -> Item:
     """Each option fills the blank, and the rest of the sentence is scored after it."""
     before, blank, after = row.text("sentence").partition("_")
     if not blank:
@@ -86,7 +89,7 @@ def winogrande(row: Row, format: str) -> Item:
     return Item(requests, row.gold("answer", (1, 2)))
 
 
-def copa(row: Row, format: str) -> Item:
+def copa(row: BenchmarkRow, format: str) -> Item:
     premise = re.sub(r"[.!?]$", "", row.text("premise").strip())
     asked = row.text("question").strip().lower()
     if asked not in ("cause", "effect"):
@@ -99,28 +102,30 @@ def copa(row: Row, format: str) -> Item:
     return _multiple_choice(context, choices, row.gold("label", range(2)))
 
 
-def socialiqa(row: Row, format: str) -> Item:
+def socialiqa(row: BenchmarkRow, format: str) -> Item:
     question = f"{row.text('context')} {row.text('question')}"
     context = _question(question) if format == "olmes" else f"Q: {question}\nA:"
     choices = [row.text(f"answer{letter}") for letter in "ABC"]
     return _multiple_choice(context, choices, row.gold("label", (1, 2, 3)))
 
 
-def sciq(row: Row, format: str) -> Item:
+def sciq(row: BenchmarkRow, format: str) -> Item:
     support = row.text("support", may_be_blank=True).lstrip()
     choices = [*(row.text(f"distractor{n}") for n in (1, 2, 3)), row.text("correct_answer")]
     return _multiple_choice(f"{support}\n{_question(row.text('question'))}", choices, gold=3)
 
 
-def race(row: Row, format: str) -> Item:
+def race(row: BenchmarkRow, format: str) -> Item:
     """An article's last question is scored, after its other questions and their answers."""
     text = row.text("problems")
     try:
-        *solved, last = (Row(dict(problem), row.place) for problem in ast.literal_eval(text))
+        *solved, last = (
+            BenchmarkRow(dict(problem), row.place) for problem in ast.literal_eval(text)
+        )
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise row.error("'problems' must spell a list of one or more questions.") from None
 
-    def options(problem: Row) -> tuple[list[str], int]:
+    def options(problem: BenchmarkRow) -> tuple[list[str], int]:
         texts = [str(option) for option in problem.choices("options")]
         return texts, problem.gold("answer", "ABCD"[: len(texts)])
 
@@ -132,7 +137,7 @@ def race(row: Row, format: str) -> Item:
     return _multiple_choice(context + last.text("question", may_be_blank=True), *options(last))
 
 
-def lambada(row: Row, format: str) -> Item:
+def lambada(row: BenchmarkRow, format: str) -> Item:
     text = row.text("text").rstrip()
     # The harness splits at a space only, so a "word" may hold a line break.
     context, _, word = (" ".join(text.split()) if format == "olmes" else text).rpartition(" ")
@@ -141,7 +146,7 @@ def lambada(row: Row, format: str) -> Item:
     return Item((Request(context, f" {word}"),), gold=0, is_last_word=True)
 
 
-def gsm8k(row: Row, format: str) -> Item:
+def gsm8k(row: BenchmarkRow, format: str) -> Item:
     question, answer = row.text("question"), row.text("answer")
     if format == "harness":
         return _reference_answer(_question(question), answer)
@@ -154,12 +159,12 @@ def gsm8k(row: Row, format: str) -> Item:
     return _reference_answer(_question(question), " ".join(spaced.split()))
 
 
-def math(row: Row, format: str) -> Item:
+def math(row: BenchmarkRow, format: str) -> Item:
     """Minerva's wording, which OLMES and the harness's `minerva_math` share."""
     return _reference_answer(f"Problem:\n{row.text('problem')}\n\nSolution:", row.text("solution"))
 
 
-def math_subject(row: Row) -> str:
+def math_subject(row: BenchmarkRow) -> str:
     """`Counting & Probability` as `counting_and_probability`, the name of its folder."""
     subject = row.text("subject" if "subject" in row.fields else "type")
     return "_".join(re.findall(r"\w+", subject.lower().replace("&", " and ")))
@@ -173,7 +178,7 @@ def solved_example(item: Item, format: str) -> str:
     return f"{gold.context}{padding}{gold.continuation}\n\n"
 
 
-PROMPTS: dict[str, Callable[[Row, str], Item]] = {
+PROMPTS: dict[str, Callable[[BenchmarkRow, str], Item]] = {
     "arc_easy": arc,
     "arc_challenge": arc,
     "hellaswag": hellaswag,

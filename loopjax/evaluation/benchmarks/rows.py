@@ -3,12 +3,16 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from loopjax.data.options import listing
+from loopjax.data.files import open_text
+from loopjax.data.formats import uncompressed_name
 from loopjax.data.records import read_records
+from loopjax.data.scored import task_sources
 from loopjax.data.sources import Source
-from loopjax.errors import UserError
+from loopjax.errors import UserError, listing, require
+from loopjax.storage.paths import map_paths
 
 # How publishers and Hugging Face withhold the answers of a test split.
 _WITHHELD = (None, "", "-1")
@@ -16,7 +20,7 @@ _WITH_CAPITALS = ("answerKey", "answerA", "answerB", "answerC")
 
 
 @dataclass(frozen=True)
-class Row:
+class BenchmarkRow:
     """Keys may be dotted paths into nested objects, such as `question.stem`."""
 
     fields: dict[str, Any]
@@ -84,15 +88,51 @@ def spell_label(value: object) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
 
 
-def read_rows(source: Source) -> Iterator[Row]:
+def read_rows(source: Source) -> Iterator[BenchmarkRow]:
     for place, fields in read_records(source):
         if source.kind not in ("csv", "tsv"):
-            yield Row(fields, place)
+            yield BenchmarkRow(fields, place)
         elif any(cell.strip() for cell in fields.values()):  # Spreadsheets save empty rows.
-            yield Row({_as_published(name): cell for name, cell in fields.items()}, place)
+            yield BenchmarkRow({_as_published(name): cell for name, cell in fields.items()}, place)
 
 
 def _as_published(name: str) -> str:
     """People type a table's header, so its case and its spaces are forgiven."""
     name = name.strip().lower()
     return next((own for own in _WITH_CAPITALS if own.lower() == name), name)
+
+
+def read_task_rows(task: str, path: str, for_examples: bool = False) -> list[BenchmarkRow]:
+    read = _piqa_rows if task == "piqa" else read_rows
+    contents = map_paths(lambda file: list(read(file)), task_sources(task, path, for_examples))
+    rows = [row for content in contents for row in content]
+    require(rows, f"{path} holds no rows.")
+    return rows
+
+
+def _piqa_rows(source: Source) -> Iterator[BenchmarkRow]:
+    """The publisher keeps the labels of `valid.jsonl` in `valid-labels.lst`, one a line."""
+    rows, path = list(read_rows(source)), source.path
+    if not rows or any("label" in row.fields for row in rows):
+        yield from rows
+        return
+    rows[0].text("sol1")  # Another task's file should not be reported as lacking labels.
+    labels_path = path.with_name(f"{Path(uncompressed_name(path)).stem}-labels.lst")
+    require(
+        labels_path.is_file(),
+        f"{path} is unlabelled and {labels_path.name} is not beside it. Put it there; "
+        "PIQA's test split has no public labels, so use the validation split.",
+    )
+    with open_text(labels_path) as file:
+        labels = [
+            BenchmarkRow({"label": text}, f"{labels_path}, line {line}").gold("label", range(2))
+            for line, text in enumerate(file, 1)
+            if text.strip()
+        ]
+    require(
+        len(labels) == len(rows),
+        f"{labels_path} has {len(labels)} labels but {path} has {len(rows)} rows. "
+        "They must pair line by line.",
+    )
+    for row, label in zip(rows, labels, strict=True):
+        yield BenchmarkRow({**row.fields, "label": label}, row.place)

@@ -16,19 +16,18 @@ from jaxtyping import Bool, Float, Int
 from loopjax.data.sources import Names
 from loopjax.errors import require
 from loopjax.model.config import ModelConfig
-from loopjax.tasks.overlap import Codes, codes_of, count_left_out, digest_of
+from loopjax.tasks.held_out import Codes, codes_of, count_left_out, digest_of, held_out_mask
 from loopjax.tasks.puzzles.arc_files import (
     COLOURS,
-    Example,
     Grid,
+    GridPair,
     kaggle_split,
     read_tasks,
     task_place,
 )
 from loopjax.tasks.puzzles.arc_identifiers import ArcIdentifiers
-from loopjax.tasks.puzzles.in_memory import Origin
-from loopjax.tasks.puzzles.task import MOST_VALIDATED, PADDING, Puzzles, PuzzleTask, Row, Tokens
-from loopjax.tasks.task import held_out_mask
+from loopjax.tasks.puzzles.origins import Origin
+from loopjax.tasks.puzzles.task import MOST_VALIDATED, PADDING, Cells, Puzzles, PuzzleTask, Tokens
 
 BORDER, BLACK, ATTEMPTS = 1, 2, 2
 
@@ -63,7 +62,7 @@ class ArcTask(PuzzleTask):
         return super().model_sizes | {"identifiers": self.arc_tasks.count}
 
     @functools.cached_property
-    def _examples(self) -> dict[str, list[Example]]:
+    def _examples(self) -> dict[str, list[GridPair]]:
         require(self.data.train, "task.kind='arc_agi' needs data.train: ARC's JSON files.")
         return {key: _examples_in(self.sources(key), self.size) for key in ("train", "valid")}
 
@@ -118,7 +117,7 @@ class ArcTask(PuzzleTask):
         kept = itertools.compress(own, ~self._gives_away(own, tests))
         return self.rows([*kept, *shown]), self.rows(tests)
 
-    def _apart(self) -> tuple[list[Example], list[Example], list[Example]]:
+    def _apart(self) -> tuple[list[GridPair], list[GridPair], list[GridPair]]:
         """The pairs of `data.train` to train on, and `data.valid`'s demonstrations and tests."""
         held = self._examples["valid"]
         tests = [example for example in held if example.is_test]
@@ -131,7 +130,7 @@ class ArcTask(PuzzleTask):
         return list(itertools.compress(known, ~shared)), shown, answered
 
     def _gives_away(
-        self, examples: Sequence[Example], tests: Sequence[Example]
+        self, examples: Sequence[GridPair], tests: Sequence[GridPair]
     ) -> Bool[np.ndarray, " examples"]:
         """Whether each is one of `tests`, or a test of the same task."""
         tasks = {example.task for example in tests}
@@ -139,7 +138,7 @@ class ArcTask(PuzzleTask):
         answered = [example for example in tests if example.answer is not None]
         return same_task | np.isin(self._pair_codes(examples), self._pair_codes(answered))
 
-    def _pair_codes(self, examples: Sequence[Example]) -> Codes:
+    def _pair_codes(self, examples: Sequence[GridPair]) -> Codes:
         """The same for a pair in all of its views."""
         turns = range(8 if self.views > 1 else 1)
         forms = ([_form(e, turn, recolours=self.views > 1) for e in examples] for turn in turns)
@@ -151,14 +150,14 @@ class ArcTask(PuzzleTask):
         require(tests, f"{', '.join(map(str, sources))} holds no test input.")
         return self.rows(tests)
 
-    def rows(self, examples: Sequence[Example]) -> Puzzles:
+    def rows(self, examples: Sequence[GridPair]) -> Puzzles:
         arrays = np.zeros((2, len(examples), self.size**2), np.uint8)
         for index, example in enumerate(examples):
             arrays[:, index] = self._laid(example.given), self._laid(example.answer)
         identifiers = np.array([self.arc_tasks.first_of(example) for example in examples], int)
         return Puzzles(np.array([e.place for e in examples], object), *arrays, identifiers)  # type: ignore[call-arg]
 
-    def _laid(self, grid: Grid | None, top: int = 0, left: int = 0) -> Row:
+    def _laid(self, grid: Grid | None, top: int = 0, left: int = 0) -> Cells:
         square = np.full((self.size, self.size), PADDING, np.uint8)
         if grid is not None and grid.size:
             rows, columns = slice(top, top + len(grid)), slice(left, left + grid.shape[1])
@@ -167,7 +166,7 @@ class ArcTask(PuzzleTask):
             square[rows, columns.stop : columns.stop + 1] = BORDER
         return square.ravel()
 
-    def _grid(self, tokens: Row) -> Grid:
+    def _grid(self, tokens: Cells) -> Grid:
         """The greatest rectangle of colours that starts in the top left corner."""
         square = tokens.reshape(self.size, self.size).astype(int) - BLACK
         widths = np.minimum.accumulate(np.cumprod((square >= 0) & (square < COLOURS), 1).sum(1))
@@ -213,18 +212,18 @@ class ArcTask(PuzzleTask):
         ranked = sorted(votes, key=lambda x: (any(x), len(votes[x]), sum(votes[x])), reverse=True)
         return np.stack([np.frombuffer(x, np.uint8) for x in (ranked * ATTEMPTS)[:ATTEMPTS]])
 
-    def written(self, answer: Row, puzzle: Row) -> list[list[int]]:
+    def written(self, answer: Cells, puzzle: Cells) -> list[list[int]]:
         return self._grid(answer).tolist()
 
-    def drawn(self, answer: Row, puzzle: Row) -> str:
+    def drawn(self, answer: Cells, puzzle: Cells) -> str:
         return "\n".join(" ".join(map(str, line)) for line in self.written(answer, puzzle))
 
 
-def _examples_in(sources: Sequence[Origin], size: int) -> list[Example]:
+def _examples_in(sources: Sequence[Origin], size: int) -> list[GridPair]:
     return [example for task in read_tasks(sources, size) for example in task.examples]
 
 
-def _form(example: Example, turn: int, recolours: bool) -> Int[np.ndarray, " numbers"]:
+def _form(example: GridPair, turn: int, recolours: bool) -> Int[np.ndarray, " numbers"]:
     """A pair's shapes and cells. If it `recolours`, colours are numbered as they first appear."""
     assert example.answer is not None
     grids = [np.rot90(x.T if turn >= 4 else x, turn) for x in (example.given, example.answer)]

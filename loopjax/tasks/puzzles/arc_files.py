@@ -12,11 +12,10 @@ import numpy as np
 from jaxtyping import Int
 
 from loopjax.data.files import read_json_value
-from loopjax.data.options import listing
 from loopjax.data.sources import Names, Source, split_names
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, listing, require
 from loopjax.storage.paths import as_path, matching
-from loopjax.tasks.puzzles.in_memory import InMemory, Origin
+from loopjax.tasks.puzzles.origins import InMemory, Origin
 
 log = logging.getLogger("loopjax")
 
@@ -31,7 +30,7 @@ _HELD_OUT = [re.compile(rf"(?<![a-z]){x}(?![a-z])") for x in ("(evaluation|valid
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 
 
-class Example(NamedTuple):
+class GridPair(NamedTuple):
     place: str
     # A digest of its task's demonstrations, whatever their order.
     task: str
@@ -45,7 +44,7 @@ class Example(NamedTuple):
 class NamedTask(NamedTuple):
     place: str
     name: str
-    examples: list[Example]
+    examples: list[GridPair]
 
 
 def kaggle_split(names: Names, held_out: bool) -> list[str]:
@@ -155,7 +154,7 @@ def _tasks_in(content: Any, place: str, name: str, size: int) -> Iterator[NamedT
         yield NamedTask(place, name, _examples(place, content, size))
 
 
-def _examples(place: str, task: Any, size: int) -> list[Example]:
+def _examples(place: str, task: Any, size: int) -> list[GridPair]:
     require(
         isinstance(task, dict)
         and all(isinstance(task.get(part), list) for part in ("train", "test"))
@@ -172,7 +171,7 @@ def _examples(place: str, task: Any, size: int) -> list[Example]:
             pairs.append((own, part == "test", given, answer))
     shown = sorted({json.dumps([pair["input"], pair["output"]]) for pair in task["train"]})
     digests = _digest("".join(shown)), _digest(json.dumps(task["train"], sort_keys=True))
-    return [Example(own, *digests, is_test, a, b) for own, is_test, a, b in pairs]
+    return [GridPair(own, *digests, is_test, a, b) for own, is_test, a, b in pairs]
 
 
 def task_place(place: str) -> str:

@@ -10,7 +10,7 @@ from loopjax.data.files import read_json_value
 from loopjax.errors import require
 from loopjax.storage.formats import Format
 from loopjax.storage.paths import write_whole
-from loopjax.tasks.puzzles.arc_files import Example
+from loopjax.tasks.puzzles.arc_files import GridPair
 
 FILE = "arc_tasks.json"
 FORMAT = Format("loopjax.arc_tasks", 1, "a list of a model's ARC tasks", "Restore it.")
@@ -33,7 +33,7 @@ class ArcIdentifiers:
     def _numbers(self) -> dict[str, int]:
         return {task: number for number, task in enumerate(self.tasks)}
 
-    def first_of(self, example: Example) -> int:
+    def first_of(self, example: GridPair) -> int:
         """The identifier of its task's first view. A task may also be listed as it is written."""
         number = self._numbers.get(example.as_written, self._numbers.get(example.task, -1))
         require(
@@ -44,7 +44,7 @@ class ArcIdentifiers:
         )
         return number * self.views
 
-    def with_tasks_of(self, examples: Iterable[Example]) -> "ArcIdentifiers":
+    def with_tasks_of(self, examples: Iterable[GridPair]) -> "ArcIdentifiers":
         """New tasks come last, so no identifier moves."""
         ordered = sorted(examples, key=lambda example: example.as_written)
         tasks = dict.fromkeys([*self.tasks, *(example.task for example in ordered)])

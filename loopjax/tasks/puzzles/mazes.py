@@ -7,21 +7,24 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Int
 
 from loopjax.errors import require
 from loopjax.model.config import ModelConfig
+from loopjax.tasks.held_out import Codes
 from loopjax.tasks.mazes import GOAL, START, draw_maze, maze_codes
-from loopjax.tasks.overlap import Codes
-from loopjax.tasks.puzzles.fields import read_pairs
-from loopjax.tasks.puzzles.in_memory import Origin
-from loopjax.tasks.puzzles.maze_paths import is_shortest
-from loopjax.tasks.puzzles.task import MOST_VALIDATED, Puzzles, PuzzleTask, Row
+from loopjax.tasks.puzzles.origins import Origin, read_pairs
+from loopjax.tasks.puzzles.task import MOST_VALIDATED, Cells, Puzzles, PuzzleTask
 
 # By token: padding, wall, corridor, start, goal and path.
 MARKS = "?# SGo"
 WALL, CORRIDOR, FROM, TO, PATH = range(1, len(MARKS))
 USUAL_SIZE, USUAL_COUNT = 9, 8192
+
+Marks = Bool[Array, "mazes side side"]
 
 
 @dataclasses.dataclass
@@ -101,10 +104,10 @@ class MazeTask(PuzzleTask):
         turned = (np.take_along_axis(x, places, 1) for x in (puzzles.inputs, puzzles.targets))
         return Puzzles(puzzles.places, *turned)
 
-    def written(self, answer: Row, puzzle: Row) -> str:
+    def written(self, answer: Cells, puzzle: Cells) -> str:
         return "".join(MARKS[token * (token < len(MARKS))] for token in answer.tolist())
 
-    def drawn(self, answer: Row, puzzle: Row) -> str:
+    def drawn(self, answer: Cells, puzzle: Cells) -> str:
         side, text = math.isqrt(len(answer)), self.written(answer, puzzle)
         return "\n".join(text[start : start + side] for start in range(0, len(text), side))
 
@@ -139,7 +142,7 @@ def _read(sources: Sequence[Origin], cells: int | None) -> Puzzles:
     return Puzzles(np.array(places, object), *np.stack(rows, 1))
 
 
-def _tokens(text: Any, place: str) -> Row:
+def _tokens(text: Any, place: str) -> Cells:
     if isinstance(text, list) and all(isinstance(line, str) for line in text):
         text = "\n".join(text)
     require(
@@ -153,3 +156,26 @@ def _tokens(text: Any, place: str) -> Row:
         f"{place}: the maze has {len(lines)} lines, so each must have {len(lines)} cells.",
     )
     return np.array([MARKS.index(mark) for mark in "".join(lines)], np.uint8)
+
+
+@jax.jit
+def is_shortest(path: Marks, corridors: Marks, start: Marks, goal: Marks) -> Bool[Array, " mazes"]:
+    """`path` has neither end. It must join them, and have no cell to spare."""
+    fewest = _steps(corridors, start, goal)
+    joins = _steps(path & corridors, start, goal) > 0
+    return joins & (path.sum((1, 2)) == fewest - 1)
+
+
+def _steps(passable: Marks, start: Marks, goal: Marks) -> Int[Array, " mazes"]:
+    """From the start to the goal, or 0 if there is no way."""
+
+    def spread(state: tuple) -> tuple:
+        front, unseen, steps, taken = state
+        wide = jnp.pad(front, ((0, 0), (1, 1), (1, 1)))
+        beside = wide[:, :-2, 1:-1] | wide[:, 2:, 1:-1] | wide[:, 1:-1, :-2] | wide[:, 1:-1, 2:]
+        front = beside & unseen
+        steps = jnp.where((front & goal).any((1, 2)), taken + 1, steps)
+        return front, unseen & ~front, steps, taken + 1
+
+    first = start, passable | goal, jnp.zeros(len(start), jnp.int32), jnp.int32(0)
+    return jax.lax.while_loop(lambda state: state[0].any(), spread, first)[2]

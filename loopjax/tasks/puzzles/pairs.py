@@ -13,9 +13,8 @@ import numpy as np
 
 from loopjax.errors import require
 from loopjax.model.config import ModelConfig
-from loopjax.tasks.puzzles.fields import read_pairs
-from loopjax.tasks.puzzles.in_memory import Origin
-from loopjax.tasks.puzzles.task import PADDING, Puzzles, PuzzleTask, Row
+from loopjax.tasks.puzzles.origins import Origin, read_pairs
+from loopjax.tasks.puzzles.task import PADDING, Cells, Puzzles, PuzzleTask
 
 # An input that is text ends in a mark of its own, which tells how to write its answer.
 END, LINE_END, TEXT_END, FIRST_VALUE = 1, 2, 3, 4
@@ -66,7 +65,7 @@ class PairsTask(PuzzleTask):
             )
         return _padded(pairs, model.context, "the model's length")
 
-    def written(self, answer: Row, puzzle: Row) -> Any:
+    def written(self, answer: Cells, puzzle: Cells) -> Any:
         ends = np.flatnonzero(np.isin(answer, (PADDING, END, TEXT_END)))
         tokens = answer[: ends[0] if ends.size else None].astype(int)
         if TEXT_END in puzzle:
@@ -75,7 +74,7 @@ class PairsTask(PuzzleTask):
         values = [(line[line != LINE_END] - FIRST_VALUE).tolist() for line in lines]
         return values[0] if len(values) == 1 else values[:-1] + values[-1:] * bool(values[-1])
 
-    def drawn(self, answer: Row, puzzle: Row) -> str:
+    def drawn(self, answer: Cells, puzzle: Cells) -> str:
         if isinstance(value := self.written(answer, puzzle), str):
             return value
         lines = value if value and isinstance(value[0], list) else [value]

@@ -12,12 +12,12 @@ from jaxtyping import Bool
 
 from loopjax.errors import require
 from loopjax.model.config import ModelConfig
-from loopjax.tasks.overlap import Codes, codes_of, count_left_out
-from loopjax.tasks.puzzles.in_memory import Origin
+from loopjax.tasks.held_out import Codes, codes_of, count_left_out
+from loopjax.tasks.puzzles.origins import Origin
 from loopjax.tasks.puzzles.sudoku_files import read_sudoku
 from loopjax.tasks.puzzles.sudoku_solver import Grids, generate
 from loopjax.tasks.puzzles.sudoku_symmetry import shuffled, signatures, small_repeats
-from loopjax.tasks.puzzles.task import MOST_VALIDATED, Puzzles, PuzzleTask, Row
+from loopjax.tasks.puzzles.task import MOST_VALIDATED, Cells, Puzzles, PuzzleTask
 
 log = logging.getLogger("loopjax")
 
@@ -142,10 +142,10 @@ class SudokuTask(PuzzleTask):
         shown = rng.random(inputs.shape) < self.reveal * rng.random((puzzles.size, 1))
         return puzzles._replace(inputs=np.where(shown, targets, inputs), targets=targets)
 
-    def written(self, answer: Row, puzzle: Row) -> str:
+    def written(self, answer: Cells, puzzle: Cells) -> str:
         return "".join(str(token - 1) if BLANK < token <= 10 else "." for token in answer)
 
-    def drawn(self, answer: Row, puzzle: Row) -> str:
+    def drawn(self, answer: Cells, puzzle: Cells) -> str:
         side, text = math.isqrt(len(answer)), self.written(answer, puzzle)
         box = math.isqrt(side)
         groups = [" ".join(text[start : start + box]) for start in range(0, len(text), box)]

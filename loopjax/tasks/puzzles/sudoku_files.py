@@ -10,8 +10,7 @@ from loopjax.data.files import BYTE_ORDER_MARK, open_text
 from loopjax.data.sources import Source
 from loopjax.errors import UserError, require
 from loopjax.tasks.puzzles import sudoku_solver as solver
-from loopjax.tasks.puzzles.fields import FIELDS, NAMING, read_pairs
-from loopjax.tasks.puzzles.in_memory import InMemory, Origin
+from loopjax.tasks.puzzles.origins import FIELDS, NAMING, InMemory, Origin, read_pairs
 from loopjax.tasks.puzzles.sudoku_solver import Grids
 
 _DIGITS = bytes.maketrans(b"0123456789._*-", bytes([*range(10), 0, 0, 0, 0]))

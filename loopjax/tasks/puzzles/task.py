@@ -15,14 +15,14 @@ from loopjax.data.sources import Names, Source, find_sources
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.settings import Settings
-from loopjax.tasks.overlap import Codes, codes_of, count_left_out, digest_of
-from loopjax.tasks.puzzles.in_memory import Origin
-from loopjax.tasks.task import Batch, Task, held_out_mask
+from loopjax.tasks.held_out import Codes, codes_of, count_left_out, digest_of, held_out_mask
+from loopjax.tasks.puzzles.origins import Origin
+from loopjax.tasks.task import Batch, Task
 
 log = logging.getLogger("loopjax")
 
 Tokens = Int[np.ndarray, "puzzles length"]
-Row = Int[np.ndarray, " length"]
+Cells = Int[np.ndarray, " length"]
 
 PADDING = 0
 MOST_HELD_OUT = 2048
@@ -138,11 +138,11 @@ class PuzzleTask(Settings, Task):
         """Numbers from 0. A score is the mean, over these groups, of each one's mean."""
         return np.arange(puzzles.size)
 
-    def written(self, answer: Row, puzzle: Row) -> Any:
+    def written(self, answer: Cells, puzzle: Cells) -> Any:
         """An answer in the form that it has in a file."""
         raise NotImplementedError
 
-    def drawn(self, answer: Row, puzzle: Row) -> str:
+    def drawn(self, answer: Cells, puzzle: Cells) -> str:
         """An answer as lines of text."""
         raise NotImplementedError
 

@@ -7,7 +7,9 @@ import pytest
 from flax import nnx
 
 from loopjax import LoopedTransformer, ModelConfig, UserError
-from loopjax.tasks.graded import FIRST_DIGIT, START, ManoTask, ParityTask
+from loopjax.tasks.mano import ManoTask
+from loopjax.tasks.parity import ParityTask
+from loopjax.tasks.questions import FIRST_DIGIT, START
 from loopjax_experiments.halting.guessers import guess_accuracy
 
 

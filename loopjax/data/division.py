@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loopjax.data.copies import LINE_BYTES, CopyFinder
 from loopjax.data.corpus import Corpus, CorpusCache
-from loopjax.data.overlap import LINE_BYTES, HeldOut
 from loopjax.data.sources import FEW_FILES
 from loopjax.data.store import Tokens
 from loopjax.data.stream import Span, TokenStream, merged, size_of, without
@@ -95,7 +95,7 @@ class Division:
                     texts.append(self.stream(tail))
                     whole += self._cut_document(tail, tokenizer)
             streams = [self.corpora[index].stream.slice(*span) for index, span in places]
-            found = HeldOut(texts, whole, tokenizer).copies_in(streams)
+            found = CopyFinder(texts, whole, tokenizer).copies_in(streams)
             copies: list[list[Span]] = [[] for _ in self.corpora]
             for (index, (offset, _)), spans in zip(places, found, strict=True):
                 copies[index] += [(offset + start, offset + stop) for start, stop in spans]

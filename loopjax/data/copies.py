@@ -121,7 +121,7 @@ class _Found(NamedTuple):
     lines: Int[np.ndarray, "lines 3"]
 
 
-class HeldOut:
+class CopyFinder:
     """An index of held-out `texts`, and of `questions`, which count only if they are whole."""
 
     def __init__(

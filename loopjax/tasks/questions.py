@@ -1,10 +1,9 @@
-"""Tasks with one answer and a known difficulty: MANO's modular arithmetic, and parity."""
+"""What MANO and parity share: questions with one answer, and a difficulty that rises."""
 
 import dataclasses
 import hashlib
-import operator
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -17,8 +16,6 @@ from loopjax.tasks.task import Batch, Task
 
 # A sequence is START, the question, then ASK, which is also the padding.
 ASK, START, FIRST_OPERATOR, FIRST_DIGIT = 0, 1, 2, 5
-OPERATORS = (operator.add, operator.sub, operator.mul)
-MINUS, TIMES = FIRST_OPERATOR + 1, FIRST_OPERATOR + 2
 
 Split = Literal["train", "validation", "test", "search"]
 # Questions of `search` are trained on, except by a search over the rate, which validates on them.
@@ -29,7 +26,7 @@ EVEN_ODDS = 0.5
 MOST_DRAWS = 2**14
 
 
-class Part(NamedTuple):
+class Subquestion(NamedTuple):
     """A question inside a question, and the index of the token that is asked for its answer."""
 
     at: int
@@ -39,7 +36,7 @@ class Part(NamedTuple):
 
 
 @dataclasses.dataclass
-class GradedTask(Task):
+class QuestionTask(Task):
     """Questions whose difficulty rises in training.
 
     Args:
@@ -90,7 +87,7 @@ class GradedTask(Task):
         """Its tokens, and its answer."""
         raise NotImplementedError
 
-    def parts(self, tokens: list[int]) -> Iterable[Part]:
+    def parts(self, tokens: list[int]) -> Iterable[Subquestion]:
         raise UserError(f"{type(self).__name__} has no parts to label. Set task.labels='answer'.")
 
     def normal_form(self, tokens: list[int]) -> str:
@@ -177,118 +174,3 @@ class GradedTask(Task):
             inputs[row, :asked] = START, *tokens
             targets[row, asked], weights[row, asked] = answer, 1
         return {"inputs": inputs, "targets": targets, "weights": weights, "difficulty": levels}
-
-
-@dataclasses.dataclass
-class ManoTask(GradedTask):
-    """A prefix expression with `difficulty` of the operators +, - and x, modulo `modulus`."""
-
-    easiest_held_out = 2
-
-    modulus: int = 23
-
-    def __post_init__(self) -> None:
-        require(2 <= self.modulus <= 251, f"task.modulus must be 2 to 251, not {self.modulus}.")
-        super().__post_init__()
-
-    @property
-    def easiest_tested(self) -> int:
-        # With a small modulus, two operators make only a few dozen questions that differ.
-        spares = self.split_by == "equivalents" and self.difficulty > self.easiest_held_out
-        return self.easiest_held_out + spares
-
-    @property
-    def longest(self) -> int:
-        return 2 * self.difficulty + 1
-
-    def question(self, draws: random.Random, difficulty: int) -> tuple[list[int], int]:
-        if not difficulty:
-            digit = draws.randrange(self.modulus)
-            return [FIRST_DIGIT + digit], digit
-        kind, on_left = draws.randrange(len(OPERATORS)), draws.randrange(difficulty)
-        left, a = self.question(draws, on_left)
-        right, b = self.question(draws, difficulty - 1 - on_left)
-        return [FIRST_OPERATOR + kind, *left, *right], OPERATORS[kind](a, b) % self.modulus
-
-    def parts(self, tokens: list[int]) -> Iterator[Part]:
-        """Each subexpression, asked at its operator."""
-        stack: list[tuple[int, int]] = []  # a value, and where its tokens end
-        for at, token in reversed(list(enumerate(tokens))):
-            if token >= FIRST_DIGIT:
-                stack.append((token - FIRST_DIGIT, at + 1))
-                continue
-            (a, _), (b, end) = stack.pop(), stack.pop()
-            value = OPERATORS[token - FIRST_OPERATOR](a, b) % self.modulus
-            stack.append((value, end))
-            yield Part(at, tokens[at:end], (end - at) // 2, value)
-
-    def advance(self, step: int, model: Callable[[], Any]) -> None:
-        if step == 1 and self.labels == "parts":
-            network = model()
-            require(
-                not isinstance(network, LoopedTransformer) or network.config.visibility != "causal",
-                "task.labels='parts' asks each operator for its value, so it must see the operands "
-                "after it. Set model.visibility='bidirectional', or task.labels='answer'.",
-            )
-        super().advance(step, model)
-
-    def normal_form(self, tokens: list[int]) -> str:
-        """Sums and products lose their order and grouping. Modulo 2, a minus is a plus."""
-        return _joined(*self._terms(iter(tokens)))
-
-    def _terms(self, tokens: Iterator[int]) -> tuple[str, list[str]]:
-        """The next subexpression: a sum's signed terms, or a product's factors."""
-        token = next(tokens)
-        if token >= FIRST_DIGIT:
-            return "product", [str(token)]
-        kind, sides = "product" if token == TIMES else "sum", []
-        for own, terms in (self._terms(tokens), self._terms(tokens)):
-            sides.append(terms if own == kind else ["+" * (kind == "sum") + _joined(own, terms)])
-        left, right = sides
-        if token == MINUS and self.modulus > 2:
-            right = [("-" if term[0] == "+" else "+") + term[1:] for term in right]
-        return kind, left + right
-
-
-def _joined(kind: str, terms: list[str]) -> str:
-    return f"{kind}({' '.join(sorted(terms))})"
-
-
-@dataclasses.dataclass
-class ParityTask(GradedTask):
-    """Whether an odd number of `difficulty` bits are 1."""
-
-    easiest_held_out = 6
-
-    def __post_init__(self) -> None:
-        require(self.modulus == 2, f"Parity has a task.modulus of 2, not {self.modulus}.")
-        super().__post_init__()
-
-    @property
-    def longest(self) -> int:
-        return self.difficulty
-
-    def question(self, draws: random.Random, difficulty: int) -> tuple[list[int], int]:
-        bits = [draws.getrandbits(1) for _ in range(difficulty)]
-        return [FIRST_DIGIT + bit for bit in bits], sum(bits) % 2
-
-    def parts(self, tokens: list[int]) -> Iterator[Part]:
-        """Each prefix, asked at its last bit."""
-        for length in range(1, len(tokens) + 1):
-            prefix = tokens[:length]
-            yield Part(length - 1, prefix, length, prefix.count(FIRST_DIGIT + 1) % 2)
-
-    def normal_form(self, tokens: list[int]) -> str:
-        return str(sorted(tokens))
-
-    def _dealt_to(self, tokens: list[int]) -> Split:
-        if self.split_by == "tokens":
-            return super()._dealt_to(tokens)
-        # A length has too few counts of ones for a hash, which could leave a split with none. One
-        # of the five commonest is tested, in a rotation that gives both answers and leaves no
-        # count of ones or of zeros unseen at other lengths.
-        length = len(tokens)
-        above_half = tokens.count(FIRST_DIGIT + 1) - length // 2
-        places: dict[int, Split] = {0: "test", 2: "validation", 4: "search"}
-        by_count = {(2 * length + place) % 5 - 2: split for place, split in places.items()}
-        return by_count.get(above_half, "train")

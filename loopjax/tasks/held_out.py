@@ -6,8 +6,9 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-from jaxtyping import Bool, UInt64
+from jaxtyping import Bool, Int, UInt64
 
+from loopjax.data.division import HELD_OUT_SHARE
 from loopjax.errors import require
 
 log = logging.getLogger("loopjax")
@@ -137,3 +138,9 @@ class HeldOut:
         ranks = np.unique(self._codes(pool), return_inverse=True)[1]
         chosen = np.resize(np.flatnonzero(ranks % THINNED_TO_ONE_IN == part), count)
         return {name: values[chosen] for name, values in pool.items()}
+
+
+def held_out_mask(codes: Int[np.ndarray, " examples"], most: int) -> Bool[np.ndarray, " examples"]:
+    """The examples with the lowest hash codes, so that copies fall on one side at every seed."""
+    distinct = np.unique(codes)
+    return np.isin(codes, distinct[: min(int(HELD_OUT_SHARE * len(distinct)), most)])
