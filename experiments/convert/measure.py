@@ -10,10 +10,10 @@ from loopjax.parallel.placement import mesh_of
 from loopjax.pretrained.convert import sizes
 from loopjax.pretrained.loading import open_model
 from loopjax.report.results import Row
-from loopjax.studies.text import guess_loss, validation_batches
 from loopjax.training.start import start_from
 from loopjax.training.step import Learner
 from loopjax.training.validation import Validator
+from loopjax_experiments.common.text import guess_loss, validation_batches
 
 
 def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]:

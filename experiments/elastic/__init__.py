@@ -4,8 +4,8 @@ from typing import Any
 
 import loopjax
 from loopjax.config import Condition, pick_variant
-from loopjax.studies import benchmarks
 from loopjax_configs.loopformer import RELATIVES
+from loopjax_experiments.common import benchmarks
 from loopjax_experiments.elastic.measure import check, measure
 from loopjax_experiments.elastic.report import report
 

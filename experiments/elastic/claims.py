@@ -13,7 +13,7 @@ from loopjax.report.claims import (
     verdict,
 )
 from loopjax.report.results import Results
-from loopjax.studies.benchmarks import why_too_brief
+from loopjax_experiments.common.benchmarks import why_too_brief
 
 TMLT = "tmlt_early_exit_consistency"
 # A rival, its name in words, the divisor of the trained loops, and the published perplexities.

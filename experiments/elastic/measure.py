@@ -19,9 +19,9 @@ from loopjax.parallel.batches import place_batch
 from loopjax.parallel.placement import mesh_of
 from loopjax.report.results import Row
 from loopjax.settings import Settings, build
-from loopjax.studies.benchmarks import benchmark_rows, check_benchmarks, task_name
-from loopjax.studies.text import guess_rows, validation_batches
 from loopjax.training.objectives.last_loop import last_loop_terms
+from loopjax_experiments.common.benchmarks import benchmark_rows, check_benchmarks, task_name
+from loopjax_experiments.common.text import guess_rows, validation_batches
 from loopjax_experiments.elastic.schedules import every_schedule, is_coarse_first, label
 
 MOST_SCHEDULES = 2000

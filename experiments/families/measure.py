@@ -19,8 +19,8 @@ from loopjax.model.cost import profile
 from loopjax.model.network import Batch
 from loopjax.model.token_flops import exit_flops, flops_at_depth
 from loopjax.report.results import Row
-from loopjax.studies.exits import Bench, held_out
-from loopjax.studies.text import guess_loss
+from loopjax_experiments.common.exits import Bench, held_out
+from loopjax_experiments.common.text import guess_loss
 from loopjax_experiments.families.designs import parameters
 
 DIAGNOSED = ("retains", "mean_arrival", "converges", "stalls", "drifts", "loss_with_hindsight")

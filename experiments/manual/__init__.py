@@ -16,8 +16,8 @@ from loopjax.report import figures
 from loopjax.report.page import DPI, Page
 from loopjax.storage.outputs import PNG_SOFTWARE
 from loopjax.studies.definition import find_study
-from loopjax.studies.kept import ROWS, keep, read_kept
 from loopjax_experiments.manual import reference
+from loopjax_experiments.manual.kept import ROWS, keep, read_kept
 
 RESULTS = Path("experiments/results")
 # A comment that names kept results and a part of their report, and then an image or a table.

@@ -8,8 +8,8 @@ from ml_collections import ConfigDict
 import loopjax
 from loopjax.config import Condition, pick_variant
 from loopjax.config.overrides import override
-from loopjax.studies import benchmarks
 from loopjax_configs.memory import RELATIVES
+from loopjax_experiments.common import benchmarks
 from loopjax_experiments.memory import pair
 from loopjax_experiments.memory.measure import PAPERS_PROMPTS, check, measure
 from loopjax_experiments.memory.report import report

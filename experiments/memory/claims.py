@@ -6,8 +6,8 @@ import numpy as np
 
 from loopjax.report.claims import Claim, compare, each_seed
 from loopjax.report.results import Results
-from loopjax.studies.benchmarks import why_too_brief
 from loopjax_configs.memory import PUBLISHED_START
+from loopjax_experiments.common.benchmarks import why_too_brief
 from loopjax_experiments.memory.measure import BANKS
 
 PUBLISHED_ONSET = 3.27

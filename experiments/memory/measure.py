@@ -14,9 +14,9 @@ from loopjax.layers.parameters import count_parameters
 from loopjax.model.network import Batch
 from loopjax.model.token_flops import forward_flops
 from loopjax.report.results import Row
-from loopjax.studies.benchmarks import benchmark_rows, check_benchmarks
-from loopjax.studies.text import guess_rows
 from loopjax.tasks.permutations import TEST_ROWS
+from loopjax_experiments.common.benchmarks import benchmark_rows, check_benchmarks
+from loopjax_experiments.common.text import guess_rows
 
 FACTS_AT_ONCE = 4096
 SOLVED = 0.9

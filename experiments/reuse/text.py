@@ -11,7 +11,7 @@ from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import find_readout
 from loopjax.model.token_flops import forward_flops
 from loopjax.report.results import Row
-from loopjax.studies.exits import Bench
+from loopjax_experiments.common.exits import Bench
 
 CURVE_POINTS = 6
 

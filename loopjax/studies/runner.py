@@ -29,8 +29,11 @@ from loopjax.studies import rate_search, records
 from loopjax.studies.costs import cost_of
 from loopjax.studies.definition import Design, Run, Study, find_study, is_shipped
 from loopjax.studies.measured import measured_digests
-from loopjax.studies.same_inputs import require_inputs_unchanged, require_same_inputs
-from loopjax.studies.text import require_not_trained_on
+from loopjax.studies.same_inputs import (
+    require_inputs_unchanged,
+    require_not_trained_on,
+    require_same_inputs,
+)
 from loopjax.training.trainer import Diverged
 
 DIVERGED_ROWS = ({"metric": "diverged", "value": 1}, {"metric": "learned", "value": 0})

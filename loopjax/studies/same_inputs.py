@@ -1,20 +1,25 @@
 """Keeps a study from pooling runs whose inputs differ, as when a file changes between two seeds."""
 
+import dataclasses
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from loopjax.api import inputs_now
+from loopjax.config.run import EvalConfig, parse_config
 from loopjax.data.sources import split_names
 from loopjax.errors import require
 from loopjax.runs.continuation import matches
-from loopjax.runs.folder import as_json, flatten
+from loopjax.runs.folder import RunFolder, as_json, flatten
 from loopjax.runs.inputs import TEACHER_SETTINGS, Inputs
 from loopjax.runs.locations import PATH_KEYS
+from loopjax.settings import build
 from loopjax.storage.paths import owning
 from loopjax.studies import records
 from loopjax.studies.definition import Run
 from loopjax.studies.measured import BENCHMARKS
 from loopjax.tasks.kinds import TEXT_TASKS
+from loopjax.training.start import start_from
+from loopjax.training.tasks import make_task
 
 REMEDY = "Restore what has changed, name another folder, or delete the runs that differ."
 
@@ -73,6 +78,24 @@ def require_same_inputs(
                     f"{other.folder} and {run.folder} were made on different data or code "
                     f"({changed}). {REMEDY}",
                 )
+
+
+def require_not_trained_on(run: Run) -> None:
+    """Refuses `measure.tasks` that are in the training data. A run holds out only `eval.tasks`."""
+    config, folder = parse_config(run.config), RunFolder(run.folder)
+    asked = build(EvalConfig, "measure", {"tasks": run.options.get("tasks") or ()}).tasks
+    others = [task for task in asked if task not in config.eval.tasks]
+    if config.task.kind not in TEXT_TASKS or not others:
+        return
+    tokenizer = start_from(config, None)[1].tokenizer if config.init.source else None
+    wider = dataclasses.replace(config.eval, tasks=(*config.eval.tasks, *others))
+    _, task = make_task(config, folder, tokenizer)
+    _, apart = make_task(dataclasses.replace(config, eval=wider), folder, task.tokenizer)
+    require(
+        apart.fingerprint == task.fingerprint,
+        f"data.train holds some of what measure.tasks scores ({', '.join(others)}). Name those "
+        "tasks in eval.tasks instead, which keeps them out of training, or train on other data.",
+    )
 
 
 def _named_by(run: Run) -> set[str]:

@@ -15,8 +15,8 @@ from loopjax.config.run import EvalConfig
 from loopjax.evaluation.evaluate import TrainingEvaluator
 from loopjax.report.page import Page
 from loopjax.report.results import Results
-from loopjax.studies.benchmarks import OPTIONS, benchmark_rows, check_benchmarks
 from loopjax.terminal import printable
+from loopjax_experiments.common.benchmarks import OPTIONS, benchmark_rows, check_benchmarks
 
 QUESTIONS = [("up?", "sky", "mud", 0), ("wet?", "sand", "a sea", 1), ("hot?", "fire", "ice", 0)]
 

@@ -8,8 +8,8 @@ import pytest
 import loopjax
 from loopjax.studies import runner
 from loopjax.studies.definition import find_study
-from loopjax.studies.kept import read_kept
 from loopjax_experiments.manual import PLACE, RESULTS, main, remake
+from loopjax_experiments.manual.kept import read_kept
 
 ROOT = Path(__file__).parents[2]
 STUDY = """

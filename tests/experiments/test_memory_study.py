@@ -9,8 +9,8 @@ import loopjax
 from loopjax.config.run import parse_config
 from loopjax.evaluation.scoring import Scorer, Scores
 from loopjax.studies.baselines import _parameters
-from loopjax.studies.benchmarks import benchmark_rows
 from loopjax.studies.definition import Design
+from loopjax_experiments.common.benchmarks import benchmark_rows
 from loopjax_experiments.memory import get_study
 from loopjax_experiments.memory.measure import benchmark_means, onset_loss
 from loopjax_experiments.memory.report import _onsets

@@ -3,9 +3,9 @@
 import dataclasses
 from pathlib import Path
 
-from loopjax.studies.kept import read_kept
 from loopjax_experiments.halting.claims import claims as halting_claims
 from loopjax_experiments.manual import RESULTS
+from loopjax_experiments.manual.kept import read_kept
 from loopjax_experiments.mealy.claims import claims as mealy_claims
 from loopjax_experiments.memory.claims import claims as memory_claims
 

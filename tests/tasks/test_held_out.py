@@ -22,7 +22,7 @@ from loopjax.data.stream import merged, without
 from loopjax.errors import UserError
 from loopjax.runs.folder import RunFolder
 from loopjax.studies.definition import Run
-from loopjax.studies.text import require_not_trained_on
+from loopjax.studies.same_inputs import require_not_trained_on
 from loopjax.tasks.answers import AnswerData
 from loopjax.tasks.mixture import quotas, short_names
 from loopjax.tasks.text import TextData

@@ -1,6 +1,5 @@
 """A run's own validation text, and what a guesser that reads none of it scores there."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -8,18 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import entr
 
-from loopjax.config.run import TEXT_TASKS, EvalConfig, parse_config
+from loopjax.config.run import parse_config
 from loopjax.data.scored import read_scored
-from loopjax.errors import require
 from loopjax.model.network import Batch
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.report.results import Row
-from loopjax.runs.folder import RunFolder
-from loopjax.settings import build
 from loopjax.studies.definition import Run
 from loopjax.tasks.text import TextData
-from loopjax.training.start import start_from
-from loopjax.training.tasks import make_task
 
 
 def text_of(model: LoopedTransformer, run: Run) -> TextData:
@@ -33,24 +27,6 @@ def text_of(model: LoopedTransformer, run: Run) -> TextData:
         tokenizer=model.tokenizer,
         scored=read_scored(config.eval.tasks, config.data),
         for_search=config.train.for_search,
-    )
-
-
-def require_not_trained_on(run: Run) -> None:
-    """Refuses `measure.tasks` that are in the training data. A run holds out only `eval.tasks`."""
-    config, folder = parse_config(run.config), RunFolder(run.folder)
-    asked = build(EvalConfig, "measure", {"tasks": run.options.get("tasks") or ()}).tasks
-    others = [task for task in asked if task not in config.eval.tasks]
-    if config.task.kind not in TEXT_TASKS or not others:
-        return
-    tokenizer = start_from(config, None)[1].tokenizer if config.init.source else None
-    wider = dataclasses.replace(config.eval, tasks=(*config.eval.tasks, *others))
-    _, task = make_task(config, folder, tokenizer)
-    _, apart = make_task(dataclasses.replace(config, eval=wider), folder, task.tokenizer)
-    require(
-        apart.fingerprint == task.fingerprint,
-        f"data.train holds some of what measure.tasks scores ({', '.join(others)}). Name those "
-        "tasks in eval.tasks instead, which keeps them out of training, or train on other data.",
     )
 
 

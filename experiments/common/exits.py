@@ -13,7 +13,7 @@ from loopjax.config.run import parse_config
 from loopjax.generation.policy import Policy
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.studies.definition import Run
-from loopjax.studies.text import text_of
+from loopjax_experiments.common.text import text_of
 
 # A few batches tell readouts apart. The winner's threshold is then set on the whole half.
 GLANCE = 4
