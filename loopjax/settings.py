@@ -3,24 +3,38 @@
 import dataclasses
 import functools
 import os
-import sys
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral, Real
-from typing import Any, ClassVar, Literal, TypeVar, Union
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar, Union
+
+import numpy as np
+import pydantic
 
 from loopjax.errors import UserError, require, unknown
 from loopjax.limits import require_within_limits
 
 T = TypeVar("T")
 OUR_PACKAGES = ("loopjax.", "loopjax_experiments.")
+# Dotted keys, and the words that follow "has no effect".
+Unread: TypeAlias = Iterator[tuple[Iterable[str], str]]
 
-_hints = functools.cache(typing.get_type_hints)
+# Pydantic's lax mode would take True or "4" for a number. `_convert` allows what is harmless.
+_RULES = pydantic.ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+_PAST_BOUND = {
+    "greater_than_equal": "{key} must be at least {ge:g}, not {value}.",
+    "greater_than": "{key} must be above {gt:g}, not {value}.",
+    "less_than": "{key} must be below {lt:g}, not {value}.",
+    "less_than_equal": "{key}={value} is past the limit of {le:,}. Lower it.",
+}
 
 
 class Settings:
-    """Base of a frozen dataclass that holds one section of a config."""
+    """Base of a frozen dataclass that holds one section of a config, or a group of its keys.
+
+    A field declares its own bounds, as in `width: Annotated[int, Field(ge=1)] = 128`.
+    """
 
     section: ClassVar[str]
 
@@ -30,7 +44,15 @@ class Settings:
         self.check()
 
     def check(self) -> None:
-        """Raises UserError for values of the right type that make no sense."""
+        """Raises UserError for values that are each valid, and make no sense together."""
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        """Says which keys have no effect, and why.
+
+        `values` is the whole config by dotted key, with its defaults. It is not yet validated.
+        """
+        yield from ()
 
     def at_least(self, least: float, *names: str) -> None:
         for name in names:
@@ -47,54 +69,64 @@ def build(cls: type[T], section: str, values: Mapping[str, Any]) -> T:
 
 
 def _convert_fields(cls: Any, section: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(cls)]
+    hints = _hints(cls)
     converted = {}
     for name, value in values.items():
-        if name not in names:
-            raise unknown("config key", f"{section}.{name}", [f"{section}.{n}" for n in names])
-        hint = _hints(cls)[name]
-        try:
-            converted[name] = _convert(value, hint)
-        except TypeError:
-            raise UserError(f"{section}.{name} must be {_describe(hint)}, not {value!r}.") from None
+        if name not in hints:
+            raise unknown("config key", f"{section}.{name}", [f"{section}.{n}" for n in hints])
+        converted[name] = _convert(f"{section}.{name}", value, hints[name])
     if cls.__module__.startswith(OUR_PACKAGES):  # A user's task may have keys of the same names.
         require_within_limits({f"{section}.{name}": value for name, value in converted.items()})
     return converted
 
 
-def _convert(value: Any, hint: Any) -> Any:
-    origin, options = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if origin in (Union, types.UnionType):
-        for option in options:
-            try:
-                return _convert(value, option)
-            except TypeError:
-                continue
-    elif origin is Literal:
-        if value in options:
-            return value
-    elif origin is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(item, options[0]) for item in items)
-    elif origin in (int, float):
-        real = bool(isinstance(value, Real)) and not isinstance(value, bool)
-        number = real and abs(value) <= sys.float_info.max  # so neither NaN nor infinite
-        if number and (origin is float or isinstance(value, Integral) or value % 1 == 0):
-            return origin(value)
-    elif origin is str and isinstance(value, os.PathLike):
+@functools.cache
+def _hints(cls: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+@functools.cache
+def _adapter(hint: Any) -> pydantic.TypeAdapter:
+    # Inside a tuple, since Pydantic takes no rules for a dataclass that stands alone.
+    return pydantic.TypeAdapter(tuple[hint], config=_RULES)
+
+
+def _convert(key: str, value: Any, hint: Any) -> Any:
+    """The value as it is, or else in plain types, or else as the one item of a tuple."""
+    value = value.item() if isinstance(value, np.generic) else value
+    plain = _plain(value)
+    for spelling in (value, plain, (plain,)):
+        try:
+            return _adapter(hint).validate_python((spelling,))[0]
+        except pydantic.ValidationError as refusal:
+            for error in refusal.errors():
+                if message := _PAST_BOUND.get(error["type"]):
+                    text = message.format(key=key, value=error["input"], **error["ctx"])
+                    raise UserError(text) from None
+    raise UserError(f"{key} must be {_describe(hint)}, not {value!r}.")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, os.PathLike):
         return os.fspath(value)
-    elif origin is Any or isinstance(value, origin):
-        return value
-    raise TypeError
+    if isinstance(value, Real) and not isinstance(value, bool):
+        is_whole = isinstance(value, Integral) or float(value).is_integer()
+        return int(value) if is_whole else float(value)  # type: ignore[call-overload]
+    return value
 
 
 def _describe(hint: Any) -> str:
     origin, options = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin is Annotated:
+        return _describe(options[0])
     if origin in (Union, types.UnionType):
         return " or ".join(map(_describe, options))
     if origin is Literal:
         return "one of " + ", ".join(map(repr, options))
-    if origin is tuple:
+    if origin is tuple and options[1:] == (...,):
         return f"a list, each item {_describe(options[0])}"
     words: dict[Any, str] = {
         int: "a whole number",
