@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import loopjax
-from loopjax.pretrained.families import FAMILIES
+from loopjax.families.huginn.checkpoint import Huginn
 from loopjax_experiments.speed.plan_table import print_row
 
 # Each answer must be so, unless its row expects otherwise. Those rows show that a check can fail.
@@ -37,7 +37,7 @@ LORA = {"model.lora_rank": 16, "optimizer.only": "*.lora_*"}
 # The config.json of the release, as far as it decides the work.
 HUGINN = {
     "model_type": "huginn_raven",
-    **{option: values[0] for option, values in FAMILIES["huginn_raven"].options.items()},
+    **{option: values[0] for option, values in Huginn.options.items()},
     "vocab_size": 65536,
     "block_size": 4096,
     "n_embd": 5280,

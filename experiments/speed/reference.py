@@ -12,10 +12,11 @@ from safetensors.numpy import load_file
 
 import loopjax
 from loopjax.config.run import parse_config
+from loopjax.families.loopformer.checkpoint import LoopFormer
 from loopjax.families.loopformer.objective import Shortcut, draw_shortcut
+from loopjax.families.trm.checkpoint import TRM
 from loopjax.layers.parameters import named_parameters
 from loopjax.model.controls import controlled
-from loopjax.pretrained.families import FAMILIES
 from loopjax.training.objectives import make_objective
 
 Model: TypeAlias = "loopjax.LoopedTransformer"
@@ -98,7 +99,7 @@ def _loopformer(model: Model, ids: Ids, schedule: Any, targets: Ids) -> Tensors:
 
     gradient, losses = jax.jit(jax.grad(loss, has_aux=True))(model)
     gradient = named_parameters(gradient)
-    stored = {t.key: t for t in FAMILIES["loopformer"].layout(model.config, gradient)}
+    stored = {t.key: t for t in LoopFormer().layout(model.config, gradient)}
     names = (
         "gpt.transformer.wte.weight",
         "gpt.transformer.h.blocks.0.attn.c_attn.weight",
@@ -141,7 +142,7 @@ def _trm(model: Model, ids: Ids, identifiers: np.ndarray, labels: Ids) -> Tensor
     gradient, found = jax.jit(jax.grad(loss, has_aux=True))(model)
     gradient = named_parameters(gradient)
     wanted = r".*(embedding_weight|q_head.weight|\.0\.(self_attn.qkv_proj|mlp_t.down_proj).weight)"
-    stored = (t for t in FAMILIES["trm"].layout(model.config, gradient) if re.match(wanted, t.key))
+    stored = (t for t in TRM().layout(model.config, gradient) if re.match(wanted, t.key))
     found |= {f"grad.{tensor.key}": tensor.join(gradient) for tensor in stored}
     return found | _segments(model, ids, identifiers)
 

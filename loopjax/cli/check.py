@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from loopjax.pretrained.unread_config import require_config_read
+    from loopjax.pretrained.loading import require_config_read
 
     model = args.model
     if args.config is not None:

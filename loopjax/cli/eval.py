@@ -64,7 +64,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def model_of(args: argparse.Namespace, for_task: bool = False) -> dict[str, Any]:
     """Arguments that name the model. Where they can, they leave loading until after the checks."""
     from loopjax.parallel.placement import mesh_with_shape
-    from loopjax.pretrained.unread_config import require_config_read
+    from loopjax.pretrained.loading import require_config_read
 
     given = {name: getattr(args, name) for name in ("config", "dtype", "param_dtype")}
     given["mesh"] = mesh_with_shape(args.mesh)

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     from loopjax.generation.settings import LENGTHS, settings_for
     from loopjax.generation.thinking import template_arguments
     from loopjax.parallel.placement import mesh_with_shape
-    from loopjax.pretrained.unread_config import require_config_read
+    from loopjax.pretrained.loading import require_config_read
 
     require(args.chat or args.system is None, "--system is a message of a chat. Add --chat.")
     prompt, echo = args.prompt, printable(args.prompt)

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     if model.tokenizer is None:
         suggest(f"The run is in {run}.", "diagnose", run, *own, "--workdir", "diagnosis")
     else:
-        from loopjax.pretrained.unread_config import needs_config
+        from loopjax.pretrained.loading import needs_config
 
         own = own if needs_config(model) else ()
         suggest(f"The run is in {run}.", "generate", run, *own, "--prompt", "The")

@@ -46,7 +46,7 @@ from loopjax.model.network import Network
 from loopjax.model.readout_scores import own_exit
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.hosts import is_first
-from loopjax.pretrained.unread_config import require_config_read
+from loopjax.pretrained.loading import require_config_read
 from loopjax.runs.folder import FORMAT, RunFolder
 from loopjax.storage.paths import as_path
 from loopjax.tasks.puzzles import PUZZLES

@@ -27,7 +27,7 @@ from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.sharding import laid_out
-from loopjax.pretrained.conversion import chosen_keys, converted_parameters, converted_settings
+from loopjax.pretrained.derived import chosen_keys, derived_parameters, derived_settings
 from loopjax.pretrained.export import export, require_empty
 from loopjax.pretrained.loading import open_model
 
@@ -96,7 +96,7 @@ def convert(
         raise UserError("Only the transformer can be converted, and not a network of your own.")
     chosen = chosen_keys(asked, overrides)
     make = functools.partial(
-        LoopedTransformer, converted_settings(saved.settings, init, asked, chosen)
+        LoopedTransformer, derived_settings(saved.settings, init, asked, chosen)
     )
     require(
         init.changes or chosen,
@@ -114,7 +114,7 @@ def convert(
     mesh = make_mesh((1, 1, 1), jax.local_devices())
     hand_on(saved.skeleton, skeleton)
     old, wanted = named_parameters(saved.load(mesh)), laid_out(named_parameters(skeleton), mesh)
-    new = converted_parameters(old, saved.settings, init, wanted, draw)
+    new = derived_parameters(old, saved.settings, init, wanted, draw)
     if seed is not None:
         # Most new weights start at fixed values, or are overwritten with neutral ones.
         others = draw_parameters(make, seed + 1, {name: wanted[name].sharding for name in drawn})

@@ -19,11 +19,10 @@ from loopjax.layers.parameters import named_parameters
 from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
-from loopjax.pretrained import native
-from loopjax.pretrained.families import FAMILIES
 from loopjax.pretrained.files import CONFIG_FILE, STAGING
-from loopjax.pretrained.loading import load
-from loopjax.pretrained.unread_config import require_config_read
+from loopjax.pretrained.loading import load, require_config_read
+from loopjax.pretrained.mapping import mapping_that
+from loopjax.pretrained.native import Native
 from loopjax.pretrained.unrolling import unrolled
 from loopjax.pretrained.weights import write_weights
 from loopjax.storage.outputs import require_nothing_lost
@@ -86,12 +85,10 @@ def _write(model: Network, folder: Path, unrolled_loops: int | None) -> str:
     )
     model = unrolled(model, unrolled_loops) if unrolled_loops else model
     config, parameters = model.config, named_parameters(model)
-    if family := next((family for family in FAMILIES.values() if family.fits(config)), None):
-        fields, layout = family.fields(config), family.layout(config, parameters)
-        fields |= family.remote_fields(model.remote_code)
-    else:
-        fields, layout = native.fields(config), native.layout(parameters)
-    write_weights(folder, layout, parameters, family.buffers(config, parameters) if family else {})
+    mapping = mapping_that(lambda each: each.fits(config)) or Native()
+    fields = mapping.fields(config) | mapping.remote_fields(model.remote_code)
+    layout, buffers = mapping.layout(config, parameters), mapping.buffers(config, parameters)
+    write_weights(folder, layout, parameters, buffers)
 
     # Left out, these would take transformers' defaults, which are another vocabulary's ids.
     fields |= {"bos_token_id": None, "eos_token_id": None, "torch_dtype": "float32"}

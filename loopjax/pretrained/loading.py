@@ -24,11 +24,10 @@ from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
-from loopjax.pretrained import native
-from loopjax.pretrained.families import FAMILIES
-from loopjax.pretrained.family import Family, Fields, Shapes
 from loopjax.pretrained.files import ModelFiles
-from loopjax.pretrained.layout import Tensor
+from loopjax.pretrained.mapping import CheckpointMapping, Fields, Shapes, mapping_that, mappings
+from loopjax.pretrained.native import Native
+from loopjax.pretrained.tensors import Tensor
 from loopjax.pretrained.weights import Weights
 from loopjax.runs.code import require_same_code
 from loopjax.runs.folder import FORMAT, RunFolder
@@ -75,6 +74,19 @@ def load(
     return saved.load(mesh, dtype, param_dtype)
 
 
+def needs_config(model: Network) -> bool:
+    return type(model) is not LoopedTransformer or model.config.own_code
+
+
+def require_config_read(model: Network, config: Any) -> None:
+    """A config that is given beside a saved model supplies only the code that the model names."""
+    require(
+        config is None or needs_config(model),
+        "config (--config) has no effect: it supplies a model's own cell, block or network, and "
+        "this model has none. Leave it out.",
+    )
+
+
 def open_model(
     source: str | os.PathLike,
     config: Any = None,
@@ -113,26 +125,25 @@ def open_weights(
 
     _check_config(files, fields, config)
     weights = Weights(files)
-    family, settings = _described(files, fields, config, weights.shapes)
+    mapping, settings = _described(files, fields, config, weights.shapes)
     if not settings.own_code:  # A user's block may have no tensors.
         weights.require_blocks(int(settings.block_passes(1)))
     skeleton = skeleton_of(LoopedTransformer, settings)
-    shapes = named_parameters(skeleton)
-    if family:
-        layout = _checked_layout(family, skeleton, weights)
+    layout = _checked_layout(mapping, skeleton, weights)
+    if spec := find_tokenizer(files.source):
+        skeleton.tokenizer = mapping.completed(Tokenizer.read(spec, files.source, fields), fields)
     else:
-        weights.check(layout := native.layout(shapes), shapes, spare=())
-    skeleton.tokenizer = _tokenizer(files, fields, family)
-    if family and (remote_code := family.remote_code(fields)):
+        skeleton.tokenizer = None
+    if remote_code := mapping.remote_code(fields):
         skeleton.remote_code = remote_code
     file = files.source.find_optional(GENERATION_FILE)
     # A tokenizer has read the end tokens itself, and can tell whether they make sense.
-    with_ends = not (skeleton.tokenizer or (family and family.has_foreign_ids(fields)))
+    with_ends = not (skeleton.tokenizer or mapping.has_foreign_ids(fields))
     if generation := generation_config.of_model_folder(file, fields, with_ends):
         skeleton.generation_config = generation
     if settings.identifiers and (listed := files.find(arc_identifiers.FILE)):
         skeleton.arc_tasks = arc_identifiers.ArcIdentifiers.read(listed, settings.identifiers)
-    changed = functools.partial(native.code_changes, fields, settings) if not family else dict
+    changed = functools.partial(mapping.code_changes, fields, settings)
     return Saved(settings, skeleton, functools.partial(weights.place, layout), changed)
 
 
@@ -151,49 +162,44 @@ def model_settings(source: str | os.PathLike) -> ModelConfig | Component:
 
 def _check_config(files: ModelFiles, fields: Fields, config: Any) -> None:
     """Finds its faults before any weights are downloaded."""
-    if all(family.states_sizes(fields) for family in FAMILIES.values() if family.describes(fields)):
+    if all(mapping.states_sizes(fields) for mapping in mappings() if mapping.describes(fields)):
         _described(files, fields, config)
 
 
 def _described(
     files: ModelFiles, fields: Fields, config: Any, shapes: Shapes | None = None
-) -> tuple[Family | None, ModelConfig]:
+) -> tuple[CheckpointMapping, ModelConfig]:
     try:
-        if (family := _family(fields)) and shapes:
-            family = _family(fields := family.revised(fields, shapes))
-        settings = family.read(fields) if family else native.read(fields, config)
+        if shapes:
+            fields = _mapping(fields, config).revised(fields, shapes)
+        mapping = _mapping(fields, config)
+        settings = mapping.read(fields)
         require(settings.vocab_size, "vocab_size must be at least 1, not 0.")
     except UserError as error:
         raise UserError(f"{os.path.join(files.name, files.config.name)}: {error}") from None
-    return family, settings
+    return mapping, settings
 
 
-def _family(fields: Fields) -> Family | None:
-    """None for our own layout."""
-    if family := next(
-        (each for each in reversed(FAMILIES.values()) if each.describes(fields)), None
-    ):
-        return family
+def _mapping(fields: Fields, config: Any) -> CheckpointMapping:
+    mapping = mapping_that(lambda each: each.describes(fields)) or Native(config)
+    if mapping.describes(fields):
+        return mapping
     kind = fields.get("model_type")
-    known = list(
-        dict.fromkeys([*(each.model_type for each in FAMILIES.values()), native.MODEL_TYPE])
-    )
-    require(kind is not None, f"the field model_type is missing. It is one of {', '.join(known)}.")
-    if kind not in known:
-        # No nearest name is offered: 'llama4' is another model, not a mistyped 'llama'.
-        raise UserError(f"loopjax does not implement model_type {kind!r}, only {', '.join(known)}.")
-    return None
+    known = ", ".join(sorted({each.model_type for each in (*mappings(), mapping)}))
+    require(kind is not None, f"the field model_type is missing. It is one of {known}.")
+    # No nearest name is offered: a name with another digit is another model, and not a typo.
+    raise UserError(f"loopjax does not implement model_type {kind!r}, only {known}.")
 
 
-def _checked_layout(family: Family, skeleton: LoopedTransformer, weights: Weights) -> list[Tensor]:
-    shapes, prefix = named_parameters(skeleton), family.optional_prefix
-    layout = family.layout(skeleton.config, shapes)
+def _checked_layout(
+    mapping: CheckpointMapping, skeleton: LoopedTransformer, weights: Weights
+) -> list[Tensor]:
+    shapes, prefix = named_parameters(skeleton), mapping.optional_prefix
+    layout = mapping.layout(skeleton.config, shapes)
     if not any(key.startswith(prefix) for key in weights.headers):
         layout = [dataclasses.replace(t, key=t.key.removeprefix(prefix)) for t in layout]
-    spare = [key for key in weights.headers if re.fullmatch(family.recomputed, key)]
-    copies = family.copies(skeleton.config)
-    if skeleton.config.tie_head:
-        [copies[f"{family.head}.weight"]] = (t.key for t in layout if t.names == ("embedding",))
+    spare = [key for key in weights.headers if re.fullmatch(mapping.recomputed, key)]
+    copies = mapping.copies(skeleton.config, layout)
     weights.check(layout, shapes, [*spare, *copies])
     for copy, key in copies.items():
         require(
@@ -204,15 +210,8 @@ def _checked_layout(family: Family, skeleton: LoopedTransformer, weights: Weight
             ),
             f"The config.json of {weights.name} ties the head to the embedding, but {copy} "
             f"differs from {key}. Untie them there, or remove the wrong tensor."
-            if copy == f"{family.head}.weight"
+            if copy == f"{mapping.head}.weight"
             else f"The loops of {weights.name} should share their weights, but {copy} differs from "
             f"{key}. Such a model is not the one that its config.json describes.",
         )
     return layout
-
-
-def _tokenizer(files: ModelFiles, fields: Fields, family: Family | None) -> Tokenizer | None:
-    if not (spec := find_tokenizer(files.source)):
-        return None
-    tokenizer = Tokenizer.read(spec, files.source, fields)
-    return family.completed(tokenizer, fields) if family else tokenizer

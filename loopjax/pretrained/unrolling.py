@@ -18,8 +18,8 @@ from loopjax.model.cell import prepared
 from loopjax.model.config import PLAIN, ModelConfig
 from loopjax.model.network import hand_on
 from loopjax.model.transformer import LoopedTransformer
-from loopjax.pretrained.additions import MECHANISMS
-from loopjax.pretrained.families import PLAIN_FAMILIES
+from loopjax.pretrained.added_mechanisms import MECHANISMS
+from loopjax.pretrained.mapping import mappings
 from loopjax.recurrence.plan import Plan
 
 log = logging.getLogger("loopjax")
@@ -65,7 +65,8 @@ def _plain_settings(config: ModelConfig, loops: int) -> ModelConfig:
     unused = {key: getattr(ModelConfig, key) for key in _UNUSED}
     changes: dict[str, Any] = PLAIN | unused | {"prelude": 0, "coda": 0}
     plain = dataclasses.replace(config, **changes, blocks=layers)
-    nearest = min(PLAIN_FAMILIES, key=lambda family: len(family.misfits(plain)))
+    targets = (mapping for mapping in mappings() if mapping.is_plain)
+    nearest = min(targets, key=lambda mapping: (len(mapping.misfits(plain)), mapping.model_type))
     if misfits := nearest.misfits(plain):
         raise UserError(
             f"The model cannot be unrolled into a family that transformers has. The nearest, "

@@ -15,7 +15,7 @@ from loopjax.data.files import read_json
 from loopjax.errors import UserError, listing, require
 from loopjax.layers.parameters import Parameters
 from loopjax.pretrained.files import ModelFiles
-from loopjax.pretrained.layout import Tensor, Weight
+from loopjax.pretrained.tensors import Tensor, Weight
 from loopjax.runs.saved import not_finite
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"

@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class RemoteCode:
-    # The family whose layout those files read.
+    # The class name of the checkpoint mapping whose layout those files read.
     family: str
     # Fields of config.json: `auto_map`, and the `architectures` that go with it.
     fields: dict[str, Any] = dataclasses.field(hash=False)

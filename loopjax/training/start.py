@@ -14,7 +14,7 @@ from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.layers.parameters import Parameters, named_parameters
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.conversion import chosen_keys, converted_parameters, converted_settings
+from loopjax.pretrained.derived import chosen_keys, derived_parameters, derived_settings
 from loopjax.pretrained.loading import open_weights
 from loopjax.runs.folder import RunFolder
 from loopjax.runs.remote_code import RemoteCode
@@ -55,7 +55,7 @@ class SavedStart:
                 old[IDENTIFIERS] = jnp.pad(vectors, ((0, added), (0, 0)))
             else:
                 log.info("The source does not list its ARC tasks, so each gets a new vector.")
-        return converted_parameters(old, before, learner.config.init, wanted, learner.drawn)
+        return derived_parameters(old, before, learner.config.init, wanted, learner.drawn)
 
 
 def start_from(run: RunConfig, workdir: str | os.PathLike | None) -> tuple[RunConfig, SavedStart]:
@@ -70,7 +70,7 @@ def start_from(run: RunConfig, workdir: str | os.PathLike | None) -> tuple[RunCo
         own = _with_options_of(saved.settings, run.model, run.chosen | run.from_recipe)
         init, asked = _asked_for(run, own)
         insisted = [key for key in asked if f"model.{key}" in run.chosen]
-        model = converted_settings(saved.settings, init, own, asked, resuming, insisted)
+        model = derived_settings(saved.settings, init, own, asked, resuming, insisted)
         require(
             model.step_scale is not None
             or run.optimizer.step_scale_boost == 1

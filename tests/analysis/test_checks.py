@@ -8,7 +8,7 @@ from flax import nnx
 import loopjax
 from loopjax.analysis.checks.subject import subject_of
 from loopjax.cli import main
-from loopjax.pretrained.family import function_of
+from loopjax.pretrained.mapping import function_of
 
 CHECKED = {}
 SMALL = {"model.width": 16, "model.heads": 2, "model.loops": 2}

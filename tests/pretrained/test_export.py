@@ -14,9 +14,8 @@ from loopjax import UserError, cli
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.parallel.mesh import make_mesh
 from loopjax.pretrained import weights
-from loopjax.pretrained.families import FAMILIES
-from loopjax.pretrained.family import function_of
 from loopjax.pretrained.files import STAGING
+from loopjax.pretrained.mapping import function_of, mapping_that
 
 NAMES = ["gpt2", "llama", "ouro", "huginn", "loopformer", "adaptive_memory"]
 
@@ -54,7 +53,7 @@ def test_a_family_is_written_as_it_was_released(name, release, tmp_path):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_model_that_differs_from_a_family_does_not_fit_it(name, release):
     fields = release(name).config
-    family = FAMILIES[fields["model_type"]]
+    family = mapping_that(lambda mapping: mapping.describes(fields))
     config = family.read(fields)
     assert family.fits(dataclasses.replace(config, init_std=0.5, dtype="bfloat16"))
     for change in ({"embedding_scale": 2.0}, {"injection": "add"}, {"block": loopjax.Block}):

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 import loopjax
 from loopjax.config.run import parse_config
+from loopjax.families.nanbeige.checkpoint import Nanbeige
 from loopjax.layers.parameters import count_parameters, named_parameters
-from loopjax.pretrained.families import FAMILIES
 from loopjax.pretrained.loading import model_settings, open_model
 
 
@@ -164,4 +164,4 @@ def test_nanbeige_runs_a_llama_twice_with_its_final_norm_between(
     twice = llama(tokens, state=first if skips_norm else llama.final_norm(first)).logits
     np.testing.assert_allclose(loopjax.load(tmp_path)(tokens).logits, twice, atol=1e-4)
     with pytest.raises(loopjax.UserError, match="enable_mhc is true"):
-        FAMILIES["nanbeige"].read(fields | {"enable_mhc": True})
+        Nanbeige().read(fields | {"enable_mhc": True})

@@ -17,7 +17,7 @@ from loopjax.config.origins import as_recipe
 from loopjax.config.run import parse_config
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.generation.prompting import prompt_ids
-from loopjax.pretrained.families import FAMILIES
+from loopjax.pretrained.mapping import mappings
 from loopjax.runs import saved as runs
 from loopjax.runs.folder import RunFolder
 from loopjax.training.setup import opened
@@ -245,7 +245,7 @@ def test_a_setting_that_would_do_nothing_is_refused(change, message):
 
 def test_norms_after_rotation_are_another_model_than_qwen3():
     config = dataclasses.replace(load("qwen3").config, qk_norm_order="after_rotary")
-    assert not any(family.fits(config) for family in FAMILIES.values())
+    assert not any(family.fits(config) for family in mappings())
 
 
 @pytest.mark.parametrize("has_weights", [False, True])

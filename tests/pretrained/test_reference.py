@@ -11,8 +11,9 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import loopjax
-from loopjax.pretrained.families import FAMILIES
+from loopjax.families.loopformer.checkpoint import LoopFormer
 from loopjax.pretrained.loading import model_settings
+from loopjax.pretrained.mapping import mapping_that
 from loopjax_experiments.speed.reference import OUTPUTS, reference_outputs
 
 
@@ -100,7 +101,7 @@ MEMORY = {"num_local_slots": 1024, "num_global_slots": 512}
 
 
 def size(fields):
-    config = FAMILIES[fields["model_type"]].read(fields)
+    config = mapping_that(lambda mapping: mapping.describes(fields)).read(fields)
     shapes = jax.eval_shape(lambda: loopjax.LoopedTransformer(config, nnx.Rngs(0)))
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes))
 
@@ -136,7 +137,7 @@ def test_loopformer_defaults_to_its_released_size():
     ],
 )
 def test_a_loopformer_release_runs_at_its_own_depth_also_after_an_export(fields, loops):
-    family = FAMILIES["loopformer"]
+    family = LoopFormer()
     config = family.read(fields)
     assert config.loops == loops and family.fits(config)
     assert family.read(family.fields(config) | {"bos_token_id": None}).loops == loops

@@ -5,8 +5,8 @@ from functools import partial
 from typing import ClassVar
 
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Family, Fields, require_implemented
-from loopjax.pretrained.layout import Tensor, linear, norm, query_key_value, same
+from loopjax.pretrained.mapping import CheckpointMapping, Fields, require_implemented
+from loopjax.pretrained.tensors import Tensor, linear, norm, query_key_value, same
 
 ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
@@ -19,7 +19,7 @@ ACTIVATIONS = {
 conv1d = partial(linear, transposed=False)
 
 
-class GPT2(Family):
+class GPT2(CheckpointMapping):
     model_type = "gpt2"
     architecture = "GPT2LMHeadModel"
     renamed: ClassVar = {
@@ -46,6 +46,7 @@ class GPT2(Family):
     }
     recomputed = r".*\.attn\.(masked_)?bias"  # the causal mask
     optional_prefix = "transformer."
+    is_plain = True
 
     def settings(self, fields: Fields) -> Fields:
         activation = fields["activation_function"]
@@ -68,3 +69,6 @@ class GPT2(Family):
             yield from conv1d(f"{key}.mlp.c_fc", f"{block}.ffn.up")
             yield from conv1d(f"{key}.mlp.c_proj", f"{block}.ffn.down")
         yield from norm("transformer.ln_f", "final_norm")
+
+
+CHECKPOINTS = {"gpt2": GPT2()}

@@ -9,8 +9,8 @@ from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import require
 from loopjax.families.llama.checkpoint import Llama
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Family, Fields, Shapes
-from loopjax.pretrained.layout import Tensor, linear, query_key_value, same
+from loopjax.pretrained.mapping import CheckpointMapping, Fields, Shapes
+from loopjax.pretrained.tensors import Tensor, linear, query_key_value, same
 
 END_OF_ANSWER = "<|box_end|>"
 # The authors' training data has one prompt and one answer, so earlier turns go into the prompt.
@@ -43,7 +43,7 @@ TEMPLATE = """\
 """
 
 
-class HRMText(Family):
+class HRMText(CheckpointMapping):
     model_type = "hrm_text"
     architecture = "HrmTextForCausalLM"
     renamed: ClassVar = Llama.renamed | {"H_cycles": "loops"}
@@ -117,3 +117,6 @@ class HRMText(Family):
                 yield from linear(f"{key}.attn.o_proj", f"{block}.attention.out")
                 yield from linear(f"{key}.mlp.gate_up_proj", f"{block}.ffn.gate", f"{block}.ffn.up")
                 yield from linear(f"{key}.mlp.down_proj", f"{block}.ffn.down")
+
+
+CHECKPOINTS = {"hrm_text": HRMText()}

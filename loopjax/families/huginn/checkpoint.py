@@ -10,14 +10,14 @@ import numpy as np
 from loopjax.errors import require
 from loopjax.layers.attention import rotary_table
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Family, Fields, Shapes
-from loopjax.pretrained.layout import Tensor, Weight, linear, norm, query_key_value, same
+from loopjax.pretrained.mapping import CheckpointMapping, Fields, Shapes
+from loopjax.pretrained.tensors import Tensor, Weight, linear, norm, query_key_value, same
 
 # Not a field of theirs. It records what the tensors showed, which tells a retrofitted model apart.
 NORMS_IN_A_BLOCK = "loopjax.norms"
 
 
-class Huginn(Family):
+class Huginn(CheckpointMapping):
     model_type = "huginn_raven"
     architecture = "RavenForCausalLM"
     auto_map: ClassVar = {
@@ -117,3 +117,6 @@ def _layers(key: str, block: str, config: ModelConfig) -> Iterator[Tensor]:
     yield from linear(f"{key}.attn.proj", f"{block}.attention.out")
     yield from linear(f"{key}.mlp.fc", f"{block}.ffn.gate", f"{block}.ffn.up")
     yield from linear(f"{key}.mlp.proj", f"{block}.ffn.down")
+
+
+CHECKPOINTS = {"huginn": Huginn()}

@@ -1,16 +1,42 @@
 """Llama, which is also SmolLM2's layout: a plain transformer."""
 
 from collections.abc import Iterator
+from numbers import Real
 from typing import ClassVar
 
 from loopjax.errors import require
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Family, Fields, require_implemented
-from loopjax.pretrained.layout import Tensor, linear, norm, same
-from loopjax.pretrained.rotary import rotary_fields
+from loopjax.pretrained.mapping import CheckpointMapping, Fields, require_implemented
+from loopjax.pretrained.tensors import Tensor, linear, norm, same
 
 
-class Llama(Family):
+class Llama3Scaling:
+    rope_type = "llama3"
+    # In the order of `model.rotary_scaling`.
+    names: tuple[str, ...] = (
+        "factor",
+        "low_freq_factor",
+        "high_freq_factor",
+        "original_max_position_embeddings",
+    )
+
+    def read(self, option: str, section: Fields, fields: Fields) -> tuple[float, ...]:
+        context = self.names[-1]
+        stated = section.get(context, fields.get("max_position_embeddings"))
+        section = section | {context: fields.get(context, stated)}
+        for name in self.names:
+            is_number = isinstance(section.get(name), Real)
+            require(is_number, f"{option} needs a number as {name}. Add it.")
+        return tuple(section[name] for name in self.names)
+
+    def fields(self, scaling: tuple[float, ...]) -> Fields:
+        if not scaling:
+            return {}
+        section = dict(zip(self.names, (*scaling[:-1], int(scaling[-1])), strict=True))
+        return {"rope_scaling": {"rope_type": self.rope_type, **section}}
+
+
+class Llama(CheckpointMapping):
     model_type = "llama"
     architecture = "LlamaForCausalLM"
     renamed: ClassVar[Fields] = {
@@ -36,7 +62,8 @@ class Llama(Family):
     }
     fixed: ClassVar[Fields] = {"loops": 1, "ffn": "swiglu"}
     options: ClassVar[dict[str, tuple]] = {"hidden_act": ("silu", "swish")}
-    scales_rotary = True
+    rotary_scaling: Llama3Scaling = Llama3Scaling()
+    is_plain = True
 
     def settings(self, fields: Fields) -> Fields:
         kinds = fields.get("layer_types") or []
@@ -45,7 +72,7 @@ class Llama(Family):
         return super().settings(fields) | self.read_biases(fields)
 
     def fields(self, config: ModelConfig) -> Fields:
-        scaling = rotary_fields(config.rotary_scaling)
+        scaling = self.rotary_scaling.fields(config.rotary_scaling)
         return super().fields(config) | scaling | self.bias_fields(config)
 
     def read_biases(self, fields: Fields) -> Fields:
@@ -74,3 +101,6 @@ def layer(key: str, block: str) -> Iterator[Tensor]:
     yield from norm(f"{key}.post_attention_layernorm", f"{block}.ffn_norm")
     for part in ("gate", "up", "down"):
         yield from linear(f"{key}.mlp.{part}_proj", f"{block}.ffn.{part}")
+
+
+CHECKPOINTS = {"llama": Llama()}

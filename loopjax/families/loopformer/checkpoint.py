@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from loopjax.errors import require
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Family, Fields, Shapes
-from loopjax.pretrained.layout import Tensor, linear, norm, query_key_value, same
+from loopjax.pretrained.mapping import CheckpointMapping, Fields, Shapes
+from loopjax.pretrained.tensors import Tensor, linear, norm, query_key_value, same
 
 # What the authors' code runs unless it is told otherwise.
 USUAL_LOOPS = 8
@@ -45,7 +45,7 @@ def _unstated_loops(fields: Fields) -> int:
     return RELEASED_LOOPS.get(fields["n_layer"], USUAL_LOOPS)
 
 
-class LoopFormer(Family):
+class LoopFormer(CheckpointMapping):
     model_type = "loopformer"
     architecture = "LoopFormerGPTForCausalLM"
     auto_map: ClassVar = {
@@ -126,3 +126,6 @@ class LoopFormer(Family):
             yield from linear(f"{key}.mlp.c_fc", f"{block}.ffn.up")
             yield from linear(f"{key}.mlp.c_proj", f"{block}.ffn.down")
         yield from norm("gpt.transformer.norm_f", "final_norm")
+
+
+CHECKPOINTS = {"loopformer": LoopFormer()}

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Family
-from loopjax.pretrained.layout import Tensor, linear, norm, same
+from loopjax.pretrained.mapping import CheckpointMapping
+from loopjax.pretrained.tensors import Tensor, linear, norm, same
 
 
-class AdaptiveMemory(Family):
+class AdaptiveMemory(CheckpointMapping):
     model_type = "adaptive_memory"
     renamed: ClassVar = {
         "vocab_size": "vocab_size",
@@ -72,3 +72,6 @@ def _layer(key: str, group: str) -> Iterator[Tensor]:
     yield from norm(f"{key}.ffn_norm", f"{block}.ffn_norm")
     for theirs, ours in (("W", "gate"), ("V", "up"), ("W_2", "down")):
         yield from linear(f"{key}.mlp.{theirs}", f"{block}.ffn.{ours}")
+
+
+CHECKPOINTS = {"adaptive_memory": AdaptiveMemory()}

@@ -6,8 +6,8 @@ from typing import Any
 from loopjax.errors import UserError, require
 from loopjax.families.llama.checkpoint import Llama, layer
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Fields, require_implemented
-from loopjax.pretrained.layout import Tensor, linear, norm, same
+from loopjax.pretrained.mapping import Fields, require_implemented
+from loopjax.pretrained.tensors import Tensor, linear, norm, same
 
 # By dotted name, the values that we implement. The first is what an absent field means.
 _OPTIONS: dict[str, tuple] = {
@@ -42,7 +42,8 @@ def _field(fields: Any, dotted: str, default: Any = None) -> Any:
 
 
 class MixtureOfRecursions(Llama):
-    is_written = False
+    is_written = is_plain = False
+    precedence = 1  # It has Llama's model_type.
 
     def describes(self, fields: Fields) -> bool:
         routes = _field(fields, "mor.enable") or fields.get("architectures") == [
@@ -95,8 +96,8 @@ class MixtureOfRecursions(Llama):
         yield from layer(f"model.layers.{config.loops + 1 if by_expert else 2}", "coda.0")
         yield from norm("model.norm", "final_norm")
 
-    def copies(self, config: ModelConfig) -> dict[str, str]:
-        return {
+    def copies(self, config: ModelConfig, layout: list[Tensor]) -> dict[str, str]:
+        return super().copies(config, layout) | {
             copy.key: tensor.key
             for loop in range(1, config.loops)
             for copy, tensor in zip(_stack(config, loop), _stack(config, 0), strict=True)
@@ -117,3 +118,6 @@ def _capacities(fields: Fields) -> tuple[float, ...]:
         raise UserError(
             f"mor.capacity must be numbers with commas between, not {given!r}."
         ) from None
+
+
+CHECKPOINTS = {"mor": MixtureOfRecursions()}

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from loopjax.families.llama.checkpoint import Llama
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Fields
+from loopjax.pretrained.mapping import Fields
 
 # Its config class has these mechanisms, which the release leaves off.
 _SWITCHES = (
@@ -16,6 +16,7 @@ _SWITCHES = (
 class Nanbeige(Llama):
     model_type = "nanbeige"
     architecture = "NanbeigeForCausalLM"
+    is_plain = False
     auto_map: ClassVar = {
         "AutoConfig": "configuration_nanbeige.NanbeigeConfig",
         "AutoModel": "modeling_nanbeige.NanbeigeModel",
@@ -34,3 +35,6 @@ class Nanbeige(Llama):
 
     def fits(self, config: ModelConfig) -> bool:
         return config.loops > 1 and super().fits(config)
+
+
+CHECKPOINTS = {"nanbeige": Nanbeige()}

@@ -5,12 +5,13 @@ from typing import ClassVar
 
 from loopjax.families.llama.checkpoint import Llama
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.layout import Tensor, linear, norm
+from loopjax.pretrained.tensors import Tensor, linear, norm
 
 
 class Ouro(Llama):
     model_type = "ouro"
     architecture = "OuroForCausalLM"
+    is_plain = False
     auto_map: ClassVar = {
         "AutoConfig": "configuration_ouro.OuroConfig",
         "AutoModel": "modeling_ouro.OuroModel",
@@ -43,3 +44,6 @@ class Ouro(Llama):
             yield from norm(f"{key}.input_layernorm_2", f"{block}.attention_post_norm")
             yield from norm(f"{key}.post_attention_layernorm_2", f"{block}.ffn_post_norm")
         yield from linear("model.early_exit_gate", "groups.0.gate")
+
+
+CHECKPOINTS = {"ouro": Ouro()}

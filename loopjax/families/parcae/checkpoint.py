@@ -8,8 +8,8 @@ from typing import ClassVar
 from loopjax.errors import require
 from loopjax.families.huginn.checkpoint import blocks_of
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Family, Fields, require_implemented
-from loopjax.pretrained.layout import Tensor, linear, norm, same
+from loopjax.pretrained.mapping import CheckpointMapping, Fields, require_implemented
+from loopjax.pretrained.tensors import Tensor, linear, norm, same
 
 # Each of these could give the loop other sizes than the prelude's, or the keys fewer heads.
 _SAME = {
@@ -20,9 +20,10 @@ _SAME = {
 }
 
 
-class Parcae(Family):
+class Parcae(CheckpointMapping):
     model_type = "parcae"
     is_written = False
+    precedence = 1  # Its _class_name tells, whatever model_type someone has added.
     renamed: ClassVar = {
         "padded_vocab_size": "vocab_size",
         "block_size": "context",
@@ -105,3 +106,6 @@ def _layers_with_tables(config: ModelConfig, gradient_loops: int) -> tuple[int, 
     return tuple(
         filter(has_gate, dataclasses.replace(config, value_tables=True).layers_with_value_tables)
     )
+
+
+CHECKPOINTS = {"parcae": Parcae()}

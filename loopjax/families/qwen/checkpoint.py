@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from loopjax.families.llama.checkpoint import Llama
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Fields, require_implemented
-from loopjax.pretrained.layout import Tensor, norm
+from loopjax.pretrained.mapping import Fields, require_implemented
+from loopjax.pretrained.tensors import Tensor, norm
 
 
 class Qwen2(Llama):
@@ -45,3 +45,6 @@ class Qwen3(Qwen2):
             key, block = f"model.layers.{index}.self_attn", f"groups.0.blocks.{index}.attention"
             yield from norm(f"{key}.q_norm", f"{block}.query_norm")
             yield from norm(f"{key}.k_norm", f"{block}.key_norm")
+
+
+CHECKPOINTS = {"qwen2": Qwen2(), "qwen3": Qwen3()}

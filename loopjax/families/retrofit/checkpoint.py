@@ -4,13 +4,15 @@ from typing import ClassVar
 
 from loopjax.errors import require
 from loopjax.families.huginn.checkpoint import NORMS_IN_A_BLOCK, Huginn
-from loopjax.pretrained.family import Fields
+from loopjax.families.llama.checkpoint import Llama3Scaling
+from loopjax.pretrained.mapping import Fields
 
 HUGINN_END = 65505
 
 
 class Retrofit(Huginn):
     is_written = False
+    precedence = 1  # It has Huginn's model_type.
     renamed: ClassVar = {k: v for k, v in Huginn.renamed.items() if k != "rope_base"} | {
         "rope_theta": "rotary_base",
         "num_key_value_heads": "kv_heads",
@@ -19,7 +21,7 @@ class Retrofit(Huginn):
     defaults: ClassVar = {"num_key_value_heads": None, "head_dim": None}
     fixed: ClassVar = {"ffn": "swiglu", "injection": "adapter"}
     norms: ClassVar = ("attention_norm", "ffn_norm")
-    scales_rotary = True
+    rotary_scaling = Llama3Scaling()
 
     def describes(self, fields: Fields) -> bool:
         """Until the tensors have been seen, by a rotary base that Huginn's config does not have."""
@@ -40,3 +42,6 @@ class Retrofit(Huginn):
             "embedding_scale": scale,
             "state_std": fields["init_values"]["std"] * scale,
         }
+
+
+CHECKPOINTS = {"retrofit": Retrofit()}

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from loopjax.errors import require
 from loopjax.model.config import ModelConfig
-from loopjax.pretrained.family import Family, Fields, require_implemented
-from loopjax.pretrained.layout import Tensor, linear, query_key_value, same
+from loopjax.pretrained.mapping import CheckpointMapping, Fields, require_implemented
+from loopjax.pretrained.tensors import Tensor, linear, query_key_value, same
 
 INNER = "_orig_mod.model.inner"
 
@@ -17,7 +17,7 @@ def _inner_width(inputs: int, expansion: float) -> int:
     return 256 * math.ceil(round(2 * inputs * expansion / 3) / 256)
 
 
-class TRM(Family):
+class TRM(CheckpointMapping):
     model_type = "trm"
     renamed: ClassVar = {
         "vocab_size": "vocab_size",
@@ -122,3 +122,6 @@ class HRM(TRM):
     defaults: ClassVar = TRM.defaults | {"puzzle_emb_len": 0}
     options: ClassVar = {}
     cell_options: ClassVar = TRM.cell_options | {"H_layers": "answer_blocks"}
+
+
+CHECKPOINTS = {"trm": TRM(), "hrm": HRM()}

@@ -1,15 +1,15 @@
-"""A family of released models: its config.json and its keys, as a form of the one model class."""
+"""How a released config.json and its tensors map onto the one model class, in both directions."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Protocol
 
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.model.config import EXECUTION, ModelConfig
-from loopjax.pretrained.layout import Tensor, Weight
-from loopjax.pretrained.rotary import read_rotary
+from loopjax.pretrained.tensors import Tensor, Weight
+from loopjax.registry import registered
 from loopjax.runs.remote_code import RemoteCode
 
 Fields = dict[str, Any]
@@ -26,7 +26,23 @@ COMMON_OPTIONS: dict[str, tuple] = {
 }
 
 
-class Family:
+class RotaryScaling(Protocol):
+    """A way to scale rotary positions, as `rope_type` names it."""
+
+    rope_type: str
+    # The other fields that its section may have.
+    names: tuple[str, ...]
+
+    def read(self, option: str, section: Fields, fields: Fields) -> tuple[float, ...]:
+        """The value of `model.rotary_scaling`."""
+
+
+class CheckpointMapping:
+    """A family's checkpoint.py offers its instances in `CHECKPOINTS`.
+
+    Run folders record a subclass by its name (see `remote_code`), so that name has to stay.
+    """
+
     model_type: ClassVar[str]
     architecture: ClassVar[str | None] = None
     # The classes in the release's Python files, if `transformers` has none of its own.
@@ -45,10 +61,14 @@ class Family:
     recomputed = r".*\.inv_freq"
     # What some releases leave off the front of every key.
     optional_prefix = ""
-    # Whether its own code knows Llama 3's rotary scaling.
-    scales_rotary = False
+    # The scaling that the family's own code knows.
+    rotary_scaling: RotaryScaling | None = None
     # Whether an export may take its layout. Not if nothing else could read that.
     is_written = True
+    # Whether it has no loop and `transformers` has its code, so that a model can unroll into it.
+    is_plain = False
+    # Of the mappings that describe a config.json, or that fit a model, the highest is taken.
+    precedence = 0
 
     def describes(self, fields: Fields) -> bool:
         return fields.get("model_type") == self.model_type
@@ -79,9 +99,14 @@ class Family:
         """The folder's tokenizer, with whatever only the authors' code says about text."""
         return tokenizer
 
-    def copies(self, config: ModelConfig) -> dict[str, str]:
-        """Keys under which a file may repeat a tensor, each with the key that is read."""
+    def code_changes(self, fields: Fields, config: ModelConfig) -> dict[str, str]:
+        """How a user's own code differs from that which trained the weights."""
         return {}
+
+    def copies(self, config: ModelConfig, layout: list[Tensor]) -> dict[str, str]:
+        """Keys under which a file may repeat a tensor, each with the key that is read."""
+        [embedding] = (tensor.key for tensor in layout if tensor.names == ("embedding",))
+        return {f"{self.head}.weight": embedding} if config.tie_head else {}
 
     def tensors(self, config: ModelConfig) -> Iterator[Tensor]:
         """Every tensor but the head. Those whose parameters the model lacks are passed over."""
@@ -93,7 +118,7 @@ class Family:
 
     def settings(self, fields: Fields) -> Fields:
         """Our settings. Extend this, and `fields`, for whatever is more than a change of name."""
-        scaling = {"rotary_scaling": fields["rope_scaling"]} if self.scales_rotary else {}
+        scaling = {"rotary_scaling": fields["rope_scaling"]} if self.rotary_scaling else {}
         renamed = {ours: fields[theirs] for theirs, ours in self.renamed.items()}
         return self.fixed | renamed | scaling
 
@@ -110,7 +135,7 @@ class Family:
 
     def read(self, fields: Fields) -> ModelConfig:
         fields = self.defaults | fields
-        fields |= read_rotary(fields, self.scales_rotary)
+        fields |= _read_rotary(fields, self.rotary_scaling)
         if fields.get("use_sliding_window") is False:
             fields["sliding_window"] = None
         for option, values in (self.options | COMMON_OPTIONS).items():
@@ -143,6 +168,46 @@ class Family:
         head = Tensor(f"{self.head}.weight", ("head.kernel",), transposed=True)
         tensors = (*self.tensors(config), head)
         return [tensor for tensor in tensors if all(name in parameters for name in tensor.names)]
+
+
+def mappings() -> list[CheckpointMapping]:
+    return list(registered("checkpoint", "CHECKPOINTS").values())
+
+
+def mapping_that(suits: Callable[[CheckpointMapping], bool]) -> CheckpointMapping | None:
+    """The one of the highest precedence, so that the names of the folders decide nothing."""
+    suited = [mapping for mapping in mappings() if suits(mapping)]
+    highest = max((mapping.precedence for mapping in suited), default=0)
+    best = [mapping for mapping in suited if mapping.precedence == highest]
+    require(
+        len(best) < 2,
+        f"the model is both {' and '.join(type(mapping).__name__ for mapping in best)}. Remove the "
+        "fields of one from its config, or give one of those mappings a higher precedence.",
+    )
+    return best[0] if best else None
+
+
+def _read_rotary(fields: Fields, scaling: RotaryScaling | None) -> Fields:
+    """`rope_theta`, and `rope_scaling` as our setting, in the spellings of transformers 4 and 5."""
+    found: Fields = {"rope_scaling": ()}
+    for option in ("rope_parameters", "rope_scaling"):
+        section = fields.get(option) or {}
+        rest = dict(section) if isinstance(section, dict) else {"rope_type": section}
+        if "rope_theta" in rest:
+            found["rope_theta"] = rest.pop("rope_theta")
+        if rest.get("partial_rotary_factor") == 1:
+            del rest["partial_rotary_factor"]
+        kind = rest.pop("rope_type", rest.pop("type", "default"))
+        if scaling and kind == scaling.rope_type and rest.keys() <= {*scaling.names}:
+            found["rope_scaling"] = scaling.read(option, rest, fields)
+            continue
+        known = f", or have the rope_type {scaling.rope_type}" if scaling else ""
+        require(
+            kind == "default" and not rest,
+            f"{option} is {json.dumps(section)}, which loopjax does not implement. It loads models "
+            f"whose rotary positions are not scaled{known}.",
+        )
+    return found
 
 
 def require_implemented(option: str, value: Any, values: tuple) -> None:

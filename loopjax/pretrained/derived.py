@@ -11,15 +11,15 @@ from loopjax.config.init import InitConfig
 from loopjax.errors import listing, require
 from loopjax.layers.parameters import Parameters
 from loopjax.model.config import EXECUTION, ModelConfig
-from loopjax.pretrained.additions import additions, with_additions
-from loopjax.pretrained.family import INCIDENTAL, explicit_settings
-from loopjax.pretrained.looping import regrouped_parameters, regrouped_settings
+from loopjax.pretrained.added_mechanisms import additions, with_additions
+from loopjax.pretrained.mapping import INCIDENTAL, explicit_settings
+from loopjax.pretrained.regrouping import regrouped_parameters, regrouped_settings
 from loopjax.runs.folder import as_json
 
 GATE = "groups.0.gate*"
 
 
-def converted_settings(
+def derived_settings(
     source: ModelConfig,
     init: InitConfig,
     asked: ModelConfig,
@@ -91,7 +91,7 @@ def chosen_keys(asked: ModelConfig, overridden: Collection[str]) -> list[str]:
     ]
 
 
-def converted_parameters(
+def derived_parameters(
     old: Parameters,
     source: ModelConfig,
     init: InitConfig,
