@@ -36,7 +36,7 @@ from loopjax.errors import UserError
 from loopjax.storage.paths import as_path, write_whole
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
-# Other spellings, such as Parcae's <|eos|>.
+# Other spellings, such as <|eos|>.
 _END_NAME = re.compile(r"\W*(eos|end.?(of.?)?(text|sentence|sequence))\W*", re.IGNORECASE)
 
 Ids = Int[np.ndarray, " _tokens"]
@@ -128,7 +128,7 @@ class Tokenizer:
         return cls(spec, next((token for token in ends if token in ids), None), config)
 
     def _without_foreign_ids(self) -> "Tokenizer":
-        """A retrofitted model's config keeps the ids of another vocabulary, here ordinary words."""
+        """A config may have kept the ids of another vocabulary, which here are ordinary words."""
         stated = set(as_list(self.config.model_ids.get("eos_token_id")))
         marks = {token["id"] for token in self._prompt_spec["added_tokens"]}
         marks |= {self._ids[token] for token in _USUAL_ENDS if token in self._ids}

@@ -29,7 +29,7 @@ ROWS, LENGTH = 3, 12
 # The most that a config keeps of each size. A user's code may rely on its sizes, so it keeps more.
 SHIPPED = {"width": 16, "blocks": 1, "loops": 3, "context": LENGTH, "vocab_size": 32}
 OWN = {"width": 256, "loops": 8}
-ALWAYS = {"prelude": 1, "groups": 2, "coda": 1, "local_slots": 4, "global_slots": 4}
+ALWAYS = {"prelude": 1, "groups": 2, "coda": 1}
 EXACT: dict[str, Any] = {"dtype": "float32", "attention": "xla", "remat": "none"}
 
 

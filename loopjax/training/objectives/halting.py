@@ -58,8 +58,8 @@ class Gated(DepthPrior):
     It needs `model.gate`, and logs `loss_expected`, `penalty` and the expected `exit_loops`.
 
     Args:
-        penalty: Minus the distribution's entropy, as in Ouro, or its KL divergence from `prior`, as
-            in PonderNet.
+        penalty: Minus the distribution's entropy (Zhu et al. 2025), or its KL divergence from
+            `prior`, as in PonderNet.
         beta: The penalty's weight.
     """
 
