@@ -1,14 +1,15 @@
 """Looped transformers in JAX. The names listed here are the whole public interface."""
 
-import ast
-import importlib
 import logging
 import sys
-from typing import TYPE_CHECKING, Any
+
+from etils import epy
 
 from loopjax.terminal import printable
 
-if TYPE_CHECKING:  # `NAME as NAME` tells editors and type checkers that a name is public.
+# Each import is carried out on first use: JAX, Flax and Orbax take seconds to import, and
+# `loopjax --help` needs none of them. `NAME as NAME` tells type checkers that a name is public.
+with epy.lazy_api_imports(globals()):
     # isort: off
     from loopjax.analysis.answers import (
         answers_by_loop as answers_by_loop,
@@ -64,25 +65,8 @@ if TYPE_CHECKING:  # `NAME as NAME` tells editors and type checkers that a name 
     from loopjax.studies.definition import Run as Run, Study as Study
     from loopjax.studies.runner import study as study
     from loopjax.tasks.task import Task as Task
-else:
-    # Each import above is carried out on first use: JAX, Flax and Orbax take seconds to import,
-    # and `loopjax --help` needs none of them.
-    _HOMES = {
-        alias.asname: node.module
-        for node in ast.walk(ast.parse(__spec__.loader.get_source(__name__)))
-        if isinstance(node, ast.ImportFrom)
-        for alias in node.names
-        if alias.asname
-    }
-    __all__ = sorted(_HOMES)
 
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'loopjax' has no attribute '{name}'")
-        return getattr(importlib.import_module(_HOMES[name]), name)
-
-    def __dir__() -> list[str]:
-        return __all__
+__all__ = sorted(set(dir(sys.modules[__name__])) - set(globals()))
 
 
 class _StandardError(logging.StreamHandler):

@@ -15,7 +15,7 @@ def test_importing_loads_no_heavy_library():
     code = (
         "import sys, loopjax, loopjax.cli\n"
         "assert 'train' in dir(loopjax) and not hasattr(loopjax, 'trian')\n"
-        "assert not {'jax', 'numpy', 'flax', 'matplotlib'} & set(sys.modules)"
+        "assert not {'jax', 'numpy', 'flax', 'matplotlib', 'pydantic'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

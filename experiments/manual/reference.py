@@ -42,7 +42,7 @@ def _code(names: Iterable[Any]) -> str:
 
 def _api() -> Iterator[str]:
     yield "# Python API\n\nThese are all the public names. Each is used as `loopjax.NAME`.\n"
-    for name in sorted(dir(loopjax), key=str.casefold):
+    for name in sorted(loopjax.__all__, key=str.casefold):
         yield f"## {name}\n"
         if (public := getattr(loopjax, name)) in SECTIONS.values():
             yield "Its fields are the [config keys under `model.`](config.md#model).\n"

@@ -87,7 +87,8 @@ def test_other_addresses_are_refused(path):
 
 def test_local_paths_load_no_library_for_buckets():
     code = "import sys, loopjax.storage.paths as f; f.as_path('a')"
-    subprocess.run([sys.executable, "-c", f"{code}; assert 'etils' not in sys.modules"], check=True)
+    check = "assert 'etils.epath' not in sys.modules"
+    subprocess.run([sys.executable, "-c", f"{code}; {check}"], check=True)
 
 
 def test_a_folder_is_deleted_without_tensorflow_where_that_is_installed(store, monkeypatch):
