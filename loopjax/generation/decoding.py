@@ -71,15 +71,11 @@ def prefill(
 def admit(state: Decoding, row: int, prefilled: Decoding, its_row: int) -> Decoding:
     """A row goes on from one of those that were `prefilled`, whose capacity may be less."""
 
-    def copy(into: Array, source: Array, axis: int = 0) -> Array:
-        part = jax.lax.dynamic_slice_in_dim(source, its_row, 1, axis)
-        return jax.lax.dynamic_update_slice_in_dim(into, part, row, axis)
+    def copy(into: Array, source: Array) -> Array:
+        part = jax.lax.dynamic_slice_in_dim(source, its_row, 1)
+        return jax.lax.dynamic_update_slice_in_dim(into, part, row, 0)
 
-    def copy_part(into: Any, source: Any) -> Any:
-        axis = _row_axis(into) if _is_cache(into) else 0
-        return jax.tree.map(functools.partial(copy, axis=axis), into, source)
-
-    return _laid_out(jax.tree.map(copy_part, state, prefilled, is_leaf=_is_cache))
+    return _laid_out(jax.tree.map(copy, state, prefilled))
 
 
 @functools.partial(jax.jit, donate_argnames="state")
@@ -111,20 +107,14 @@ def _is_cache(part: Any) -> bool:
     return isinstance(part, LayerCache)
 
 
-def _row_axis(cache: LayerCache) -> int:
-    return 1 if cache.keys.ndim == 5 else 0
-
-
 def layouts(state: Decoding, tensor: int) -> Decoding:
     """Caches are split by row and head. The rest is whole on each device, for any host to read."""
 
     def layout(part: Any) -> Any:
         if not _is_cache(part):
             return PartitionSpec()
-        axes: list[Any] = [None] * part.keys.ndim
-        axes[_row_axis(part)] = BATCH_AXES
-        axes[-3] = None if part.keys.shape[-3] % tensor else TENSOR_AXIS
-        return LayerCache(*[PartitionSpec(*axes[:-2])] * 2)  # type: ignore[arg-type]
+        heads = None if part.keys.shape[2] % tensor else TENSOR_AXIS
+        return LayerCache(*[PartitionSpec(BATCH_AXES, None, heads)] * 2)  # type: ignore[arg-type]
 
     return jax.tree.map(layout, state, is_leaf=_is_cache)
 

@@ -30,7 +30,6 @@ class Flight(NamedTuple):
 
     tokens: Tokens
     source: Hidden
-    # A cache of one row for each row, as [batch, slots, 1, ...]: `vmap` would copy another layout.
     caches: LoopCaches
 
 
@@ -44,7 +43,7 @@ def grounded(decoder: Decoder, state: Decoding) -> Decoding:
     """A state as `prefill` leaves it, in the form that `mixed_round` takes."""
     (rows, _), cache = state.tokens.shape, state.cache
     source = jnp.zeros((rows, 1, decoder.model.config.width))
-    caches = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], (cache.groups[0], cache.probe))
+    caches = cache.groups[0], cache.probe
     flight = Flight(_started(decoder, source, jnp.zeros(rows, bool)), source, LoopCaches(*caches))
     return state._replace(cache=cache._replace(groups=(), probe=None), flight=flight)
 
@@ -113,12 +112,12 @@ def _iterate(decoder: Decoder, flight: Flight, context: Context) -> Flight:
     """Of one row."""
     model, plan, exit = decoder.model, decoder.plan, decoder.exit
     assert exit is not None
-    tokens, inputs = jax.tree.map(
-        lambda x: x[None], (flight.tokens, Inputs(flight.source, context))
+    tokens, caches, inputs = jax.tree.map(
+        lambda x: x[None], (flight.tokens, flight.caches, Inputs(flight.source, context))
     )
     done: Int[Array, ""] = jnp.minimum(tokens.depth[0, 0], plan.max_loops - 1)
     tick: PyTree = jax.tree.map(lambda x: x[done], ticks_of(plan))
     step = functools.partial(exit_step, model, model.groups[0], exit.readout, plan)
-    state, score, caches = step(tokens.state, inputs, tokens.running, flight.caches, tick)
-    tokens = jax.tree.map(lambda x: x[0], tokens.after(state, score, exit))
+    state, score, caches = step(tokens.state, inputs, tokens.running, caches, tick)
+    tokens, caches = jax.tree.map(lambda x: x[0], (tokens.after(state, score, exit), caches))
     return Flight(tokens, flight.source, caches)

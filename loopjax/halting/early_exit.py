@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
@@ -54,7 +53,7 @@ def run_until_exit(
 ) -> tuple[Tokens, PyTree]:
     """Runs `step` on tiles of the tokens that are still running.
 
-    `inputs` begin with [batch, length], and `caches` with [slots, batch]. A tile holds part of a
+    `inputs` begin with [batch, length], and `caches` with [batch, slots]. A tile holds part of a
     row only if it `splits_rows`, and only some of the rows if it `moves_rows`.
     """
     rows, length = tokens.running.shape
@@ -69,18 +68,10 @@ def run_until_exit(
         def on_rows(carry: tuple[Tokens, PyTree], inputs: PyTree) -> tuple[Tokens, PyTree]:
             return over_columns(on_tile, carry[0], inputs, carry[1], carry[0].running, columns)
 
-        def on_moved(carry: tuple[Tokens, PyTree], inputs: PyTree) -> tuple[Tokens, PyTree]:
-            return _swap_slots(on_rows(_swap_slots(carry), inputs))
-
         if not moves_rows:
             return on_rows(carry, inputs)
         work, size = carry[0].running.sum(1), max(1, tile_tokens // columns)
         shards = backend.row_shards(rows)
-        return _swap_slots(over_rows(on_moved, _swap_slots(carry), inputs, work, size, shards))
+        return over_rows(on_rows, carry, inputs, work, size, shards)
 
     return loop(iterate, (tokens, caches), plan, until=lambda c: ~c[0].running.any()).state
-
-
-def _swap_slots(carry: tuple[Tokens, PyTree]) -> tuple[Tokens, PyTree]:
-    """Between a cache's layout and one with rows first. With one slot, nothing is copied."""
-    return carry[0], jax.tree.map(lambda x: x.swapaxes(0, 1), carry[1])

@@ -13,12 +13,13 @@ from loopjax.recurrence.observers import choose
 class LayerCache(NamedTuple):
     """One layer's keys and values. A token is stored at its own position in its own row."""
 
-    keys: Float[Array, "slots batch kv_heads capacity head"]
-    values: Float[Array, "slots batch kv_heads capacity head"]
+    keys: Float[Array, "batch slots kv_heads capacity head"]
+    values: Float[Array, "batch slots kv_heads capacity head"]
 
     def slot_of(self, index: Int[Array, ""] | int) -> Int[Array, ""] | int:
         """Iterations, counted from 0, take the slots in turn."""
-        return index % len(self.keys) if len(self.keys) > 1 else 0
+        slots = self.keys.shape[1]
+        return index % slots if slots > 1 else 0
 
     def write(
         self,
@@ -29,7 +30,7 @@ class LayerCache(NamedTuple):
         writes: Bool[Array, "batch length"] | None = None,
     ) -> "LayerCache":
         """A token that `writes` may be leaving, so it fills the slots of later iterations too."""
-        (slots, _, _, capacity, _), slot = self.keys.shape, self.slot_of(index)
+        (_, slots, _, capacity, _), slot = self.keys.shape, self.slot_of(index)
         if writes is not None:
             every = jnp.arange(slots)[:, None, None]
             slot = jnp.where((every >= index) | (every == slot), every, slots)
@@ -37,7 +38,7 @@ class LayerCache(NamedTuple):
         # Writes past the capacity are dropped; dynamic_update_slice would overwrite the last one.
         # A single row gets a second, also dropped: for a lone write XLA copies the whole cache.
         rows = jnp.arange(max(2, len(keys)) if positions.size == 1 else len(keys))
-        where = (slot, rows[:, None], slice(None), positions)
+        where = (rows[:, None], slot, slice(None), positions)
         return LayerCache(
             self.keys.at[where].set(keys.astype(self.keys.dtype), mode="drop"),
             self.values.at[where].set(values.astype(self.values.dtype), mode="drop"),
@@ -92,7 +93,7 @@ def loop_slots(config: ModelConfig, loops: int) -> int:
 def empty_layers(
     config: ModelConfig, layers: int, slots: int, batch: int, capacity: int
 ) -> tuple[LayerCache, ...]:
-    shape = (slots, batch, config.key_heads, capacity, config.head_width)
+    shape = (batch, slots, config.key_heads, capacity, config.head_width)
     dtype = compute_dtype(config.dtype)
     return tuple(
         LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(layers)
@@ -106,7 +107,7 @@ def empty_loop_layers(
     blocks = empty_layers(config, layers, slots, batch, capacity)
     if not (config.routes and config.cache_sharing == "none"):
         return blocks
-    return *blocks, LayerCache(*jnp.zeros((2, 1, batch, 1, capacity, 1)))
+    return *blocks, LayerCache(*jnp.zeros((2, batch, 1, 1, capacity, 1)))
 
 
 def no_keys_yet(config: ModelConfig, layers: int, batch: int, length: int) -> tuple[HeldKeys, ...]:

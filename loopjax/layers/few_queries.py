@@ -25,18 +25,18 @@ def attend_in_place(
     slot: Int[Array, ""] | int,
     visible: Bool[Array, "#batch length capacity"],
 ) -> Float[Array, "batch heads length head"]:
-    slots, rows, kv_heads, capacity, head = cache.keys.shape
+    rows, slots, kv_heads, capacity, head = cache.keys.shape
     size = math.gcd(capacity, KEY_BLOCK)
-    # Axes are [1, batch, kv_heads, query, block, key, head]. Dropping the slot's axis of 1 would
+    # Axes are [batch, 1, kv_heads, query, block, key, head]. Dropping the slot's axis of 1 would
     # have the compiler transpose whole caches.
     k, v = (
-        jax.lax.dynamic_index_in_dim(x.reshape(slots, rows, kv_heads, 1, -1, size, head), slot)
+        jax.lax.dynamic_index_in_dim(x.reshape(rows, slots, kv_heads, 1, -1, size, head), slot, 1)
         for x in cache
     )
-    queries = q.reshape(1, rows, kv_heads, -1, 1, 1, head).astype(jnp.float32)
+    queries = q.reshape(rows, 1, kv_heads, -1, 1, 1, head).astype(jnp.float32)
     count = queries.shape[3]
     visible = jnp.tile(visible, (1, count // q.shape[2], 1))
-    visible = visible.reshape(len(visible), 1, count, -1, size)
+    visible = visible.reshape(len(visible), 1, 1, count, -1, size)
 
     # Each query is a sum of its own, and the barriers keep them so: siblings share one read.
     scores = [(query * k).sum(-1) for query in jnp.split(queries, count, 3)]

@@ -82,28 +82,30 @@ def cached_attention(
 
     There, taking a slot from the cache is always a copy.
     """
-    q, (_, *rows, capacity, _) = q.swapaxes(1, 2), cache.keys.shape
-    if backend.platform() == "gpu" and q.shape[1] // rows[1] * q.shape[2] <= MOST_QUERIES:
+    q, (_, _, kv_heads, capacity, _) = q.swapaxes(1, 2), cache.keys.shape
+    if backend.platform() == "gpu" and q.shape[1] // kv_heads * q.shape[2] <= MOST_QUERIES:
         return attend_in_place(q, cache, slot, visible).swapaxes(1, 2)
     if backend.platform() != "cpu" or capacity <= KEY_BLOCK:
-        return _attend(q, cache.keys[slot], cache.values[slot], visible).mean(q).swapaxes(1, 2)
-    return _by_key_blocks(q, cache, slot, visible).swapaxes(1, 2)
+        k, v = cache.keys[:, slot], cache.values[:, slot]
+        return _attend(q, k, v, visible).mean(q).swapaxes(1, 2)
+    return _by_key_blocks(q, cache, 0, slot, visible).swapaxes(1, 2)
 
 
 @jax.custom_batching.custom_vmap
 def _by_key_blocks(
     q: Float[Array, "batch heads length head"],
     cache: LayerCache,
+    first_row: Int[Array, ""] | int,
     slot: Int[Array, ""] | int,
     visible: Bool[Array, "#batch length capacity"],
 ) -> Float[Array, "batch heads length head"]:
-    _, *rows, capacity, head = cache.keys.shape
+    _, _, kv_heads, capacity, head = cache.keys.shape
+    block = (len(q), 1, kv_heads, KEY_BLOCK, head)
 
     def add_block(index: Int[Array, ""], before: Mix) -> Mix:
         start = jnp.minimum(index * KEY_BLOCK, capacity - KEY_BLOCK)
         k, v = (
-            jax.lax.dynamic_slice(x, (slot, 0, 0, start, 0), (1, *rows, KEY_BLOCK, head))[0]
-            for x in cache
+            jax.lax.dynamic_slice(x, (first_row, slot, 0, start, 0), block)[:, 0] for x in cache
         )
         unread = start + jnp.arange(KEY_BLOCK) >= index * KEY_BLOCK
         seen = jax.lax.dynamic_slice_in_dim(visible, start, KEY_BLOCK, axis=2) & unread
@@ -118,15 +120,15 @@ def _by_key_blocks(
 @_by_key_blocks.def_vmap
 def _row_by_row(size: int, mapped: list[PyTree], *arguments: PyTree) -> tuple[Array, bool]:
     """Rows that are refilled differ in length, and mapped together each would read the longest."""
-    q, cache, slot, visible = jax.tree.map(
+    q, cache, first_row, slot, visible = jax.tree.map(
         lambda x, is_mapped: x if is_mapped else jnp.broadcast_to(x, (size, *jnp.shape(x))),
         list(arguments),
         mapped,
     )
-    slot += jnp.arange(size) * cache.keys.shape[1]
+    first_row += jnp.arange(size) * cache.keys.shape[1]
     cache = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), cache)
     return jax.lax.map(
-        lambda row: _by_key_blocks(row[0], cache, *row[1:]), (q, slot, visible)
+        lambda row: _by_key_blocks(row[0], cache, *row[1:]), (q, first_row, slot, visible)
     ), True
 
 

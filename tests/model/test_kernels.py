@@ -38,24 +38,24 @@ def test_a_kernel_equals_jaxs_plain_attention_in_outputs_and_gradients(kernel):
 def test_a_cache_read_in_blocks_gives_plain_attention_over_the_visible_keys(last):
     rng = np.random.default_rng(0)
     q = 4 * rng.standard_normal((2, 3, 4, 8), np.float32)
-    k, v = rng.standard_normal((2, 3, 2, 2, LENGTH, 8), np.float32)
+    k, v = rng.standard_normal((2, 2, 3, 2, LENGTH, 8), np.float32)
     columns = np.array([[0, 1, 2], [last - 2, last - 1, last]])
     # The second row sees nothing of the first blocks, as in a later document of a packed row.
     first = np.array([0, max(0, last - 20)])[:, None, None]
     visible = (first <= np.arange(LENGTH)) & (np.arange(LENGTH) <= columns[..., None])
     ours = jax.jit(cached_attention)(q, LayerCache(k, v), 1, visible)
     plain = jax.nn.dot_product_attention(
-        q, k[1].swapaxes(1, 2), v[1].swapaxes(1, 2), mask=visible[:, None], scale=1.0
+        q, k[:, 1].swapaxes(1, 2), v[:, 1].swapaxes(1, 2), mask=visible[:, None], scale=1.0
     )
     np.testing.assert_allclose(ours, plain, atol=2e-5)
 
 
 @pytest.mark.parametrize("position", [2, 4])
 def test_a_lone_write_changes_one_place_or_past_the_end_none(position):
-    empty, new = jax.numpy.zeros((2, 1, 1, 4, 3)), np.ones((1, 1, 1, 3), np.float32)
+    empty, new = jax.numpy.zeros((1, 2, 1, 4, 3)), np.ones((1, 1, 1, 3), np.float32)
     written = LayerCache(empty, empty).write(1, np.array([[position]]), new, 2 * new)
     expected = np.zeros(empty.shape)
-    expected[1, 0, 0, position : position + 1] = 1
+    expected[0, 1, 0, position : position + 1] = 1
     np.testing.assert_array_equal(written, [expected, 2 * expected])
 
 
@@ -80,11 +80,11 @@ def test_a_fused_kernel_is_right_on_a_mesh_that_may_not_divide_its_rows_or_heads
 def test_a_gpus_form_of_decoding_gives_plain_attention(length, capacity):
     rng = np.random.default_rng(0)
     q = rng.standard_normal((2, length, 6, 8), np.float32)
-    k, v = rng.standard_normal((2, 3, 2, 2, capacity, 8), np.float32)
+    k, v = rng.standard_normal((2, 2, 3, 2, capacity, 8), np.float32)
     visible = np.arange(capacity) <= np.array([[[0]], [[70]]]) + np.arange(length)[:, None]
     ours = jax.jit(attend_in_place)(q.swapaxes(1, 2), LayerCache(k, v), 1, visible)
     plain = jax.nn.dot_product_attention(
-        q, k[1].swapaxes(1, 2), v[1].swapaxes(1, 2), mask=visible[:, None], scale=1.0
+        q, k[:, 1].swapaxes(1, 2), v[:, 1].swapaxes(1, 2), mask=visible[:, None], scale=1.0
     )
     np.testing.assert_allclose(ours.swapaxes(1, 2), plain, atol=2e-5)
 

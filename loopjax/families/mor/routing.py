@@ -70,7 +70,7 @@ def _hide_others(step: Iteration, chosen: Marked) -> None:
     chosen = chosen if context.writes is None else chosen & context.writes
     number = jnp.full((*chosen.shape, 1, 1), step.number)
     depths = depths.write(0, context.places, number, number, chosen)
-    seen = (depths.keys[0, :, 0, :, 0] >= step.number if context.continues else chosen)[:, None]
+    seen = (depths.keys[:, 0, 0, :, 0] >= step.number if context.continues else chosen)[:, None]
     mask = seen if context.mask is None else seen & context.mask
     step.held, step.context = (*blocks, depths), dataclasses.replace(context, mask=mask)
 
