@@ -22,12 +22,12 @@ from loopjax.evaluation.benchmarks import Request
 from loopjax.evaluation.evaluate import loaded
 from loopjax.evaluation.scoring import Scorer
 from loopjax.evaluation.windows import document_windows
-from loopjax.generation.arguments import require_counts
 from loopjax.generation.generate import generate
 from loopjax.generation.prompting import prompt_ids
 from loopjax.generation.settings import SAMPLING, SettingsLike, require_settings, settings_for
 from loopjax.generation.thinking import end_of_thinking, require_read, template_arguments
 from loopjax.generation.transcript import Transcript
+from loopjax.limits import require_counts
 from loopjax.model.network import Network
 from loopjax.parallel.batch_size import decoding_rows, free_bytes
 from loopjax.parallel.placement import mesh_with_shape

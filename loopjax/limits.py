@@ -41,3 +41,12 @@ def require_within_limits(values: Mapping[str, Any]) -> None:
                 not isinstance(value, Integral) or int(value) <= LIMITS[name],
                 f"{name}={value} is past the limit of {LIMITS[name]:,}. Lower it.",
             )
+
+
+def require_counts(least: int, **values: object) -> None:
+    for name, value in values.items():
+        require(
+            isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least,
+            f"{name} must be a whole number from {least}, not {value!r}.",
+        )
+    require_within_limits(values)

@@ -12,7 +12,7 @@ from loopjax.analysis.diagnosis.passes import Passes
 from loopjax.config.run import parse_config
 from loopjax.errors import require
 from loopjax.evaluation.puzzles import answers_at, cells_right, rows_at_once
-from loopjax.generation.arguments import require_counts
+from loopjax.limits import require_counts
 from loopjax.report.results import Row
 from loopjax.tasks.puzzles import SudokuTask
 from loopjax.tasks.puzzles.sudoku import TEST

@@ -16,9 +16,8 @@ from loopjax.analysis.trajectory import Trajectory, recordable
 from loopjax.device_memory import explaining_memory
 from loopjax.errors import require
 from loopjax.evaluation.evaluate import loaded
-from loopjax.evaluation.scoring import Scorer
+from loopjax.evaluation.scoring import Scorer, describe_settings
 from loopjax.evaluation.tasks import NamedPaths, named_paths, read_tasks, require_used
-from loopjax.generation.arguments import describe_settings
 from loopjax.halting.readouts import ORACLE, Exit, ReadoutLike
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import without_mesh

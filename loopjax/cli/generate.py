@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from loopjax.generation.arguments import language_model
+    from loopjax.generation.language_model import language_model
     from loopjax.generation.prompting import prompt_ids
     from loopjax.generation.settings import LENGTHS, settings_for
     from loopjax.generation.thinking import template_arguments

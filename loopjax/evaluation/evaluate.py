@@ -28,7 +28,7 @@ from loopjax.evaluation.exact_match import (
 )
 from loopjax.evaluation.perplexity import measure_text
 from loopjax.evaluation.puzzles import measure_puzzles, puzzle_model, puzzle_task, read_puzzles
-from loopjax.evaluation.scoring import Scorer
+from loopjax.evaluation.scoring import Scorer, depths_of
 from loopjax.evaluation.tasks import (
     TEXT,
     EvalTask,
@@ -37,10 +37,11 @@ from loopjax.evaluation.tasks import (
     read_tasks,
     require_used,
 )
-from loopjax.generation.arguments import depths_of, language_model, require_counts
+from loopjax.generation.language_model import language_model
 from loopjax.generation.policy import with_policy
 from loopjax.generation.settings import SettingsLike
 from loopjax.halting.readouts import ReadoutLike, make_exit
+from loopjax.limits import require_counts
 from loopjax.model.dtypes import dtypes_of, with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.readout_scores import own_exit

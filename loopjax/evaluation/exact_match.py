@@ -26,7 +26,6 @@ from loopjax.evaluation.benchmarks.metrics import Estimate, mean, ratio
 from loopjax.evaluation.numbers import GSM8K_NEW_TOKENS, GSM8K_STOPS, harness_matches
 from loopjax.evaluation.replies import ReplyReader
 from loopjax.evaluation.scoring import Scorer
-from loopjax.generation.arguments import require_counts
 from loopjax.generation.batching import NotFinite
 from loopjax.generation.generate import generate
 from loopjax.generation.prompting import prompt_ids
@@ -37,6 +36,7 @@ from loopjax.generation.thinking import (
     template_arguments,
     templates_of,
 )
+from loopjax.limits import require_counts
 from loopjax.storage.formats import Format
 from loopjax.storage.paths import write_whole
 

@@ -18,7 +18,7 @@ from loopjax.data.sources import Names, scored_sources
 from loopjax.errors import UserError, require, unknown
 from loopjax.evaluation.benchmarks.metrics import Estimate, mean
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD
-from loopjax.generation.arguments import require_counts
+from loopjax.limits import require_counts
 from loopjax.model.by_depth import read_by_depth
 from loopjax.model.network import Batch, Network
 from loopjax.model.predictions import predict

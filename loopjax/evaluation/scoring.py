@@ -1,7 +1,7 @@
 """Log-probabilities of continuations at several depths, computed over the model's mesh."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress, islice
 from typing import Any, NamedTuple
 
@@ -16,17 +16,12 @@ from loopjax.device_memory import explaining_memory, held_bytes, require_memory
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks import Request
 from loopjax.evaluation.windows import PackedRow, Window, encode_requests, fitted, pack
-from loopjax.generation.arguments import (
-    asked_plan,
-    depths_of,
-    language_model,
-    require_counts,
-    tokenizer_of,
-    window_length,
-)
+from loopjax.generation.language_model import language_model, tokenizer_of, window_length
+from loopjax.generation.policy import asked_plan
 from loopjax.generation.prompting import as_trained
 from loopjax.halting.readouts import Exit, Readout
 from loopjax.layers.linear import Hidden
+from loopjax.limits import require_counts
 from loopjax.model.by_depth import read_by_depth
 from loopjax.model.chunks import in_chunks
 from loopjax.model.controls import controlled
@@ -295,3 +290,16 @@ def _read(model: LoopedTransformer, features: Hidden, batch: Batch, count: Int[A
 
     scored = take_columns(features, batch["columns"])
     return in_chunks(read, model.config.classes, scored, batch["targets"], count=count)
+
+
+def depths_of(model: LoopedTransformer, loops: int | Sequence[int] | None) -> list[int]:
+    depths = np.ravel(model.loops if loops is None else loops).tolist()
+    require(depths, "loops is empty. Name a depth, or leave it out for the trained one.")
+    for depth in depths:
+        require_counts(1, loops=depth)
+    return sorted(set(depths))
+
+
+def describe_settings(settings: Mapping[str, Any]) -> str:
+    windows = f", in windows of up to {n:,} tokens" if (n := settings.get("max_length")) else ""
+    return f"Computed in {settings['dtype']}, from weights in {settings['param_dtype']}{windows}."

@@ -27,7 +27,7 @@ from loopjax.evaluation.puzzles import (
     verdicts_of,
 )
 from loopjax.evaluation.submission import require_writable, write_submission
-from loopjax.generation.arguments import require_counts
+from loopjax.limits import require_counts
 from loopjax.model.controls import controlled
 from loopjax.model.network import Batch, Network
 from loopjax.model.transformer import LoopedTransformer

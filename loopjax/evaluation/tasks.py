@@ -11,7 +11,7 @@ from loopjax.errors import require, unknown
 from loopjax.evaluation.benchmarks import FORMATS, TASKS, Benchmark, read_benchmark
 from loopjax.evaluation.exact_match import ANSWERS, GSM8K, Questions, read_answers, read_gsm8k
 from loopjax.evaluation.perplexity import TextTask
-from loopjax.generation.arguments import require_counts
+from loopjax.limits import require_counts
 from loopjax.tasks.puzzles import PUZZLES
 
 TEXT, OLMES = "text", "olmes"

@@ -14,7 +14,7 @@ from jaxtyping import Int, Shaped
 
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.evaluation.benchmarks import Request
-from loopjax.generation.arguments import require_unicode
+from loopjax.generation.prompting import require_unicode
 
 Ids = Int[np.ndarray, " _tokens"]
 

@@ -15,15 +15,10 @@ from loopjax.data.chat import is_chat
 from loopjax.data.tokenizer_files import as_list
 from loopjax.device_memory import explaining_memory
 from loopjax.errors import require
-from loopjax.generation.arguments import (
-    asked_plan,
-    language_model,
-    require_counts,
-    tokenizer_of,
-)
 from loopjax.generation.batching import LESS_MEMORY, decode
+from loopjax.generation.language_model import language_model, tokenizer_of
 from loopjax.generation.outputs import Outputs
-from loopjax.generation.policy import with_policy
+from loopjax.generation.policy import asked_plan, with_policy
 from loopjax.generation.prompting import Prompt, as_trained, prompt_ids, stop_strings, stop_table
 from loopjax.generation.rules import rules_of
 from loopjax.generation.sampling import Sampler
@@ -36,6 +31,7 @@ from loopjax.generation.settings import (
 from loopjax.generation.state import Decoder
 from loopjax.generation.thinking import end_of_thinking, require_read, template_arguments
 from loopjax.halting.readouts import ReadoutLike, make_exit
+from loopjax.limits import require_counts
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.readout_scores import own_exit

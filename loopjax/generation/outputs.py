@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopjax.data.chat import is_chat
-from loopjax.generation.arguments import tokenizer_of
-from loopjax.generation.generated import Generated
+from loopjax.generation.language_model import tokenizer_of
 from loopjax.generation.prompting import Prompt
+from loopjax.generation.result import Generated
 from loopjax.generation.transcript import Transcript
 from loopjax.model.transformer import LoopedTransformer
 

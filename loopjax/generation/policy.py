@@ -2,13 +2,16 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loopjax.data.files import read_json
 from loopjax.errors import UserError, require
-from loopjax.generation.arguments import require_counts
 from loopjax.halting.readouts import Exit, make_exit
+from loopjax.limits import require_counts
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.recurrence.plan import Plan, resolve_plan
 from loopjax.storage.formats import Format
 from loopjax.storage.paths import as_path, write_whole
 
@@ -66,3 +69,13 @@ def with_policy(path: str | os.PathLike | None, given: tuple, schedule: object) 
     clashes = " and ".join(name for name, value in values.items() if value is not None)
     require(not clashes, f"A policy sets the depth and the exit. Leave out {clashes}.")
     return read_policy(path)
+
+
+def asked_plan(model: LoopedTransformer, loops: Any, schedule: Sequence[float] | None) -> Plan:
+    plan, _ = resolve_plan(model.loops, loops, schedule)
+    require(
+        schedule is None or model.config.reads_schedule,
+        "schedule has no effect: this model does not read step sizes. "
+        f"Give loops={plan.max_loops} (--loops) in its place.",
+    )
+    return plan

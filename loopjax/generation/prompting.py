@@ -8,8 +8,8 @@ from jaxtyping import Bool
 
 from loopjax.data.chat import FOR_PLAIN_TEXT, Message, is_chat
 from loopjax.data.generation_config import end_tokens
-from loopjax.errors import require
-from loopjax.generation.arguments import require_unicode, tokenizer_of
+from loopjax.errors import UserError, require
+from loopjax.generation.language_model import tokenizer_of
 from loopjax.model.transformer import LoopedTransformer
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -79,3 +79,10 @@ def stop_strings(model: LoopedTransformer, stop: str | Sequence[str] | None) -> 
     if stops:
         tokenizer_of(model)
     return list(map(str, stops))
+
+
+def require_unicode(kind: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"The {kind} {text!a:.60} is not valid Unicode.") from None

@@ -13,9 +13,9 @@ from loopjax.device_memory import held_bytes
 from loopjax.errors import require
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD, score_depths
 from loopjax.evaluation.windows import PackedRow
-from loopjax.generation.arguments import language_model, require_counts, window_length
 from loopjax.generation.batching import cache_capacity
 from loopjax.generation.decoding import advance, layouts, prefill
+from loopjax.generation.language_model import language_model, window_length
 from loopjax.generation.sampling import Sampler
 from loopjax.generation.state import Decoder
 from loopjax.layers.parameters import (
@@ -24,6 +24,7 @@ from loopjax.layers.parameters import (
     skeleton_of,
     with_parameters,
 )
+from loopjax.limits import require_counts
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import dtypes_of, with_dtypes
 from loopjax.model.token_flops import forward_flops

@@ -9,7 +9,7 @@ import loopjax
 from loopjax.cli import main
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.evaluation import exact_match
-from loopjax.generation.generated import Generated
+from loopjax.generation.result import Generated
 
 LLAMA3 = Path(__file__).parents[1] / "pretrained" / "folders" / "llama3"
 

@@ -246,7 +246,7 @@ def test_evaluation_scores_packed_requests_as_the_exit_form_does(random_model, m
 
 
 def test_colours_cover_the_text_and_follow_the_depths(random_model):
-    from loopjax.generation.generated import Generated
+    from loopjax.generation.result import Generated
     from loopjax.generation.transcript import Transcript
 
     tokenizer = random_model("ouro").tokenizer

@@ -25,14 +25,10 @@ from loopjax.config.names import load_config
 from loopjax.device_memory import explaining_memory
 from loopjax.errors import require
 from loopjax.evaluation.evaluate import loaded
-from loopjax.generation.arguments import (
-    describe_settings,
-    language_model,
-    require_counts,
-    window_length,
-)
+from loopjax.evaluation.scoring import describe_settings
+from loopjax.generation.language_model import language_model, window_length
 from loopjax.generation.policy import read_policy, write_policy
-from loopjax.limits import MOST_LOOPS
+from loopjax.limits import MOST_LOOPS, require_counts
 from loopjax.model.dtypes import dtypes_of
 from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer

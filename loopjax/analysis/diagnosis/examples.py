@@ -14,7 +14,7 @@ from loopjax.data.sources import Names, scored_sources
 from loopjax.data.tokenizing import encode_pieces
 from loopjax.errors import UserError, require
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD
-from loopjax.generation.arguments import tokenizer_of
+from loopjax.generation.language_model import tokenizer_of
 from loopjax.model.network import Batch
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.tasks.task import Task
