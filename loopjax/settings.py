@@ -13,12 +13,16 @@ import numpy as np
 import pydantic
 
 from loopjax.errors import UserError, require, unknown
-from loopjax.limits import require_within_limits
+from loopjax.limits import MOST_LOOPS, require_within_limits
 
 T = TypeVar("T")
 OUR_PACKAGES = ("loopjax.", "loopjax_experiments.")
 # Dotted keys, and the words that follow "has no effect".
 Unread: TypeAlias = Iterator[tuple[Iterable[str], str]]
+
+AtLeastOne: TypeAlias = Annotated[int, pydantic.Field(ge=1)]
+Loops: TypeAlias = Annotated[int, pydantic.Field(ge=1, le=MOST_LOOPS)]
+Share: TypeAlias = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 # Pydantic's lax mode would take True or "4" for a number. `_convert` allows what is harmless.
 _RULES = pydantic.ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)

@@ -1,10 +1,13 @@
 """The distribution that a training step's depth is drawn from."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from loopjax.errors import require
-from loopjax.settings import Settings
+from loopjax.limits import MOST_LOOPS
+from loopjax.settings import AtLeastOne, Loops, Settings
 
 POISSON_REACH = 4
 Kind = Literal[
@@ -31,13 +34,13 @@ class DepthConfig(Settings):
     section = "depth"
 
     kind: Kind = "fixed"
-    extra: int = 0
-    min_loops: int = 1
-    jitter: int = 0
-    sigma: float = 0.5
-    max_loops: int | None = None
-    gradient_loops: int | None = None
-    ramp_steps: int = 0
+    extra: Annotated[int, Field(ge=0, le=MOST_LOOPS)] = 0
+    min_loops: Loops = 1
+    jitter: Annotated[int, Field(ge=0, le=MOST_LOOPS)] = 0
+    sigma: NonNegativeFloat = 0.5
+    max_loops: Loops | None = None
+    gradient_loops: AtLeastOne | None = None
+    ramp_steps: NonNegativeInt = 0
     by_row: bool = False
 
     @property
@@ -45,8 +48,6 @@ class DepthConfig(Settings):
         return self.kind in ("poisson", "plain_poisson")
 
     def check(self) -> None:
-        self.at_least(0, "extra", "jitter", "sigma", "ramp_steps")
-        self.at_least(1, "min_loops", "max_loops", "gradient_loops")
         require(self.jitter or self.kind != "jitter", "depth.kind='jitter' needs depth.jitter.")
 
     def deepest(self, loops: int) -> int:

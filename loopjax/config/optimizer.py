@@ -5,10 +5,12 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Collection
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from loopjax.errors import UserError, require
-from loopjax.settings import Settings
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from loopjax.errors import UserError
+from loopjax.settings import Settings, Share
 
 # A named kind is given those of these settings that it has arguments for.
 HYPERPARAMETERS = ("b1", "b2", "eps", "muon_momentum", "muon_except", "weight_decay")
@@ -51,23 +53,23 @@ class OptimizerConfig(Settings):
     section = "optimizer"
 
     kind: str | Callable = "adamw"
-    learning_rate: float = 1e-3
+    learning_rate: NonNegativeFloat = 1e-3
     schedule: Literal["cosine", "wsd"] = "cosine"
-    warmup_steps: int = 100
-    decay_share: float = 0.2
-    final_share: float = 0.1
-    b1: float = 0.9
-    b2: float = 0.95
-    eps: float = 1e-8
-    muon_momentum: float = 0.95
+    warmup_steps: NonNegativeInt = 100
+    decay_share: Share = 0.2
+    final_share: Share = 0.1
+    b1: Share = 0.9
+    b2: Share = 0.95
+    eps: NonNegativeFloat = 1e-8
+    muon_momentum: Share = 0.95
     muon_except: tuple[str, ...] = ()
-    weight_decay: float = 0.1
-    clip: float | None = 1.0
+    weight_decay: NonNegativeFloat = 0.1
+    clip: PositiveFloat | None = 1.0
     frozen: tuple[str, ...] = ()
     only: tuple[str, ...] = ()
     rates: tuple[str, ...] = ()
-    step_scale_boost: float = 1.0
-    average_decay: float | None = None
+    step_scale_boost: NonNegativeFloat = 1.0
+    average_decay: Annotated[float | None, Field(gt=0, lt=1)] = None
 
     @property
     def name(self) -> str:
@@ -78,14 +80,6 @@ class OptimizerConfig(Settings):
         return [_multiplier(rate) for rate in self.rates]
 
     def check(self) -> None:
-        self.at_least(0, "learning_rate", "warmup_steps", "eps", "weight_decay", "step_scale_boost")
-        for name in ("decay_share", "final_share", "b1", "b2", "muon_momentum"):
-            require(0 <= getattr(self, name) <= 1, f"optimizer.{name} must lie in [0, 1].")
-        require(self.clip is None or self.clip > 0, "optimizer.clip must be positive, or None.")
-        require(
-            self.average_decay is None or 0 < self.average_decay < 1,
-            "optimizer.average_decay must lie between 0 and 1, such as 0.999, or be None.",
-        )
         for rate in self.rates:
             _multiplier(rate)
 

@@ -14,7 +14,7 @@ from jaxtyping import Shaped
 from loopjax.backend import AXES, BATCH_AXES
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
-from loopjax.settings import Settings
+from loopjax.settings import AtLeastOne, Settings
 
 Shape = tuple[int, int, int]
 
@@ -31,13 +31,10 @@ class MeshConfig(Settings):
 
     section = "mesh"
 
-    data: int | None = None
-    fsdp: int | None = None
-    tensor: int | None = None
+    data: AtLeastOne | None = None
+    fsdp: AtLeastOne | None = None
+    tensor: AtLeastOne | None = None
     gather_once: bool = True
-
-    def check(self) -> None:
-        self.at_least(1, "data", "fsdp", "tensor")
 
 
 def choose_shape(

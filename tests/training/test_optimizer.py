@@ -59,7 +59,7 @@ def test_rates_multiply():
         ({"rates": "embeding=2"}, "Did you mean 'embedding'"),
         ({"rates": "embedding"}, "a pattern and a multiplier"),
         ({"rates": "embedding=nan"}, "a pattern and a multiplier"),
-        ({"average_decay": 1}, "between 0 and 1"),
+        ({"average_decay": 1}, "must be below 1"),
     ],
 )
 def test_a_mistake_is_named(settings, message):

@@ -6,6 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from pydantic import NonNegativeFloat, NonNegativeInt
 
 from loopjax.errors import UserError, require
 from loopjax.layers.linear import Hidden
@@ -96,14 +97,11 @@ class Shortcut(Settings):
 
     section = "objective"
 
-    shortcut_weight: float = 0.1
-    consistency_weight: float = 0.1
+    shortcut_weight: NonNegativeFloat = 0.1
+    consistency_weight: NonNegativeFloat = 0.1
     consistency: Literal["hidden", "logits"] = "hidden"
     sampler: Sampler = "sequential"
-    group_rows: int = 1
-
-    def check(self) -> None:
-        self.at_least(0, "shortcut_weight", "consistency_weight", "group_rows")
+    group_rows: NonNegativeInt = 1
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
         if not isinstance(model, LoopedTransformer):

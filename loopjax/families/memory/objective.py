@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
+from pydantic import NonNegativeFloat
 
 from loopjax.errors import UserError
 from loopjax.families.memory.cell import StepScales
@@ -30,10 +31,7 @@ class Ponder(Settings):
 
     section = "objective"
 
-    penalty: float = 0.0
-
-    def check(self) -> None:
-        self.at_least(0, "penalty")
+    penalty: NonNegativeFloat = 0.0
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
         if not isinstance(model, LoopedTransformer) or model.config.gate != "router":

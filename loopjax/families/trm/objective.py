@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from pydantic import NonNegativeFloat
 
 from loopjax.errors import require
 from loopjax.model.controls import Batch, controlled, controls_of
@@ -15,7 +16,7 @@ from loopjax.model.network import Network
 from loopjax.model.predictions import predict
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.observers import choose
-from loopjax.settings import Settings
+from loopjax.settings import Loops, Settings, Share
 from loopjax.training.objectives.terms import Terms, run
 
 
@@ -43,14 +44,9 @@ class DeepSupervision(Settings):
     section = "objective"
     loops_per_step = 1
 
-    segments: int | None = None
-    halt_weight: float = 0.5
-    exploration: float = 0.1
-
-    def check(self) -> None:
-        self.at_least(0, "halt_weight")
-        self.at_least(1, "segments")
-        require(0 <= self.exploration <= 1, "objective.exploration must lie in [0, 1].")
+    segments: Loops | None = None
+    halt_weight: NonNegativeFloat = 0.5
+    exploration: Share = 0.1
 
     def initial_carry(self, model: Network, batch: Batch) -> Rows:
         require(

@@ -1,10 +1,12 @@
 """Distillation from a frozen teacher, or from the model's own deeper run."""
 
 import dataclasses
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
+from pydantic import Field
 
 from loopjax.errors import UserError, require
 from loopjax.layers.linear import Hidden
@@ -12,7 +14,7 @@ from loopjax.model.chunks import in_chunks
 from loopjax.model.network import Batch, Network, as_teacher, cross_entropy
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.plan import Plan
-from loopjax.settings import Settings
+from loopjax.settings import Loops, Settings, Share
 from loopjax.training.objectives.terms import Terms, run
 
 
@@ -31,14 +33,9 @@ class Distill(Settings):
 
     section = "objective"
 
-    alpha: float = 0.5
-    temperature: float = 1.0
-    teacher_loops: int | None = None
-
-    def check(self) -> None:
-        require(0 <= self.alpha <= 1, f"objective.alpha must lie in [0, 1], not {self.alpha}.")
-        self.at_least(1e-3, "temperature")
-        self.at_least(1, "teacher_loops")
+    alpha: Share = 0.5
+    temperature: Annotated[float, Field(ge=1e-3)] = 1.0
+    teacher_loops: Loops | None = None
 
     def __call__(
         self, model: Network, batch: Batch, key: PRNGKeyArray, teacher: Network | None = None

@@ -1,10 +1,11 @@
 """Objectives that weight every loop's loss: by a fixed prior over depth, or by the model's gate."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
+from pydantic import Field, NonNegativeFloat
 
 from loopjax.errors import UserError, require
 from loopjax.halting.gates import exit_distribution
@@ -27,10 +28,7 @@ class DepthPrior(Settings):
     section = "objective"
 
     prior: Literal["uniform", "geometric"] = "geometric"
-    rate: float = 0.3
-
-    def check(self) -> None:
-        require(0 < self.rate < 1, f"objective.rate must lie between 0 and 1, not {self.rate}.")
+    rate: Annotated[float, Field(gt=0, lt=1)] = 0.3
 
     def chances(self, plan: Plan) -> Float[Array, " iterations"]:
         """The prior, normalised over the iterations that run."""
@@ -64,11 +62,7 @@ class Gated(DepthPrior):
     """
 
     penalty: Literal["entropy", "kl"] = "entropy"
-    beta: float = 0.05
-
-    def check(self) -> None:
-        super().check()
-        self.at_least(0, "beta")
+    beta: NonNegativeFloat = 0.05
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
         _require_one_trajectory(model)

@@ -4,10 +4,9 @@ import dataclasses
 
 from jaxtyping import PRNGKeyArray
 
-from loopjax.errors import require
 from loopjax.model.network import Batch, Network
 from loopjax.recurrence.plan import Plan
-from loopjax.settings import Settings
+from loopjax.settings import Settings, Share
 from loopjax.training.objectives.terms import Terms, run
 
 
@@ -37,10 +36,7 @@ class Progressive(Settings):
 
     section = "objective"
 
-    alpha: float = 0.01
-
-    def check(self) -> None:
-        require(0 <= self.alpha <= 1, f"objective.alpha must lie in [0, 1], not {self.alpha}.")
+    alpha: Share = 0.01
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
         plan = batch["plan"]
