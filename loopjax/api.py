@@ -19,10 +19,10 @@ from loopjax.runs.inputs import Inputs
 from loopjax.runs.resumed import config_for, keeps_tokenizer, own_values
 from loopjax.runs.saved import saved_tokenizer
 from loopjax.training import trainer
-from loopjax.training.footprint import SMALLER_STEP
 from loopjax.training.inputs import digests_of
 from loopjax.training.own_code import code_record
-from loopjax.training.start import SavedStart, start_from
+from loopjax.training.refusals import SMALLER_STEP
+from loopjax.training.start import Start, start_from
 from loopjax.training.tasks import make_task
 
 
@@ -96,5 +96,5 @@ def scored_digest(tasks: Sequence[str], run: RunConfig, shots: int | None = None
 
 def _with_source(
     run: RunConfig, workdir: str | os.PathLike | None
-) -> tuple[RunConfig, SavedStart | None]:
+) -> tuple[RunConfig, Start | None]:
     return start_from(run, workdir) if run.init.source else (run, None)

@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 from loopjax.config.names import load_config
 from loopjax.config.run import EvalConfig
 from loopjax.data.config import DataConfig
-from loopjax.data.files import read_json
 from loopjax.data.formats import DEFAULT_FIELD
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks import FORMATS, measure
@@ -48,7 +47,7 @@ from loopjax.model.readout_scores import own_exit
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.hosts import is_first
 from loopjax.pretrained.loading import require_config_read
-from loopjax.runs.folder import FORMAT, RunFolder
+from loopjax.runs.folder import RunFolder
 from loopjax.storage.paths import as_path
 from loopjax.tasks.puzzles import PUZZLES
 
@@ -334,7 +333,7 @@ def run_field(model: Any, config: Any, tasks: NamedPaths) -> str | None:
     run: Any = {}
     if isinstance(model, str | os.PathLike):
         folder = RunFolder(model)
-        if folder.record_file.exists() and read_json(folder.record_file).get("format") == FORMAT:
+        if folder.is_run():
             run = folder.record()["config"]
     elif config is not None:
         run = load_config(config)

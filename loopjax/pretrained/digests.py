@@ -12,7 +12,7 @@ from loopjax.model.config import EXECUTION
 from loopjax.pretrained.files import ModelFiles
 from loopjax.pretrained.weights import Weights
 from loopjax.runs.code import is_code
-from loopjax.runs.folder import FORMAT, RunFolder, as_json
+from loopjax.runs.folder import RunFolder, as_json
 
 
 def settings_digest(source: str) -> str:
@@ -43,8 +43,8 @@ def model_digest(source: str) -> str:
 
 
 def _run_in(files: ModelFiles) -> RunFolder | None:
-    is_run = read_json(files.config).get("format") == FORMAT
-    return RunFolder(files.config.parent) if is_run else None
+    folder = RunFolder(files.config.parent)
+    return folder if folder.is_run() else None
 
 
 @functools.lru_cache(256)

@@ -26,11 +26,11 @@ from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.plan import Plan
 from loopjax.runs import behaviour
 from loopjax.runs.behaviour import Summary, summary
-from loopjax.runs.specimens import ROWS, Inputs, Specimen, deepest, specimens
+from loopjax.runs.specimens import ROWS, BatchForm, Specimen, deepest, specimens
 
 log = logging.getLogger("loopjax")
 
-Record = dict[str, Any]
+CodeRecord = dict[str, Any]
 
 # Shares of a run's steps, for code that follows `progress`. None is on a round threshold.
 PROGRESS = (0.0317, 0.4129, 0.9531)
@@ -91,9 +91,9 @@ def code_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
 def entries(
     names: Mapping[str, str],
     attempts: Iterable[Any],
-    probe: Callable[[Any], Record],
+    probe: Callable[[Any], CodeRecord],
     ran_with: Iterable[str] = (),
-) -> Record:
+) -> CodeRecord:
     """For code that runs as one: the same entry under each key, from the first attempt that works.
 
     `attempts` is lazy, as making them may run the user's code too.
@@ -118,7 +118,7 @@ def entries(
     return {key: {"name": name, **found} for key, name in names.items()}
 
 
-def model_record(model: ModelConfig | Component, inputs: Inputs | None = None) -> Record:
+def model_record(model: ModelConfig | Component, inputs: BatchForm | None = None) -> CodeRecord:
     """Of a cell and a block, or of a network and the `inputs` that it reads."""
     names = code_names("model", model)
     if isinstance(model, Component):
@@ -160,7 +160,7 @@ def _around_block(model: ModelConfig) -> Iterable[Specimen]:
     yield from specimens(model, None)
 
 
-def _probe_model(specimen: Specimen) -> Record:
+def _probe_model(specimen: Specimen) -> CodeRecord:
     """A pass as in training with its gradient, and a call at several depths."""
     skeleton, batch = specimen.skeleton(), specimen.batch()
     shapes, loops, most = named_parameters(skeleton), skeleton.loops, deepest(skeleton)

@@ -17,7 +17,7 @@ from loopjax.runs.best import current_contest
 from loopjax.runs.checkpoints import saved_steps
 from loopjax.runs.folder import RunFolder, as_json, flatten
 from loopjax.runs.inputs import READ_ONCE, TEACHER_SETTINGS, Inputs
-from loopjax.runs.locations import PATH_KEYS, absolute, located, roots_of, same_place
+from loopjax.runs.locations import PATH_KEYS, absolute, located, same_place
 from loopjax.runs.remote_code import RemoteCode
 
 # Each setting that differs, before and now.
@@ -93,9 +93,8 @@ def allowed_changes(folder: RunFolder, config: RunConfig, defaults: Mapping[str,
             changes.pop(f"model.{name}", None)
     if not config.data.date:  # The run keeps its own.
         changes.pop("data.date", None)
-    roots = roots_of(folder.path, record["directory"])
     for key in changes.keys() & PATH_KEYS:
-        if same_place(located(key, changes[key][0], roots), changes[key][1]):
+        if same_place(located(key, changes[key][0], folder.roots()), changes[key][1]):
             del changes[key]
     if not step:
         _require_no_results_lost(folder, record, changes)
@@ -144,7 +143,7 @@ def adopt(
     record: dict[str, Any] = {"earlier_settings": [], "scores_since": {}, "earlier_best": []}
     record |= {"pinned": [], "kept": [], "inputs": {}, "start_tokens": True}
     if step := folder.newest_step():
-        record = folder.record()
+        record = dict(folder.record())
         rescored = _changed_inputs(folder, record, changes, inputs)
         if step == config.train.steps:
             _require_no_change(folder, {key: changes[key] for key in rescored})

@@ -9,14 +9,14 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from loopjax.data.files import parse_json
+from loopjax.data.files import parse_json, read_json
 from loopjax.errors import UserError, require
 from loopjax.runs import migrations
 from loopjax.runs.best import Best, contests_of, ranking
 from loopjax.runs.checkpoints import saved_steps
 from loopjax.storage.formats import Format
 from loopjax.storage.outputs import require_nothing_lost
-from loopjax.storage.paths import as_path, write_whole
+from loopjax.storage.paths import as_path, in_bucket, write_whole
 
 FORMAT = "loopjax.run"
 RECORD = Format(FORMAT, 3, "a loopjax run")
@@ -54,10 +54,23 @@ def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class RunFolder:
+    """It reads the record once, so make another to see what others have written since."""
+
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = as_path(path).resolve()  # Orbax rejects relative paths
         self.record_file = self.path / "config.json"
         self.checkpoints = self.path / "checkpoints"
+        self._record: dict[str, Any] | None = None
+
+    def is_run(self) -> bool:
+        """A released model's folder has a config.json too."""
+        return self.record_file.exists() and read_json(self.record_file).get("format") == FORMAT
+
+    def roots(self) -> list[Path]:
+        """Where to look for the relative paths in the record."""
+        started_in = self.record()["directory"]
+        moved_with_it = () if in_bucket(self.path) else self.path.parents
+        return [Path(started_in), *moved_with_it] if started_in else list(moved_with_it)
 
     def latest_checkpoint(self) -> Path | None:
         steps = saved_steps(self.checkpoints)
@@ -92,7 +105,11 @@ class RunFolder:
         metric = contests[0].metric
         raise UserError(f"No checkpoint of {self.path} has been scored on {metric} yet. {kept}")
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Mapping[str, Any]:
+        self._record = self._record or self._read_record()
+        return self._record
+
+    def _read_record(self) -> dict[str, Any]:
         try:
             record = parse_json(self.record_file.read_bytes().decode("utf-8-sig"), self.record_file)
         except FileNotFoundError:
@@ -103,6 +120,7 @@ class RunFolder:
 
     def write_record(self, record: Mapping[str, Any]) -> None:
         write_whole(self.record_file, json.dumps(RECORD.marked() | dict(record), indent=2) + "\n")
+        self._record = None
 
     def require_free(self) -> None:
         """Refuses a folder that is no run, if a run there would replace or read another's files."""

@@ -20,11 +20,6 @@ PATH_KEYS = (
 )
 
 
-def roots_of(run: Path, directory: str | None) -> list[Path]:
-    """Where the run was last started, and then the folders that may have moved with it."""
-    return [*([Path(directory)] if directory else []), *(() if in_bucket(run) else run.parents)]
-
-
 def absolute(key: str, value: Any) -> Any:
     """`value`, with the working directory before each path that it has."""
     return located(key, value, [Path.cwd()], keep_here=False)
@@ -41,11 +36,8 @@ def located(key: str, value: Any, roots: Sequence[Path], keep_here: bool = True)
     if key not in ("data.train", "data.valid"):
         return value if value == "bytes" else _under(os.fspath(value), roots, keep_here)
     names = split_names(value)
-    return (
-        value
-        if (found := tuple(_under(name, roots, keep_here) for name in names)) == names
-        else found
-    )
+    found = tuple(_under(name, roots, keep_here) for name in names)
+    return value if found == names else found
 
 
 def same_place(first: Any, second: Any) -> bool:

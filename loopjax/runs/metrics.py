@@ -53,7 +53,7 @@ def _lines(rows: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-class Window:
+class MetricSums:
     """Sums and weights of each metric since the last logged row."""
 
     def __init__(self, totals: dict[str, list[float]] | None = None) -> None:

@@ -264,7 +264,7 @@ def _nested(settings: Mapping[str, Any]) -> Record:
     return config
 
 
-def data_digest(record: Record, task: Task, steps: int) -> str:
+def data_digest(record: Mapping[str, Any], task: Task, steps: int) -> str:
     """The task's, unless an older run drew without regard to held-out rows and meets none."""
     held_out = getattr(task, "held_out", None)
     if record["inputs"].get("data.train") != "" or not isinstance(held_out, HeldOut):
@@ -283,7 +283,7 @@ def run_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer.without_start() if is_early else tokenizer
 
 
-def run_generation_config(folder: Path, record: Record) -> GenerationConfig | None:
+def run_generation_config(folder: Path, record: Mapping[str, Any]) -> GenerationConfig | None:
     """A run that has no file of its own kept its source's settings among its tokenizer's."""
     if (file := folder / GENERATION_FILE).exists():
         return read_generation_config(file)

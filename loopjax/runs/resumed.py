@@ -13,7 +13,7 @@ from loopjax.config.run import RunConfig
 from loopjax.errors import require
 from loopjax.runs.code import code_names, is_code, parts_of
 from loopjax.runs.folder import RunFolder, as_json
-from loopjax.runs.locations import PATH_KEYS, located, roots_of
+from loopjax.runs.locations import PATH_KEYS, located
 
 
 def config_for(folder: RunFolder, source: Any, overrides: Mapping[str, Any]) -> ConfigDict:
@@ -39,7 +39,7 @@ def config_for(folder: RunFolder, source: Any, overrides: Mapping[str, Any]) -> 
             "with the config that began it: loopjax train FILE.py --workdir RUN.",
         )
     again = [key for key in values if key in saved and as_json(values[key]) == saved[key]]
-    roots = roots_of(folder.path, record["directory"])
+    roots = folder.roots()
     for key in set(again) & set(PATH_KEYS):
         is_typed = sets(overrides, key) or (named and origins_of(named)[key] >= Origin.LISTED)
         values[key] = located(key, values[key], [Path.cwd(), *roots] if is_typed else roots)
@@ -58,10 +58,8 @@ def own_values(folder: RunFolder, named: ConfigDict | None) -> dict[str, Any]:
 
 def keeps_tokenizer(folder: RunFolder, run: RunConfig) -> bool:
     """Whether the run goes on with the tokenizer in its folder. One that is named anew is read."""
-    record = folder.record()
-    roots = roots_of(folder.path, record["directory"])
-    saved = record["config"]["data"]["tokenizer"]
-    return run.data.tokenizer in (saved, located("data.tokenizer", saved, roots))
+    saved = folder.record()["config"]["data"]["tokenizer"]
+    return run.data.tokenizer in (saved, located("data.tokenizer", saved, folder.roots()))
 
 
 def _extension(

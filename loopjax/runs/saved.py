@@ -13,7 +13,6 @@ from jaxtyping import Array, Bool
 from loopjax.config.names import shipped_config
 from loopjax.config.origins import as_recipe
 from loopjax.config.run import TEXT_TASKS, Component, RunConfig, parse_config
-from loopjax.data.files import read_json
 from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
 from loopjax.device_memory import explaining_memory, held_bytes, require_memory
 from loopjax.errors import UserError, require
@@ -26,8 +25,8 @@ from loopjax.parallel.sharding import laid_out
 from loopjax.runs import migrations
 from loopjax.runs.checkpoints import holds, restore
 from loopjax.runs.code import code_names, is_code, model_code_changes, parts_of
-from loopjax.runs.folder import FORMAT, RunFolder
-from loopjax.runs.locations import located, roots_of
+from loopjax.runs.folder import RunFolder
+from loopjax.runs.locations import located
 from loopjax.runs.remote_code import RemoteCode
 from loopjax.tasks.puzzles import ArcTask, arc_identifiers
 from loopjax.tasks.puzzles.arc_identifiers import ArcIdentifiers
@@ -100,19 +99,14 @@ def _with_shipped_code(folder: RunFolder, config: Any, section: str) -> Any:
 
 def saved_task_config(path: Any, config: Any) -> Any:
     """The seed, task and data of the run folder at `path`, or else those of `config`."""
-    folder = path and RunFolder(path)
-    if (
-        folder
-        and folder.record_file.exists()
-        and read_json(folder.record_file).get("format") == FORMAT
-    ):
-        record = folder.record()
-        saved = record["config"]
+    if path and (folder := RunFolder(path)).is_run():
+        saved = folder.record()["config"]
         task = with_own_code(
             saved["task"], _with_shipped_code(folder, config, "task"), path, "task"
         )
-        data, roots = dict(saved["data"]), roots_of(folder.path, record["directory"])
-        data |= {name: located(f"data.{name}", data[name], roots) for name in ("train", "valid")}
+        data = dict(saved["data"])
+        for name in ("train", "valid"):
+            data[name] = located(f"data.{name}", data[name], folder.roots())
         return as_recipe({"seed": saved["seed"], "task": task, "data": data})
     return {} if config is None else {name: config[name] for name in ("seed", "task", "data")}
 
@@ -130,7 +124,7 @@ def saved_task(path: Any, config: Any) -> Task:
 
 def saved_config(folder: RunFolder, config: Any = None) -> RunConfig:
     """The run's model settings. `config` supplies the classes that the folder only names."""
-    model = folder.record()["config"]["model"]
+    model = dict(folder.record()["config"]["model"])
     config = _with_shipped_code(folder, config, "model")
     if "kind" not in model and model.get("attention") in ("splash", "cudnn"):
         model["attention"] = "auto"  # That kernel may not exist here, or for the dtype asked for.

@@ -19,7 +19,7 @@ from loopjax.model.transformer import LoopedTransformer
 from loopjax.runs.behaviour import Unmeasurable, draws
 
 # For each array of a batch: its `shape`, `dtype`, `least` and `most`, and whether it `is_whole`.
-Inputs = dict[str, dict[str, Any]]
+BatchForm = dict[str, dict[str, Any]]
 
 ROWS, LENGTH, VOCABULARY = 2, 72, 320
 # The sizes among a network's options are halved down to this.
@@ -33,7 +33,7 @@ class Specimen(NamedTuple):
 
     size: str
     make: Callable[[nnx.Rngs], Network]
-    inputs: Inputs
+    inputs: BatchForm
 
     def skeleton(self) -> Network:
         """The network with shapes in place of arrays, unless it is too large to run."""
@@ -74,7 +74,7 @@ def _array(
     return dict(shape=list(shape), dtype=dtype, least=least, most=most, is_whole=is_whole)
 
 
-def inputs_like(batch: Batch) -> Inputs:
+def inputs_like(batch: Batch) -> BatchForm:
     """Of a task's batch, cut to a few rows. It keeps none of the data."""
     inputs = {}
     for name, value in batch.items():
@@ -89,7 +89,7 @@ def inputs_like(batch: Batch) -> Inputs:
     return inputs
 
 
-def specimens(model: ModelConfig | Component, inputs: Inputs | None) -> Iterator[Specimen]:
+def specimens(model: ModelConfig | Component, inputs: BatchForm | None) -> Iterator[Specimen]:
     """In the order in which to try them: code may be too large, or hold sizes of its own.
 
     Without `inputs`, a transformer reads tokens.
@@ -126,7 +126,7 @@ def specimens(model: ModelConfig | Component, inputs: Inputs | None) -> Iterator
         yield Specimen(size, functools.partial(LoopedTransformer, small), fitting)
 
 
-def _tokens(model: ModelConfig) -> Inputs:
+def _tokens(model: ModelConfig) -> BatchForm:
     shape, outputs = (ROWS, model.context), model.outputs or (model.vocab_size,)
     inputs = {
         "inputs": _array(shape, "int32", 0, model.vocab_size - 1),
@@ -143,7 +143,7 @@ def _tokens(model: ModelConfig) -> Inputs:
     return inputs
 
 
-def _fitted(inputs: Inputs, model: ModelConfig) -> Inputs:
+def _fitted(inputs: BatchForm, model: ModelConfig) -> BatchForm:
     """A task's arrays, within the context and the vocabulary of a smaller model."""
     length, fitted = inputs["inputs"]["shape"][1], {}
     for name, each in inputs.items():
@@ -156,7 +156,7 @@ def _fitted(inputs: Inputs, model: ModelConfig) -> Inputs:
     return fitted
 
 
-def _networks(model: Component, inputs: Inputs) -> Iterator[Specimen]:
+def _networks(model: Component, inputs: BatchForm) -> Iterator[Specimen]:
     """Its options are all that is known of its size, so the large whole numbers are halved."""
     options = dict(model.options)
     if "dtype" in options:

@@ -25,8 +25,8 @@ from loopjax.model.network import Batch
 from loopjax.recurrence.plan import Plan
 from loopjax.runs import behaviour
 from loopjax.runs.behaviour import Summary, Unmeasurable, draws, summary
-from loopjax.runs.code import PROGRESS, Record, code_names, entries, model_record
-from loopjax.runs.specimens import ROWS, Inputs, Specimen, inputs_like, specimens
+from loopjax.runs.code import PROGRESS, CodeRecord, code_names, entries, model_record
+from loopjax.runs.specimens import ROWS, BatchForm, Specimen, inputs_like, specimens
 from loopjax.training.objectives import make_objective
 from loopjax.training.tasks import give_tokenizer
 
@@ -67,14 +67,14 @@ def _first_batch(config: RunConfig) -> dict[str, np.ndarray]:
         return {name: np.array(value) for name, value in next(iter(task.batches(0))).items()}
 
 
-def _inputs(first_batch: Callable[[], Batch]) -> Inputs | None:
+def _inputs(first_batch: Callable[[], Batch]) -> BatchForm | None:
     try:
         return inputs_like(first_batch())
     except Exception:  # Training will say what is wrong with the task, if anything is.
         return None
 
 
-def _probe_task(batch: Batch, config: RunConfig) -> Record:
+def _probe_task(batch: Batch, config: RunConfig) -> CodeRecord:
     first, again = _batch_measures(batch), _batch_measures(_first_batch(config))
     if behaviour.differ(first, again):
         raise Unmeasurable("the same seed and step give different batches")
@@ -94,7 +94,7 @@ def _batch_measures(batch: Batch) -> behaviour.Measures:
     }
 
 
-def _probe_objective(section: Component, has_teacher: bool, specimen: Specimen) -> Record:
+def _probe_objective(section: Component, has_teacher: bool, specimen: Specimen) -> CodeRecord:
     """Its loss and that loss's gradient. Terms that are only logged do not count."""
     skeleton, objective = specimen.skeleton(), make_objective(section)
     shapes, loops = named_parameters(skeleton), getattr(objective, "loops_per_step", skeleton.loops)
@@ -130,7 +130,7 @@ def _probe_objective(section: Component, has_teacher: bool, specimen: Specimen) 
     return {"size": specimen.size, "measures": measures}
 
 
-def _probe_optimizer(make: Any, specimen: Specimen) -> Record:
+def _probe_optimizer(make: Any, specimen: Specimen) -> CodeRecord:
     """Its updates over some steps, for small arrays with the names of the model's parameters."""
     shapes: Any = {
         name: jax.ShapeDtypeStruct(tuple(min(size, 8) for size in x.shape), jnp.float32)

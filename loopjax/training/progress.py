@@ -14,7 +14,7 @@ from loopjax.parallel.chips import peak_flops
 from loopjax.training.example_flops import logged_flops
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, config: RunConfig, mesh: Mesh, start: int) -> None:
         peak = peak_flops(mesh.devices.flat[0].device_kind)
         self.config, self.peak = config, peak and peak * mesh.size

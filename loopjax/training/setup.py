@@ -22,10 +22,11 @@ from loopjax.runs.saved import saved_arc_tasks, saved_tokenizer
 from loopjax.storage.paths import owning
 from loopjax.tasks.answers import AnswerData
 from loopjax.tasks.task import Task
-from loopjax.training.footprint import require_room_to_start
 from loopjax.training.inputs import digests_of, option_defaults
 from loopjax.training.own_code import code_record
+from loopjax.training.refusals import require_fitting_teacher, require_room_to_start
 from loopjax.training.resuming import explain_schedule
+from loopjax.training.start import Start
 from loopjax.training.step import Learner
 from loopjax.training.tasks import give_tokenizer, make_task
 from loopjax.training.tuning import on_cores
@@ -42,13 +43,11 @@ def opened(
     mesh: Mesh,
     tokenizer: Tokenizer | None,
     scored: str,
-    generation: GenerationConfig | None = None,
-    remote_code: RemoteCode | None = None,
+    start: Start | None = None,
 ) -> Iterator[tuple[Learner, Task]]:
-    """No other run may use the folder until this is left.
-
-    `scored` is a digest of `eval.tasks`. `generation` and `remote_code` are those of `init.source`.
-    """
+    """No other run may use the folder until this is left. `scored` is a digest of `eval.tasks`."""
+    generation = start.generation_config if start else None
+    remote_code = start.saved.skeleton.remote_code if start else None
     settings = flatten(as_json(config.to_dict()))
     hosts.require_same(
         {key: value for key, value in settings.items() if key not in ("data.train", "data.valid")},
@@ -62,8 +61,7 @@ def opened(
                 config, task = make_task(_with_own_tasks(config, folder), folder, tokenizer)
                 learner = on_cores(Learner(config, mesh))
                 require_room_to_start(learner)
-                _require_same_ids(learner, task)
-                _require_same_teaching(learner, folder)
+                require_fitting_teacher(learner, task, folder)
                 _adopt(folder, config, task, scored, remote_code)
                 if not folder.newest_step():
                     _keep_generation_config(folder, generation, task)
@@ -95,29 +93,6 @@ def _with_own_tasks(config: RunConfig, folder: RunFolder) -> RunConfig:
     if config.make_task().arc_tasks != known:
         require_resumable(folder, "its files now hold tasks that it was not trained on")
     return config
-
-
-def _require_same_ids(learner: Learner, task: Task) -> None:
-    known = learner.teacher and learner.teacher.skeleton.arc_tasks
-    require(
-        not (known and known.tasks and task.arc_tasks) or task.arc_tasks.agrees_with(known),
-        f"train.teacher={learner.config.train.teacher} knows ARC's tasks by other identifiers or "
-        "views. Train with its files, its seed and its task.views.",
-    )
-    theirs = learner.teacher and learner.teacher.skeleton.tokenizer
-    require(
-        not (theirs and isinstance(task.tokenizer, Tokenizer))
-        or task.tokenizer.ending_like(theirs) == theirs,
-        f"train.teacher={learner.config.train.teacher} has another tokenizer than this run, so it "
-        "cannot read these ids. Set data.tokenizer to the teacher.",
-    )
-
-
-def _require_same_teaching(learner: Learner, folder: RunFolder) -> None:
-    if learner.teacher and 0 < folder.newest_step() < learner.config.train.steps:
-        for key, value, fault in folder.record().get("cannot_resume_if_teacher", ()):
-            if getattr(learner.teacher.settings, key, None) == value:
-                require_resumable(folder, fault)
 
 
 def _keep_generation_config(folder: RunFolder, config: GenerationConfig | None, task: Task) -> None:

@@ -17,7 +17,6 @@ from loopjax.model.config import ModelConfig
 from loopjax.pretrained.derived import chosen_keys, derived_parameters, derived_settings
 from loopjax.pretrained.loading import open_weights
 from loopjax.runs.folder import RunFolder
-from loopjax.runs.remote_code import RemoteCode
 from loopjax.runs.saved import Saved
 from loopjax.tasks.answers import USUAL_LENGTH
 from loopjax.training.optimizer import IDENTIFIERS
@@ -27,14 +26,12 @@ log = logging.getLogger("loopjax")
 
 
 @dataclasses.dataclass(frozen=True)
-class SavedStart:
+class Start:
+    """Weights to start from. They are read only when there is no checkpoint to resume."""
+
     saved: Saved
     tokenizer: Tokenizer | None
     generation_config: GenerationConfig | None
-
-    @property
-    def remote_code(self) -> RemoteCode | None:
-        return self.saved.skeleton.remote_code
 
     def parameters(self, learner: Learner) -> Parameters:
         if changed := self.saved.code_changes():
@@ -58,7 +55,7 @@ class SavedStart:
         return derived_parameters(old, before, learner.config.init, wanted, learner.drawn)
 
 
-def start_from(run: RunConfig, workdir: str | os.PathLike | None) -> tuple[RunConfig, SavedStart]:
+def start_from(run: RunConfig, workdir: str | os.PathLike | None) -> tuple[RunConfig, Start]:
     """`run` with the model of `init.source`, and the weights to start it from."""
     # A run that has begun holds all that it needs, so its source may have moved or changed.
     folder = None if workdir is None else RunFolder(workdir)
@@ -98,9 +95,9 @@ def start_from(run: RunConfig, workdir: str | os.PathLike | None) -> tuple[RunCo
         )
     # The built-in synthetic tasks have ids of their own.
     if run.transformer is None or not (run.task.kind in TEXT_TASKS or callable(run.task.kind)):
-        return run, SavedStart(saved, None, None)
+        return run, Start(saved, None, None)
     tokenizer = _tokenizer(run, run.transformer, saved, resuming)
-    return run, SavedStart(saved, tokenizer, saved.skeleton.generation_config)
+    return run, Start(saved, tokenizer, saved.skeleton.generation_config)
 
 
 def _with_known_tasks(run: RunConfig, saved: Saved) -> RunConfig:

@@ -22,7 +22,7 @@ from loopjax.device_memory import (
 from loopjax.model.network import Batch
 from loopjax.parallel import cores, hosts
 from loopjax.parallel.mesh import make_mesh, row_shards
-from loopjax.training.footprint import SMALLER_STEP
+from loopjax.training.refusals import SMALLER_STEP
 from loopjax.training.step import Learner, TrainState
 
 # Of a device's memory, unless `train.memory_budget` is set. A CPU's has other users.

@@ -84,6 +84,7 @@ def test_an_extended_run_keeps_its_checkpoints_and_opens_from_elsewhere(run, tmp
     monkeypatch.chdir(tmp_path)
     write("train.txt", "a namesake")
     loopjax.train("lm:smoke", run.path, LONGER)
+    run = RunFolder(run.path)
     assert saved_steps(run.checkpoints) == [1, 2, 3, 4, 5, 6]
     assert run.record()["config"]["data"]["train"] == "train.txt"
     rows = loopjax.read_metrics(run.path)
@@ -134,7 +135,7 @@ def test_a_finished_run_is_returned_whatever_its_data_is_called(run):
     Path("train.txt").rename("renamed.txt")
     model = loopjax.train(None, "run", {"data.train": "renamed.txt", "model.remat": "none"})
     np.testing.assert_allclose(logits(model), logits(loopjax.load("run")), atol=1e-6)
-    assert config_for(run, None, {}).data.train == "renamed.txt"
+    assert config_for(RunFolder("run"), None, {}).data.train == "renamed.txt"
 
 
 def test_scores_on_other_validation_data_are_never_compared(run):
@@ -143,6 +144,7 @@ def test_scores_on_other_validation_data_are_never_compared(run):
         loopjax.train(None, "run", LONGER)
     Path("valid.txt").rename("harder.txt")
     loopjax.train(None, "run", LONGER | {"data.valid": "harder.txt"})
+    run = RunFolder("run")
     scores = [row["valid/averaged/loss"] for row in loopjax.read_metrics("run")]
     assert min(scores[:4]) < min(scores[4:])  # So a comparison would choose an earlier step.
     assert run.best().step == 5 + np.argmin(scores[4:])

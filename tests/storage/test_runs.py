@@ -8,7 +8,7 @@ from loopjax.errors import UserError
 from loopjax.layers.parameters import named_parameters
 from loopjax.runs import logs
 from loopjax.studies import runner
-from loopjax.training.progress import Progress
+from loopjax.training.progress import ProgressBar
 
 FOLDER = "runs/rate=1%2F2"  # As a study spells a condition.
 RUN = f"gs://bucket/{FOLDER}"
@@ -24,7 +24,7 @@ def test_a_run_in_a_bucket_resumes_to_the_bits_of_a_local_one(
     store, upload, small_run, corpus, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(logs, "LEAST_GAP_SECONDS", 0)
-    monkeypatch.setattr(Progress, "speeds", lambda self, row: {})
+    monkeypatch.setattr(ProgressBar, "speeds", lambda self, row: {})
     local = small_run | {"train.checkpoint_every": 5, "train.keep_checkpoints": 2}
     expected = loopjax.train("lm:smoke", tmp_path / "run", local)
     store.put("text.txt", corpus.read_bytes())

@@ -349,7 +349,7 @@ def test_a_run_keeps_its_date_and_stops_at_the_end_of_a_turn(tmp_path, dated_run
     began = run.record()
     on("2025-03-02")
     loopjax.train(None, run.path, {"train.steps": 2})
-    assert run.newest_step() == 2 and run.record()["inputs"] == began["inputs"]
+    assert run.newest_step() == 2 and RunFolder(run.path).record()["inputs"] == began["inputs"]
 
     loopjax.export(run.path, tmp_path / "exported")
     for saved in (run.path, tmp_path / "exported"):

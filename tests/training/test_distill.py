@@ -13,8 +13,8 @@ from loopjax.model import chunks
 from loopjax.model.controls import controlled
 from loopjax.runs.folder import RunFolder
 from loopjax.training.objectives.distill import Distill
+from loopjax.training.refusals import require_fitting_visibility
 from loopjax.training.tasks import make_task
-from loopjax.training.visibility import require_fitting_visibility
 
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 11))
 WEIGHTS = np.float32(np.arange(10) > [[2], [5]])

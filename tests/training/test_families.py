@@ -18,7 +18,7 @@ ONE_DEVICE = {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1, "train.log_every
     ],
 )
 def test_rows_on_two_devices_train_as_on_one(name, changes, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("loopjax.training.trainer._validated", lambda *arguments: {})
+    monkeypatch.setattr("loopjax.training.trainer.Trainer._scores", lambda *arguments: {})
     for devices in (1, 2):
         given = {"data.train": str(corpus), "mesh.fsdp": devices}
         loopjax.train(name, tmp_path / str(devices), ONE_DEVICE | changes | given)

@@ -27,7 +27,7 @@ TIMED_BATCHES, TIMED_TOKENS, REPEATS = 4, 64, 5
 FINALIST, POLICY = "finalist", "policy"
 
 
-class Measured(NamedTuple):
+class Timed(NamedTuple):
     """A policy, on one of the halves."""
 
     policy: Policy
@@ -51,8 +51,8 @@ class Advice(NamedTuple):
     """`verified` is the shallowest finalist that was faster, again. `policy` is the one to run."""
 
     policy: Policy
-    finalists: list[Measured]
-    verified: Measured | None
+    finalists: list[Timed]
+    verified: Timed | None
 
     @property
     def recommends(self) -> bool:
@@ -82,7 +82,7 @@ def advise(passes: Passes, examples: Examples, trials: Sequence[Trial], toleranc
 
 def _timed(
     passes: Passes, examples: Examples, half: int, policy: Policy, metrics: RunningMetrics
-) -> Measured:
+) -> Timed:
     first = itertools.islice(examples.half(half, passes.shards), TIMED_BATCHES)
     batches = [_filled(batch) for batch in first]
     jobs = {"scoring": _score} | ({"generation": _generate} if examples.is_text else {})
@@ -91,7 +91,7 @@ def _timed(
         for name, job in jobs.items()
     }
     flops = flops_share(passes, policy, metrics.depth, batches[0]["weights"].shape[-1])
-    return Measured(policy, metrics, flops, speed_ups)
+    return Timed(policy, metrics, flops, speed_ups)
 
 
 def flops_share(passes: Passes, policy: Policy, depth: float, length: int) -> float | None:

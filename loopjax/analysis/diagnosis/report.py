@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from loopjax.analysis.diagnosis.advice import FASTER, Advice, Measured
+from loopjax.analysis.diagnosis.advice import FASTER, Advice, Timed
 from loopjax.analysis.diagnosis.lens import Lens
 from loopjax.analysis.diagnosis.motion import MEASURES
 from loopjax.analysis.diagnosis.survey import CACHED, EXITED, FROZEN, PLAIN, Survey
@@ -156,7 +156,7 @@ class Report:
             header = ["finalist, on the half that chose it", "mean depth", "cost", "FLOPs", *jobs]
             self.page.table(header, map(self._cells, advice.finalists))
 
-    def _cells(self, finalist: Measured) -> list[str]:
+    def _cells(self, finalist: Timed) -> list[str]:
         policy, metrics, flops, speed_ups = finalist
         share = "not known" if flops is None else f"{flops:.0%}"
         cells = [str(policy), f"{metrics.depth:.2f}", self._cost(metrics.cost), share]
