@@ -9,7 +9,7 @@ from loopjax.config.run import parse_config
 from loopjax.layers.parameters import count_parameters, skeleton_of
 from loopjax.model.token_flops import forward_flops
 from loopjax.planning.inputs import planned_run
-from loopjax.runs.folder import as_json, flatten
+from loopjax.runs.folder import flat_settings
 from loopjax.studies.definition import STUDY_PACKAGE
 
 
@@ -52,7 +52,7 @@ def describe(config: Any, overrides: Mapping[str, Any] | None = None) -> dict[st
         pass at the training length.
     """
     run, batch = planned_run(config, overrides or {})
-    settings, usual = (flatten(as_json(each.to_dict())) for each in (run, parse_config({})))
+    settings, usual = flat_settings(run), flat_settings(parse_config({}))
     model, length = run.transformer, batch["inputs"].shape[1]
     return {
         "config": settings,

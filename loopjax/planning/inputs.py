@@ -77,13 +77,17 @@ def settled(run: RunConfig) -> tuple[RunConfig, Shapes]:
     if run.task.kind in TEXT_TASKS:
         return _text(run)
     if run.has_puzzles:
-        names = (*split_names(run.data.train), *split_names(run.data.valid))
+        names = _data_names(run)
         require(not any(map(in_bucket, names)), "Planning reads no puzzles from a bucket.")
         for name in (name for name in names if name.startswith(HUB)):
             with _on_this_machine(name, f"{name} must be downloaded already."):
                 find_sources([name], validation=name not in split_names(run.data.train), quiet=True)
     task = run.make_task()
     return run.sized_for(task), _task_shapes(task, run.train.batch_size)
+
+
+def _data_names(run: RunConfig) -> tuple[str, ...]:
+    return (*split_names(run.data.train), *split_names(run.data.valid))
 
 
 def _with_source_model(run: RunConfig) -> tuple[RunConfig, Tokenizer | None]:
@@ -105,7 +109,7 @@ def _with_examples_length(run: RunConfig, tokenizer: Tokenizer | None) -> RunCon
     model, length = run.text_model()
     if length == model.context:
         return run
-    names = (*split_names(run.data.train), *split_names(run.data.valid))
+    names = _data_names(run)
     require(
         not any(in_bucket(name) or name.startswith((HUB, TFDS)) for name in names),
         "The examples decide train.length, and planning downloads none. Set train.length.",
@@ -157,17 +161,13 @@ def _vocabulary(run: RunConfig) -> int:
             if local_path(name).exists():
                 raise
             raise UserError(f"{failure} {remedy}") from None
-    for source in (*split_names(run.data.train), *split_names(run.data.valid)):
+    for source in _data_names(run):
         if source.startswith((HUB, TFDS)):
             continue
-        try:
-            found = (
-                []
-                if in_bucket(source)
-                else find_sources(source, format=run.data.format, quiet=True)
-            )
-        except UserError:
-            found = []
+        found = []
+        if not in_bucket(source):
+            with contextlib.suppress(UserError):
+                found = find_sources(source, format=run.data.format, quiet=True)
         require(
             found,
             f"The data {source} cannot be read on this machine, and may be a prepared folder with "

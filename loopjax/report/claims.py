@@ -81,10 +81,10 @@ def verdict(gaps: Sequence[float], within: float | None = None) -> str:
         return NOT_RUN
     low, high = interval(gaps)
     if within is None:
-        return HELD if low > 0 else NOT_HELD if high <= 0 else INCONCLUSIVE
-    if -within <= low and high <= within:
-        return HELD
-    return NOT_HELD if low > within or high < -within else INCONCLUSIVE
+        holds, fails = low > 0, high <= 0
+    else:
+        holds, fails = -within <= low and high <= within, low > within or high < -within
+    return HELD if holds else NOT_HELD if fails else INCONCLUSIVE
 
 
 def compare(

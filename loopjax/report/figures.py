@@ -49,20 +49,16 @@ def curves(axes: Axes, results: Results, x: str, percent: bool) -> dict[str, Lin
     entries = {}
     order = list(dict.fromkeys(run.condition for run in results.runs))
     for condition in results.distinct("condition"):
-        own, (turn, index) = (
-            results.where(condition=condition),
-            divmod(order.index(condition), len(COLOURS)),
-        )
-        colour, good = COLOURS[index], own.learned()
+        own, place = results.where(condition=condition), order.index(condition)
+        colour, good = COLOURS[place % len(COLOURS)], own.learned()
         if xs := sorted(good.distinct(x)):
             ys = [good.where(**{x: value}).values() for value in xs]
             style: Any = {
                 "color": colour,
-                "marker": MARKERS[order.index(condition) % len(MARKERS)],
-                "markersize": 3.5,
+                "marker": MARKERS[place % len(MARKERS)],
+                "markersize": 7 if len(xs) == 1 else 3.5,
+                "linestyle": "--" if place // len(COLOURS) % 2 else "-",
             }
-            style["linestyle"] = "--" if turn % 2 else "-"
-            style["markersize"] *= 2 if len(xs) == 1 else 1
             (entries[condition],) = axes.plot(xs, [np.mean(y) for y in ys], **style)
             low, high = [min(y) for y in ys], [max(y) for y in ys]
             axes.fill_between(xs, low, high, color=colour, alpha=0.15, linewidth=0)

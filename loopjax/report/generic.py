@@ -25,9 +25,8 @@ def report_metrics(results: Results, page: Page) -> None:
         by_loop = by_loop if by_loop.coordinates() == ["loop"] else parts[name]
         _against_flops(page, parts[name], by_loop, titles[name])
     for name, part in parts.items():
-        if len(coordinates := part.coordinates()) == 1 and all(
-            coordinates[0] in row for row in part.rows
-        ):
+        coordinates = part.coordinates()
+        if len(coordinates) == 1 and all(coordinates[0] in row for row in part.rows):
             page.curves(name, {titles[name]: part}, coordinates[0], caption=_which_way(name))
         elif coordinates:
             page.text(f"{titles[name]} varies with {' and '.join(coordinates)}: see results.csv.")
@@ -35,7 +34,7 @@ def report_metrics(results: Results, page: Page) -> None:
 
 def _which_way(name: str) -> str:
     direction = DIRECTIONS.get(name.rpartition("/")[2].partition("_by_")[0], 0)
-    return ("", "Higher is better.", "Lower is better.")[direction]
+    return {0: "", 1: "Higher is better.", -1: "Lower is better."}[direction]
 
 
 def _headline(parts: dict[str, Results]) -> str | None:

@@ -101,7 +101,7 @@ class Page:
 
     def claims(self, claims: Iterable[Claim]) -> None:
         """The table of a paper's claims, named `claims`."""
-        rows = ([*claim[:4], claim.seeds or "", claim.verdict] for claim in claims)
+        rows = ([x.claim, x.published, x.ours, x.floor, x.seeds or "", x.verdict] for x in claims)
         self.table([*map(in_words, Claim._fields)], rows, "claims")
         self.text(CLAIMS_NOTE)
 
@@ -189,7 +189,11 @@ class Page:
         statuses = ", ".join(f"{count} {status}" for status, count in counts.items())
         known = [key for key in COST_COLUMNS if any(getattr(run.cost, key) for run in runs)]
         header = ("condition", "seed", "status", "devices", *known)
-        cells = ([*run[:4], *(_count(getattr(run.cost, key)) for key in known)] for run in runs)
+        cells = (
+            [run.condition, run.seed, run.status, run.hardware]
+            + [_count(getattr(run.cost, key)) for key in known]
+            for run in runs
+        )
         return markup.packaged(
             "article.html",
             title=escape(self._title),

@@ -76,14 +76,12 @@ class Results:
 
     def learned(self) -> "Results":
         """Without the runs that diverged or did not learn."""
-        good = {
-            (run.condition, run.seed) for run in self.runs if run.status in ("finished", SEARCH)
-        }
+        good = {(x.condition, x.seed) for x in self.runs if x.status in ("finished", SEARCH)}
         return self._keeping([r for r in self.rows if (r["condition"], r["seed"]) in good])
 
     def with_costs(self) -> "Results":
         """With the cells `parameters`, `flops_per_token` and `training_flops`, where known."""
-        costs = {run[:2]: run.cost for run in self.runs}
+        costs = {(run.condition, run.seed): run.cost for run in self.runs}
         cells = (costs.get((row["condition"], row["seed"]), Cost()).cells(row) for row in self.rows)
         own = set(self.coordinates())  # a study's own column of such a name keeps its meaning
         added = ({key: cell for key, cell in each.items() if key not in own} for each in cells)
@@ -106,7 +104,8 @@ class Results:
         good, parts = self.learned(), []
         if values := [value for value in good.values() if not math.isnan(value)]:
             low, high = (format(value, style) for value in (min(values), max(values)))
-            parts.append(format(np.mean(values), style) + f" ({low} to {high})" * (low != high))
+            mean = format(np.mean(values), style)
+            parts.append(mean if low == high else f"{mean} ({low} to {high})")
         if missing := len(good.rows) - len(values):
             parts.append(f"none in {missing} of {len(good.rows)}")
         kept = set(map(id, good.rows))

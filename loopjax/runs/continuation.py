@@ -15,7 +15,7 @@ from loopjax.model.config import EXECUTION
 from loopjax.runs import metrics
 from loopjax.runs.best import current_contest
 from loopjax.runs.checkpoints import saved_steps
-from loopjax.runs.folder import RunFolder, as_json, flatten
+from loopjax.runs.folder import RunFolder, as_json, flat_settings, flatten
 from loopjax.runs.inputs import READ_ONCE, TEACHER_SETTINGS, Inputs
 from loopjax.runs.locations import PATH_KEYS, absolute, located, same_place
 from loopjax.runs.remote_code import RemoteCode
@@ -176,7 +176,7 @@ def _with_paths(
     new: Mapping[str, Any], old: Mapping[str, Any], config: RunConfig, changes: Changes
 ) -> dict[str, Any]:
     """Paths that were found from elsewhere stay as they were typed, so the project can move."""
-    saved, now = flatten(old["config"]), flatten(as_json(config.to_dict()))
+    saved, now = flatten(old["config"]), flat_settings(config)
     is_here = all(now[key] == saved[key] for key in PATH_KEYS if key not in changes)
     sections = as_json(new["config"])
     for key in PATH_KEYS:

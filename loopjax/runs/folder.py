@@ -9,6 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from loopjax.config.run import RunConfig
 from loopjax.data.files import parse_json, read_json
 from loopjax.errors import UserError, require
 from loopjax.runs import migrations
@@ -51,6 +52,11 @@ def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
         is_section = isinstance(section, Mapping)
         flat |= {f"{name}.{k}": v for k, v in section.items()} if is_section else {name: section}
     return flat
+
+
+def flat_settings(config: RunConfig) -> dict[str, Any]:
+    """As a record holds them, by `SECTION.KEY`."""
+    return flatten(as_json(config.to_dict()))
 
 
 class RunFolder:

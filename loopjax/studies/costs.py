@@ -1,7 +1,6 @@
 """A trained run's parameters and FLOPs."""
 
 import dataclasses
-import functools
 
 from loopjax.config.run import TEXT_TASKS, RunConfig, parse_config
 from loopjax.layers.parameters import count_parameters
@@ -24,12 +23,13 @@ def cost_of(model: Network, run: Run) -> Cost:
     # A source, or the examples, may have settled the length.
     length = RunFolder(run.folder).record()["config"]["train"]["length"]
     config = dataclasses.replace(config, train=dataclasses.replace(config.train, length=length))
-    flops, lengths = functools.partial(forward_flops, model.config), _lengths(model, config, rows)
+    lengths = _lengths(model, config, rows)
     training, done = 0.0, 0
     for row, length in zip(rows, lengths, strict=True):
         training += (row["step"] - done) * logged_flops(config, model.config, length, row)
         done = row["step"]
-    trained, deeper = (flops(max(lengths), model.loops + more) for more in (0, 1))
+    trained = forward_flops(model.config, max(lengths), model.loops)
+    deeper = forward_flops(model.config, max(lengths), model.loops + 1)
     training *= config.train.batch_size
     return Cost(parameters, float(trained), training, model.loops, deeper - trained)
 

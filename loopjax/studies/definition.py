@@ -220,9 +220,9 @@ class Design:
 
     def _overrules(self, name: str, key: str, overrides: Mapping[str, Any]) -> bool:
         """Whether a condition sets `key`, and to nothing that follows from the user's value."""
-        given, sets = self.study.conditions[name], key in self.conditions[name]
-        if not (sets and callable(given)):
-            return sets
+        given, is_set = self.study.conditions[name], key in self.conditions[name]
+        if not (is_set and callable(given)):
+            return is_set
         others = {k: v for k, v in overrides.items() if k.partition(".")[0] not in STUDY_KEYS}
         del others[key]
         without = load_config(self.study.config, others)

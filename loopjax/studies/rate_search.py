@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from loopjax.errors import require
 from loopjax.report.results import SEARCH, UNFINISHED, Results, Row, RunStatus
@@ -15,38 +15,45 @@ FOLDER, RATE = "search", "optimizer.learning_rate"
 SEED = 2**31 - 1
 
 
+class Trial(NamedTuple):
+    condition: str
+    rate_factor: float
+    rate: float
+
+
 def with_best_rates(design: Design, run_study: Callable[[Study, dict], Results]) -> Results:
     """Sets the rate of each condition whose search has ended, and returns the losses found."""
     owners = {name: design.study.rate_from.get(name, name) for name in design.conditions}
     trials = {
-        f"{name} x{factor:g}": (name, factor, factor * design.run_config(name, 0)[RATE])
+        f"{name} x{factor:g}": Trial(name, factor, factor * design.run_config(name, 0)[RATE])
         for name in dict.fromkeys(owners.values())
         for factor in design.rate_factors
     }
     needed = {owners[name] for name, _ in design.asked}
     search = Study(
         design.config,
-        {key: _trial(design, name, rate) for key, (name, _, rate) in trials.items()},
+        {key: _overrides(design, trial) for key, trial in trials.items()},
         title=f"Search over the rate: {design.study.title}",
-        default_conditions=tuple(key for key, trial in trials.items() if trial[0] in needed),
+        default_conditions=tuple(key for key in trials if trials[key].condition in needed),
         measure=_last_loss,
     )
-    found, rows = run_study(search, {"seed": SEED}), list[Row]()
+    found = run_study(search, {"seed": SEED})
+    rows: list[Row] = []
+    runs = {}
     for run in found.runs:
-        if run.condition in trials and run.status != UNFINISHED:
-            name, factor, rate = trials[run.condition]
-            [loss] = found.where(condition=run.condition, metric="loss").values() or [math.nan]
-            about = {"condition": name, "seed": SEED, "rate_factor": factor, "rate": rate}
-            rows.append({"metric": "search_loss", "value": loss, **about})
+        if trial := trials.get(run.condition):
+            runs[trial.condition] = RunStatus(trial.condition, SEED, SEARCH, run.hardware)
+            if run.status != UNFINISHED:
+                [loss] = found.where(condition=run.condition, metric="loss").values() or [math.nan]
+                rows.append(
+                    {"metric": "search_loss", "value": loss, "seed": SEED, **trial._asdict()}
+                )
     for name, owner in owners.items():
-        if len(own := [row for row in rows if row["condition"] == owner]) == len(
-            design.rate_factors
-        ):
+        own = [row for row in rows if row["condition"] == owner]
+        if len(own) == len(design.rate_factors):
             best = min(own, key=lambda row: (math.isnan(row["value"]), row["value"]))
             design.conditions[name] = {**design.conditions[name], RATE: best["rate"]}
-    hardware = {trials[run[0]][0]: run.hardware for run in found.runs if run[0] in trials}
-    runs = [RunStatus(name, SEED, SEARCH, hardware[name]) for name in hardware]
-    return dataclasses.replace(found, rows=rows, runs=runs)
+    return dataclasses.replace(found, rows=rows, runs=list(runs.values()))
 
 
 def keep_lengths(search: Design, finished: Mapping[str, int]) -> None:
@@ -57,10 +64,10 @@ def keep_lengths(search: Design, finished: Mapping[str, int]) -> None:
             search.conditions[trial] = {**keys, "train.steps": steps}
 
 
-def _trial(design: Design, condition: str, rate: float) -> dict[str, Any]:
+def _overrides(design: Design, trial: Trial) -> dict[str, Any]:
     """It validates on examples that no reported run does, and scores no benchmark."""
-    keys = {**design.conditions[condition], RATE: rate, "train.for_search": True}
-    if design.run_config(condition, 0).train.keep_best.startswith("eval/"):
+    keys = {**design.conditions[trial.condition], RATE: trial.rate, "train.for_search": True}
+    if design.run_config(trial.condition, 0).train.keep_best.startswith("eval/"):
         keys["train.keep_best"] = ""
     return keys
 

@@ -25,7 +25,7 @@ from loopjax.report.results import Row
 from loopjax.runs import continuation, migrations
 from loopjax.runs.code import is_code
 from loopjax.runs.continuation import changed_settings, described, matches
-from loopjax.runs.folder import RunFolder, as_json, flatten
+from loopjax.runs.folder import RunFolder, as_json, flat_settings, flatten
 from loopjax.runs.inputs import Inputs
 from loopjax.runs.locations import PATH_KEYS
 from loopjax.storage.formats import Format
@@ -40,7 +40,7 @@ STEPS = "train.steps"
 # These change how a run is carried out, and not what it finds.
 INCIDENTAL = (*continuation.INCIDENTAL, "train.*_every", "train.keep_*", "train.profile_steps")
 
-Record = dict[str, Any]
+Result = dict[str, Any]
 
 log = logging.getLogger("loopjax")
 
@@ -51,8 +51,9 @@ def locate(design: Design, workdir: Path, condition: str, seed: int) -> Run:
     return Run(condition, seed, design.run_config(condition, seed), design.options, folder)
 
 
-def _stored(workdir: Path) -> Iterable[Record]:
-    return filter(None, (_read(path) for path in sorted(workdir.glob(f"runs/*/seed_*/{FILE}"))))
+def _stored(workdir: Path) -> Iterable[Result]:
+    files = sorted(workdir.glob(f"runs/*/seed_*/{FILE}"))
+    return filter(None, (_read(file.parent) for file in files))
 
 
 def stored_runs(workdir: Path) -> list[tuple[str, int]]:
@@ -106,7 +107,7 @@ def _kinds(key: str) -> tuple[str, ...]:
 
 def write_record(run: Run, status: str, rows: Iterable[Row] = (), **details: Any) -> None:
     """`status` is `started`, `finished` or `diverged`. What a shorter run measured is kept."""
-    old = _read(run.folder / FILE) or {}
+    old = _read(run.folder)
     earlier = old.get("earlier", {})
     if steps := _shorter(old, run):
         earlier[str(steps)] = {key: old.get(key) for key in ("options", "cost", "rows")}
@@ -130,10 +131,10 @@ def write_record(run: Run, status: str, rows: Iterable[Row] = (), **details: Any
 
 def finished_earlier(run: Run) -> int | None:
     """The steps at which the run has finished, if it is now asked for more."""
-    return _shorter(_read(run.folder / FILE) or {}, run)
+    return _shorter(_read(run.folder), run)
 
 
-def _shorter(record: Record, run: Run) -> int | None:
+def _shorter(record: Result, run: Run) -> int | None:
     steps = record["settings"][STEPS] if record.get("status") == "finished" else None
     return steps if steps and steps < run.config.train.steps else None
 
@@ -143,19 +144,19 @@ def inputs_of(run: Run) -> Inputs:
     folder = RunFolder(run.folder)
     if folder.record_file.exists() and folder.latest_checkpoint():
         return Inputs.of(folder.record())
-    result = _read(run.folder / FILE) or {}
+    result = _read(run.folder)
     return Inputs.of(result if result.get("status") == "finished" else {})
 
 
 def has_moved(run: Run) -> bool:
     """Whether its inputs are now named otherwise, so that only their content can tell."""
-    saved, now = (_read(run.folder / FILE) or {}).get("settings", {}), _settings(run)
+    saved, now = _read(run.folder).get("settings", {}), _settings(run)
     return any(saved.get(key, now[key]) != now[key] for key in PATH_KEYS)
 
 
 def require_same_start(run: Run) -> None:
     """Its settings cannot show whether a key at its default overruled the source's model."""
-    if (record := _read(run.folder / FILE)) and inputs_of(run).inputs:
+    if (record := _read(run.folder)) and inputs_of(run).inputs:
         keys = sorted({*record["beside_source"]} ^ {*_beside_source(run)})
         require(
             not keys,
@@ -165,12 +166,12 @@ def require_same_start(run: Run) -> None:
         )
 
 
-def ended_record(run: Run, measured: Mapping[str, str]) -> Record | None:
+def ended_record(run: Run, measured: Mapping[str, str]) -> Result | None:
     """The run's record, unless work is left. Raises UserError if it had other settings.
 
     `measured` has digests of what would measure it now, as far as those are known.
     """
-    if not (record := _read(run.folder / FILE)):
+    if not (record := _read(run.folder)):
         return None
     saved = dict(record["settings"])
     reached = saved.pop(STEPS)
@@ -198,31 +199,33 @@ def ended_record(run: Run, measured: Mapping[str, str]) -> Record | None:
     )
     before = record["options"] | record.get("measured", {})
     now = as_json(run.options.to_dict()) | dict(measured)
-    measured_alike = not _shorter(record, run) and all(
-        before.get(k, v) == v for k, v in now.items()
-    )
-    ended = record["status"] == "diverged" or (record["status"] == "finished" and measured_alike)
-    return record if ended else None
+    is_measured_alike = all(before.get(key, value) == value for key, value in now.items())
+    is_done = record["status"] == "finished" and is_measured_alike and not _shorter(record, run)
+    return record if is_done or record["status"] == "diverged" else None
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    flat = flatten(as_json(parse_config(run.config).to_dict()))
+    flat = flat_settings(parse_config(run.config))
     return {key: value for key, value in flat.items() if not matches(key, INCIDENTAL)}
 
 
 def _beside_source(run: Run) -> list[str]:
     """The keys that are set to their defaults, and so take the place of the source's values."""
     config = parse_config(run.config)
-    asked = config.chosen | config.from_recipe & {"model.loops"} if config.init.source else set()
+    if not config.init.source:
+        return []
+    asked = config.chosen | (config.from_recipe & {"model.loops"})
     keys = ("model.loops", "model.context", "model.visibility", "model.cache_sharing")
     return [key for key in keys if key in asked and run.config[key] == DEFAULTS[key]]
 
 
-def _read(path: Path) -> Record | None:
+def _read(folder: Path) -> Result:
+    """Empty for a run that has not begun."""
+    path = folder / FILE
     try:
         record = parse_json(path.read_text(encoding="utf-8"), path)
     except FileNotFoundError:
-        return None
+        return {}
     except ValueError as error:
         raise UserError(
             f"{path} is not valid JSON ({error}). Delete it to measure that run again."

@@ -100,35 +100,38 @@ def _study(design: Design, folder: Path, report_only: bool) -> Results:
         try:
             began = time.monotonic()
             for done, run in enumerate(waiting):
-                left = done and (time.monotonic() - began) / done * (len(waiting) - done) / 60
-                log.info(
-                    "Run %d of %d: %s, seed %d.%s",
-                    *(done + 1, len(waiting), run.condition, run.seed),
-                    f" At this pace, about {left:,.0f} minutes are left." if left >= 1.5 else "",
-                )
+                minutes = (time.monotonic() - began) / max(done, 1) * (len(waiting) - done) / 60
+                text = f"Run {done + 1} of {len(waiting)}: {run.condition}, seed {run.seed}."
+                if minutes >= 1.5:
+                    text += f" At this pace, about {minutes:,.0f} minutes are left."
+                log.info(text)
                 _carry_out(design, run, folder)
         finally:
             if hosts.is_first() and (results := _collect(design, folder)).rows:
-                results = _report(design.study, results, folder)
+                results.write_csv(folder / "results.csv")
+                page = Page(design.study.title, results, folder)
+                design.study.report(results, page)
+                results = page.publish()
         hosts.exchange()
         return results if hosts.is_first() else _collect(design, folder)
 
 
 def _check(design: Design, folder: Path, report_only: bool) -> None:
+    has_runs = bool(records.stored_runs(folder))
     if report_only:
-        require(records.stored_runs(folder), f"{folder} holds no runs of a study to report.")
-    elif design.study.check:
-        design.study.check(design.config, design.options)
-    for pair in () if report_only else design.asked:
-        if not (run := records.locate(design, folder, *pair)).folder.exists():
-            require_data(parse_config(run.config))
-    is_study = bool(records.stored_runs(folder)) or has_study_report(folder)
-    require_nothing_lost(folder, REPORT_FILES, "a study", is_study)
+        require(has_runs, f"{folder} holds no runs of a study to report.")
+    else:
+        if design.study.check:
+            design.study.check(design.config, design.options)
+        for pair in design.asked:
+            if not (run := records.locate(design, folder, *pair)).folder.exists():
+                require_data(parse_config(run.config))
+    require_nothing_lost(folder, REPORT_FILES, "a study", has_runs or has_study_report(folder))
 
 
 def _note_shorter(design: Design, folder: Path, asked: list[tuple[str, int]]) -> None:
     for run in _stored(design, folder):
-        if run[:2] not in asked and (steps := records.finished_earlier(run)):
+        if (run.condition, run.seed) not in asked and (steps := records.finished_earlier(run)):
             log.info(
                 f"{run.condition}, seed {run.seed} finished at {steps} steps, so it is left out of "
                 f"the report until it is run with train.steps={run.config.train.steps}."
@@ -149,14 +152,15 @@ def _carry_out(design: Design, run: Run, folder: Path) -> None:
             )
     with hosts.together(), _owning(run):
         if hosts.is_first():
-            RunFolder(run.folder).require_free()
+            saved = RunFolder(run.folder)
+            saved.require_free()
             require(
-                RunFolder(run.folder).newest_step() <= run.config.train.steps,
+                saved.newest_step() <= run.config.train.steps,
                 f"{run.folder} has trained past train.steps={run.config.train.steps}. Raise that.",
             )
             require_not_trained_on(run)
             if steps := records.finished_earlier(run):
-                kept = RunFolder(run.folder).latest_checkpoint()
+                kept = saved.latest_checkpoint()
                 how = "from its checkpoint" if kept else "from step 0, as it has no checkpoint"
                 log.info(
                     f"Extending it from {steps} to {run.config.train.steps} steps, {how}. "
@@ -210,8 +214,11 @@ def _date(design: Design, run: Run, folder: Path) -> dict[str, str]:
 
 
 def _stored(design: Design, folder: Path) -> list[Run]:
-    known = (pair for pair in records.stored_runs(folder) if pair[0] in design.conditions)
-    return [records.locate(design, folder, *pair) for pair in known]
+    return [
+        records.locate(design, folder, condition, seed)
+        for condition, seed in records.stored_runs(folder)
+        if condition in design.conditions
+    ]
 
 
 def _collect(design: Design, folder: Path) -> Results:
@@ -222,10 +229,8 @@ def _collect(design: Design, folder: Path) -> Results:
         if condition not in order:
             statuses.append(RunStatus(condition, seed, RETIRED))
             continue
-        record = records.ended_record(
-            records.locate(design, folder, condition, seed), design.measured
-        )
-        if not record:
+        run = records.locate(design, folder, condition, seed)
+        if not (record := records.ended_record(run, design.measured)):
             statuses.append(RunStatus(condition, seed, UNFINISHED))
             continue
         measured[condition, seed] = record.get("measured", {})
@@ -242,10 +247,3 @@ def _collect(design: Design, folder: Path) -> Results:
         rows += own
     require_same_inputs(_stored(design, folder), measured)
     return Results([*rows, *design.search.rows], [*statuses, *design.search.runs], design.config)
-
-
-def _report(study: Study, results: Results, folder: Path) -> Results:
-    results.write_csv(folder / "results.csv")
-    page = Page(study.title, results, folder)
-    study.report(results, page)
-    return page.publish()

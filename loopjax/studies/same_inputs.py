@@ -62,9 +62,11 @@ def require_same_inputs(
     """From the runs' records alone, which may have come from several machines."""
     first: dict[tuple[str, str], tuple[Run, Inputs]] = {}
     for run in runs:
-        saved, scored = records.inputs_of(run), measured.get(run[:2], {}).get(BENCHMARKS)
+        saved = records.inputs_of(run)
+        scored = measured.get((run.condition, run.seed), {}).get(BENCHMARKS)
         parts = {
-            (n, _choice(run, n, by_seed=True)): Inputs({n: x}, {}) for n, x in saved.inputs.items()
+            (name, _choice(run, name, by_seed=True)): Inputs({name: digest}, {})
+            for name, digest in saved.inputs.items()
         }
         parts["code", run.condition] = Inputs({}, saved.code)
         if scored:

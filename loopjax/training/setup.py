@@ -15,7 +15,7 @@ from loopjax.errors import require
 from loopjax.parallel import hosts
 from loopjax.runs import migrations
 from loopjax.runs.continuation import adopt, allowed_changes, require_resumable
-from loopjax.runs.folder import RunFolder, as_json, flatten
+from loopjax.runs.folder import RunFolder, flat_settings
 from loopjax.runs.inputs import READ_ONCE, Inputs
 from loopjax.runs.remote_code import RemoteCode
 from loopjax.runs.saved import saved_arc_tasks, saved_tokenizer
@@ -48,7 +48,7 @@ def opened(
     """No other run may use the folder until this is left. `scored` is a digest of `eval.tasks`."""
     generation = start.generation_config if start else None
     remote_code = start.saved.skeleton.remote_code if start else None
-    settings = flatten(as_json(config.to_dict()))
+    settings = flat_settings(config)
     hosts.require_same(
         {key: value for key, value in settings.items() if key not in ("data.train", "data.valid")},
         "Run the same command on every host, or pass --num-processes 1 for separate runs.",

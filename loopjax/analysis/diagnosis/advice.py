@@ -38,8 +38,14 @@ class Timed(NamedTuple):
     speed_ups: dict[str, float]
 
     def rows(self, condition: str) -> Iterator[Row]:
-        about = self.policy._asdict()
-        about = {"max_loops": about.pop("loops")} | (about if self.policy.readout else {})
+        policy = self.policy
+        about: dict[str, object] = {"max_loops": policy.loops}
+        if policy.readout:
+            about |= {
+                "readout": policy.readout,
+                "threshold": policy.threshold,
+                "delay": policy.delay,
+            }
         yield from metric_rows(condition, self.metrics, **about)
         values = {"cost_error": self.metrics.error, "mean_depth": self.metrics.depth}
         values |= {} if self.flops is None else {"flops_share": self.flops}
@@ -61,7 +67,8 @@ class Advice(NamedTuple):
     def rows(self) -> Iterator[Row]:
         for finalist in self.finalists:
             yield from finalist.rows(FINALIST)
-        yield from self.verified.rows(POLICY) if self.verified else ()
+        if self.verified:
+            yield from self.verified.rows(POLICY)
         yield row(POLICY, "recommended", self.recommends)
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import itertools
 import logging
 import math
 import os
@@ -86,7 +85,7 @@ def diagnose(
     folder, config = as_path(workdir), None if config is None else load_config(config)
     _require_replaceable(folder)
     network = loaded(model, mesh, config, dtype, param_dtype, for_task=text is None)
-    name = _name_of(model)
+    name = None if isinstance(model, Network) else model
     settings: dict[str, Any] = dtypes_of(network) if isinstance(network, LoopedTransformer) else {}
     if text is None:
         require(max_length is None, "max_length is for text, and a task has its own length.")
@@ -102,16 +101,15 @@ def diagnose(
         f"{REACH} times as deep. Lower it.",
     )
     passes = Passes(network, loops)
-    batches = examples.batches(passes.shards)
-    first = next(batches)
-    network.check(first[1], loops)
+    _, first = next(examples.batches(passes.shards))
+    network.check(first, loops)
 
     with owning(folder):
         _require_replaceable(folder)  # Another command may have come and gone since.
-        survey, sample, lens = Survey(passes, first[1], examples.is_text), list[Any](), None
-        every_batch = itertools.chain([first], batches)
+        survey, sample, lens = Survey(passes, first, examples.is_text), list[Any](), None
+        batches = examples.batches(passes.shards)
         count = sum(1 for _ in examples.batches(passes.shards))  # far quicker than running them
-        bar = tqdm(every_batch, "Reading", count, leave=False, disable=None, unit="batch")
+        bar = tqdm(batches, "Reading", count, leave=False, disable=None, unit="batch")
         for half, batch in bar:
             every = survey.add(batch)
             if not sample and batch["weights"].ndim == 2:
@@ -143,10 +141,6 @@ def diagnose(
         if settings:
             page.text(describe_settings(settings))
         return page.publish()
-
-
-def _name_of(model: Network | str | os.PathLike) -> str | os.PathLike | None:
-    return None if isinstance(model, Network) else model
 
 
 def _text(network: Network, text: Any, max_length: int | None) -> tuple[Examples, int]:

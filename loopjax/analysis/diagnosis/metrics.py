@@ -20,8 +20,9 @@ class RunningMetrics:
     def __init__(self, is_text: bool) -> None:
         self._is_text = is_text
         self._weight = self._loss = self._right = self._depth = self._tokens = 0.0
-        # Products of 1, a row's harm and its scale, two at a time.
-        self._moments = np.zeros((3, 3))
+        self.rows, self._harm, self._scale = 0, 0.0, 1e-30
+        # Sums of the products of a row's harm and its scale, two at a time.
+        self._moments = np.zeros((2, 2))
 
     def add(self, batch: Batch, own: Prediction, full: Prediction, depths: object = 0) -> None:
         def by_row(values: object) -> PerRow:
@@ -37,8 +38,9 @@ class RunningMetrics:
         scale = by_row(full.loss) if self._is_text else weight
         with np.errstate(invalid="ignore"):  # a state can overflow
             harm = loss - scale if self._is_text else by_row(judged(batch, full.right)) - right
-            columns = np.stack([weight > 0, harm, scale])
-            self._moments += columns @ columns.T
+            self._harm, self._scale = self._harm + harm.sum(), self._scale + scale.sum()
+            self._moments += np.inner([harm, scale], [harm, scale])
+        self.rows += int((weight > 0).sum())
 
     @property
     def loss(self) -> float:
@@ -53,21 +55,13 @@ class RunningMetrics:
         return float(self._depth / self._tokens)
 
     @property
-    def rows(self) -> int:
-        return int(self._moments[0, 0])
-
-    @property
     def cost(self) -> float:
-        return float(self._moments[0, 1] / self._scale)
+        return float(self._harm / self._scale)
 
     @property
     def error(self) -> float:
         """The standard error of `cost`, over rows."""
-        residual = np.array([0, 1, -self.cost])
+        residual = np.array([1, -self.cost])
         with np.errstate(invalid="ignore"):
             squares = residual @ self._moments @ residual * self.rows / max(1, self.rows - 1)
-        return math.sqrt(max(squares, 0)) / self._scale
-
-    @property
-    def _scale(self) -> float:
-        return max(float(self._moments[0, 2]), 1e-30)
+        return math.sqrt(max(squares, 0)) / float(self._scale)

@@ -70,10 +70,9 @@ class Survey:
     def add(self, batch: Batch) -> Prediction:
         """Returns the predictions at every depth."""
         every, motion = self.passes.survey(batch, self.deepest)
-        if self.with_hindsight:
-            own = self.passes.with_hindsight(batch)
-            self.with_hindsight.add(batch, own, at_depth(every, self.loops))
         full = at_depth(every, self.loops)
+        if self.with_hindsight:
+            self.with_hindsight.add(batch, self.passes.with_hindsight(batch), full)
         for loop, metrics in enumerate(self.by_loop, 1):
             metrics.add(batch, at_depth(every, loop), full)
         right = batch["weights"] * judged(batch, full.right)
