@@ -47,8 +47,8 @@ def free_axes(*names: str) -> tuple[str, ...]:
     return tuple(name for name in names if name in jax.sharding.get_abstract_mesh().auto_axes)
 
 
-def row_shards(rows: int) -> int:
-    """The parts that a batch of `rows` is split into: 1 if the mesh does not divide it."""
+def free_row_shards(rows: int) -> int:
+    """The parts that the compiler still splits a batch of `rows` into: 1 if it cannot."""
     mesh = jax.sharding.get_abstract_mesh()
     shards = math.prod(mesh.shape[axis] for axis in free_axes(*BATCH_AXES))
     return 1 if rows % shards else shards
@@ -56,7 +56,7 @@ def row_shards(rows: int) -> int:
 
 def shard_rows(x: Shaped[Array, "batch ..."]) -> Shaped[Array, "batch ..."]:
     """Keeps activations split by example, so that the compiler moves weights instead."""
-    if row_shards(len(x)) == 1:
+    if free_row_shards(len(x)) == 1:
         return x
     return jax.lax.with_sharding_constraint(x, PartitionSpec(free_axes(*BATCH_AXES)))
 

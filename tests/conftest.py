@@ -16,7 +16,7 @@ from loopjax import LoopedTransformer, ModelConfig
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.parallel.mesh import make_mesh
-from loopjax.parallel.sharding import parameter_shardings
+from loopjax.parallel.sharding import layouts_like
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Tests spend their time compiling tiny programs, not running them.
@@ -103,7 +103,7 @@ def _random_model(family, mesh_shape=(1, 1, 1)):
         name: (name.endswith("gain") + 0.3 * rng.standard_normal(value.shape)).astype(np.float32)
         for name, value in shapes.items()
     }
-    layouts = parameter_shardings(shapes, make_mesh(mesh_shape))
+    layouts = layouts_like(skeleton, shapes, make_mesh(mesh_shape))
     model = with_parameters(skeleton, jax.device_put(values, layouts))
     model.tokenizer = Tokenizer.load("bytes")
     return model

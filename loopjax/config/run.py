@@ -21,7 +21,7 @@ from loopjax.limits import MOST_LOOPS
 from loopjax.model.config import ModelConfig
 from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
-from loopjax.parallel.mesh import MeshConfig, Shape, choose_shape
+from loopjax.parallel.mesh import MeshConfig, MeshShape, choose_shape
 from loopjax.settings import build
 from loopjax.tasks.kinds import TASKS, TEXT_TASKS
 from loopjax.tasks.puzzles import PUZZLES
@@ -99,7 +99,7 @@ class RunConfig:
     def transformer(self) -> ModelConfig | None:
         return self.model if isinstance(self.model, ModelConfig) else None
 
-    def mesh_shape(self, devices: int, slices: int = 1) -> Shape:
+    def mesh_shape(self, devices: int, slices: int = 1) -> MeshShape:
         size, parts = self.train.batch_size, self.train.micro_batches
         return choose_shape(self.mesh, devices, size, parts, self.transformer, slices)
 

@@ -71,7 +71,7 @@ def run_until_exit(
         if not moves_rows:
             return on_rows(carry, inputs)
         work, size = carry[0].running.sum(1), max(1, tile_tokens // columns)
-        shards = backend.row_shards(rows)
+        shards = backend.free_row_shards(rows)
         return over_rows(on_rows, carry, inputs, work, size, shards)
 
     return loop(iterate, (tokens, caches), plan, until=lambda c: ~c[0].running.any()).state

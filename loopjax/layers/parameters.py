@@ -1,7 +1,7 @@
 """A network's arrays under our own dotted names, which is how they are sharded and saved."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 from flax import nnx
@@ -27,13 +27,6 @@ Role = Literal[
 ]
 
 
-class Declaration(NamedTuple):
-    """What a parameter says of itself, as in `nnx.Param(x, axes=("embed", "ffn"))`."""
-
-    axes: Axes | None
-    role: Role | None
-
-
 class Buffer(nnx.Variable):
     """An array that is saved with the weights, and never trained."""
 
@@ -43,34 +36,25 @@ def skeleton_of(make: Callable[..., Module], *arguments: Any) -> Module:
     return jax.eval_shape(lambda: make(*arguments, nnx.Rngs(0)))
 
 
-def _name(path: tuple) -> str:
+def parameter_name(path: tuple) -> str:
     # Flax's wrapper around each array is not part of the name.
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
 
 
 def named_parameters(network: Any) -> Parameters:
     """Names look like `groups.0.blocks.1.attention.query.kernel`."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(network)}
+    return {parameter_name(path): leaf for path, leaf in jax.tree.leaves_with_path(network)}
 
 
 def trainable(network: Any) -> Parameters:
     """`named_parameters`, without the buffers."""
     parts = jax.tree.leaves_with_path(network, is_leaf=lambda x: isinstance(x, Buffer))
-    return {_name(path): leaf for path, leaf in parts if not isinstance(leaf, Buffer)}
-
-
-def declarations(network: Any) -> dict[str, Declaration]:
-    """Those of `named_parameters`."""
-    found = {}
-    for path, part in jax.tree.leaves_with_path(network, lambda x: isinstance(x, nnx.Variable)):
-        said = part.get_metadata() if isinstance(part, nnx.Variable) else {}
-        found[_name(path)] = Declaration(said.get("axes"), said.get("role"))
-    return found
+    return {parameter_name(path): leaf for path, leaf in parts if not isinstance(leaf, Buffer)}
 
 
 def with_parameters(network: Module, parameters: Mapping[str, Any]) -> Module:
     """A copy of `network`, which may hold mere shapes, with every array taken from `parameters`."""
-    return jax.tree.map_with_path(lambda path, _: parameters[_name(path)], network)
+    return jax.tree.map_with_path(lambda path, _: parameters[parameter_name(path)], network)
 
 
 def draw_parameters(

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
-from jax.extend.core import Var, jaxprs_in_params
+from jax.extend.core import Literal, Var, jaxpr_as_fun, jaxprs_in_params
 
 # The backward kernel computes the scores again.
 CUDNN_MATMULS = {"dot_product_attention_fwd": 2, "dot_product_attention_bwd": 5}
@@ -18,6 +19,8 @@ def branch_weights(branches: int, shares: Sequence[float]) -> Sequence[float]:
 
 def count_flops(jaxpr: Any, shares: Sequence[float] = ()) -> float:
     """Those of matrix products and convolutions, over all devices, recomputation included."""
+    if jaxpr.is_high:  # A primitive such as `custom_root` shows its work only when it is expanded.
+        jaxpr = jax.jit(jaxpr_as_fun(jaxpr)).trace(*jaxpr.in_avals).lojax.jaxpr
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     needed = {value for value in jaxpr.outvars if isinstance(value, Var)}
     total = 0.0
@@ -30,10 +33,16 @@ def count_flops(jaxpr: Any, shares: Sequence[float] = ()) -> float:
 
 def _equation_flops(equation: Any, shares: Sequence[float]) -> float:
     name, options = equation.primitive.name, equation.params
-    if name == "dot_general":
-        (contracted, _), _ = options["dimension_numbers"]
-        terms = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
-        return 2 * equation.outvars[0].aval.size * terms
+    if name in ("dot_general", "scaled_dot"):
+        return _product_flops(equation, options["dimension_numbers"])
+    if name == "ragged_dot_general":  # Each row meets one group's matrix.
+        ragged = options["ragged_dot_dimension_numbers"]
+        return _product_flops(equation, ragged.dot_dimension_numbers, ragged.rhs_group_dimensions)
+    if name == "scaled_matmul_wrapper":
+        return _product_flops(equation, (((2,), (2,)), ((0,), (0,))))
+    if name == "triangular_solve":
+        triangle, solved = (operand.aval for operand in equation.invars)
+        return solved.size * triangle.shape[-1]
     if name == "conv_general_dilated":
         kernel, output_axis = equation.invars[1].aval, options["dimension_numbers"].rhs_spec[0]
         terms = kernel.size / kernel.shape[output_axis] / math.prod(options["lhs_dilation"])
@@ -44,14 +53,37 @@ def _equation_flops(equation: Any, shares: Sequence[float]) -> float:
     if name == "cond":
         costs = [count_flops(branch, shares) for branch in options["branches"]]
         return float(np.dot(branch_weights(len(costs), shares), costs))
+    if name == "custom_linear_solve":  # Its other programs are for differentiating.
+        return count_flops(options["jaxprs"].solve, shares)
 
     repeats = 1
     if name == "scan":
         repeats = options["length"]
+    elif name == "while":
+        repeats = _most_trips(equation)
     elif name == "shard_map":
         manual = options.get("newly_manual_axes") or options["manual_axes"]
         repeats = math.prod(options["mesh"].shape[axis] for axis in manual)
     elif name == "pallas_call":  # a causal kernel's branches skip about half of its tiles
         grid = options["grid_mapping"].grid
+        if options["cost_estimate"] and not all(isinstance(size, int) for size in grid):
+            return options["cost_estimate"].flops
         repeats, shares = math.prod(size for size in grid if isinstance(size, int)), ()
     return repeats * sum(count_flops(inner, shares) for inner in jaxprs_in_params(options))
+
+
+def _product_flops(equation: Any, dimensions: Any, groups: Sequence[int] = ()) -> float:
+    left, right = (operand.aval for operand in equation.invars[:2])
+    (_, contracted), (_, batch) = dimensions
+    shared = math.prod(right.shape[axis] for axis in (*contracted, *batch, *groups))
+    return 2 * left.size * (right.size // max(1, shared))
+
+
+def _most_trips(loop: Any) -> int:
+    """The constant that a while loop counts up to from 0. With none, its body is counted once."""
+    for test in loop.params["cond_jaxpr"].eqns:
+        if test.primitive.name not in ("lt", "le"):
+            continue
+        if isinstance(bound := test.invars[1], Literal) and bound.aval.dtype.kind in "iu":
+            return max(1, int(bound.val) + (test.primitive.name == "le"))
+    return 1

@@ -19,7 +19,7 @@ from loopjax.layers.parameters import Parameters, named_parameters, with_paramet
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import holding_mesh
 from loopjax.parallel.cores import are_cores
-from loopjax.parallel.mesh import make_mesh, row_shards
+from loopjax.parallel.mesh import MeshShape, make_mesh, row_shards
 
 # The first host may spend days preparing a corpus. A dead one is found by its heartbeat instead.
 PATIENCE_MS = 20 * 24 * 3600 * 1000
@@ -83,11 +83,13 @@ def require_every_device(shape: tuple[int, ...]) -> None:
 def own_mesh(mesh: Mesh) -> Mesh:
     """A mesh of this host's devices, which divides every batch that `mesh` does."""
     if are_cores(mesh):
-        return make_mesh((1, 1, 1))
+        return make_mesh(MeshShape())
     if not mesh.is_multi_process:
         return mesh
     shards = row_shards(mesh)
-    return make_mesh((math.gcd(shards, jax.local_device_count()), 1, 1), jax.local_devices())
+    return make_mesh(
+        MeshShape(data=math.gcd(shards, jax.local_device_count())), jax.local_devices()
+    )
 
 
 def own_copy(model: Network) -> Network:

@@ -1,9 +1,10 @@
 """Chooses a (data, fsdp, tensor) mesh that divides the batch and the model."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,7 +17,20 @@ from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.settings import AtLeastOne, Settings
 
-Shape = tuple[int, int, int]
+
+class MeshShape(NamedTuple):
+    """The size of each of `AXES`. Later ones lie on faster links."""
+
+    data: int = 1
+    fsdp: int = 1
+    tensor: int = 1
+
+    @property
+    def row_shards(self) -> int:
+        return math.prod(getattr(self, axis) for axis in BATCH_AXES)
+
+    def __str__(self) -> str:
+        return " x ".join(map(str, self))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,37 +58,32 @@ def choose_shape(
     micro_batches: int,
     model: ModelConfig | None,
     slices: int = 1,
-) -> Shape:
+) -> MeshShape:
     """The least tensor parallelism that works, then the most FSDP. `model` is None for a user's.
 
     Only the data axis crosses from one of the `slices` to another.
     """
-    given = (config.data, config.fsdp, config.tensor)
-    sizes_by_axis = zip(AXES, given, strict=True)
-    asked = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes_by_axis if size)
-    if all(given):
-        needed = math.prod(size or 1 for size in given)
+    given = {axis: size for axis in AXES if (size := getattr(config, axis))}
+    asked = " x ".join(f"mesh.{axis}={size}" for axis, size in given.items())
+    if len(given) == len(AXES):
+        needed = math.prod(given.values())
         require(needed <= devices, f"{asked} needs {needed} devices, but there are {devices}.")
         devices, slices = needed, -(-needed * slices // devices)
     divisors = [n for n in range(1, devices + 1) if devices % n == 0]
-    shapes = [
-        (devices // tensor // fsdp, fsdp, tensor)
-        for tensor in divisors
-        for fsdp in reversed(divisors)
-        if devices % (tensor * fsdp) == 0
-    ]
-    shapes = [s for s in shapes if all(g in (None, n) for g, n in zip(given, s, strict=True))]
+    options = itertools.product(*([given[axis]] if axis in given else divisors for axis in AXES))
+    shapes = [MeshShape(*sizes) for sizes in options if math.prod(sizes) == devices]
+    shapes.sort(key=lambda shape: (shape.tensor, -shape.fsdp))
     require(shapes, f"{asked} does not divide the {devices} devices.")
-    shapes = [shape for shape in shapes if shape[0] % slices == 0]
+    shapes = [shape for shape in shapes if shape.data % slices == 0]
     require(shapes, _crosses_slices(asked, slices))
 
     fitting = [shape for shape in shapes if not _misfit(shape, model)]
     if not fitting:
         raise UserError(_misfit(shapes[0], model))
-    for data, fsdp, tensor in fitting:
-        if batch_size % (data * fsdp * micro_batches) == 0:
-            return data, fsdp, tensor
-    units = {data * fsdp * micro_batches for data, fsdp, _ in fitting}
+    for shape in fitting:
+        if batch_size % (shape.row_shards * micro_batches) == 0:
+            return shape
+    units = {shape.row_shards * micro_batches for shape in fitting}
     sizes = {max(1, round(batch_size / unit)) * unit for unit in units}
     nearest = min(sizes, key=lambda size: (abs(size - batch_size), -size))
     raise UserError(
@@ -83,17 +92,16 @@ def choose_shape(
     )
 
 
-def _misfit(shape: Shape, model: ModelConfig | None) -> str:
-    _, fsdp, tensor = shape
+def _misfit(shape: MeshShape, model: ModelConfig | None) -> str:
     if model is None:
-        return "" if tensor == 1 else "mesh.tensor must be 1 for a network of your own."
-    for axis, size, key, value in (
-        ("tensor", tensor, "heads", model.heads),
-        ("tensor", tensor, "kv_heads", model.key_heads),
-        ("tensor", tensor, "ffn_width", model.hidden_width),
-        ("fsdp", fsdp, "width", model.width),
+        return "" if shape.tensor == 1 else "mesh.tensor must be 1 for a network of your own."
+    for axis, key, value in (
+        ("tensor", "heads", model.heads),
+        ("tensor", "kv_heads", model.key_heads),
+        ("tensor", "ffn_width", model.hidden_width),
+        ("fsdp", "width", model.width),
     ):
-        if value % size:
+        if value % (size := getattr(shape, axis)):
             return f"mesh.{axis}={size} does not divide model.{key}={value}. Change one of them."
     return ""
 
@@ -113,7 +121,7 @@ def count_slices(devices: Sequence[Any] | None = None) -> int:
     return len({getattr(device, "slice_index", 0) for device in tpus}) or 1
 
 
-def make_mesh(shape: Shape, devices: Sequence[Any] | None = None) -> Mesh:
+def make_mesh(shape: Sequence[int], devices: Sequence[Any] | None = None) -> Mesh:
     """A mesh with Auto axes, so that a user's block needs no sharding annotations.
 
     Args:
@@ -121,26 +129,27 @@ def make_mesh(shape: Shape, devices: Sequence[Any] | None = None) -> Mesh:
         devices: Those to lay out. None: all of them.
     """
     devices = jax.devices() if devices is None else devices
-    return Mesh(device_grid(shape, devices), AXES)
+    return Mesh(device_grid(MeshShape(*shape), devices), AXES)
 
 
-def device_grid(shape: Shape, devices: Sequence[Any]) -> Shaped[np.ndarray, "data fsdp tensor"]:
+def device_grid(shape: MeshShape, devices: Sequence[Any]) -> Shaped[np.ndarray, "data fsdp tensor"]:
     """As many of the devices as `shape` needs, with its later axes on the faster links."""
     slice_size = len(devices) // count_slices(devices)
     if slice_size < len(devices):
         devices = sorted(devices, key=lambda device: device.slice_index)
     devices = devices[: math.prod(shape)]
-    (data, fsdp, tensor), slices = shape, count_slices(devices)
+    slices = count_slices(devices)
     if slices == 1 and not _form_a_box(devices):  # such as 3 of 4 chips, which JAX cannot arrange
         return np.array(devices).reshape(shape)
     if slices == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     require(
-        data % slices == 0 and len(devices) == slices * slice_size,
-        _crosses_slices(f"A mesh of {data} x {fsdp} x {tensor}", slices),
+        shape.data % slices == 0 and len(devices) == slices * slice_size,
+        _crosses_slices(f"A mesh of {shape}", slices),
     )
+    within, across = shape._replace(data=shape.data // slices), MeshShape(data=slices)
     return mesh_utils.create_hybrid_device_mesh(
-        (data // slices, fsdp, tensor), (slices, 1, 1), devices, allow_split_physical_axes=True
+        within, across, devices, allow_split_physical_axes=True
     )
 
 

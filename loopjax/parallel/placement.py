@@ -12,7 +12,7 @@ from loopjax.model.network import Network
 from loopjax.model.weights_mesh import holding_mesh
 from loopjax.parallel.cores import device_count
 from loopjax.parallel.hosts import require_every_device
-from loopjax.parallel.mesh import make_mesh, require_auto_axes, row_shards
+from loopjax.parallel.mesh import MeshShape, make_mesh, require_auto_axes, row_shards
 
 LENGTH_STEP = 1024
 
@@ -20,14 +20,14 @@ LENGTH_STEP = 1024
 def mesh_with_shape(shape: Sequence[int] | None, devices: Sequence[Any] | None = None) -> Mesh:
     """With no shape, every device holds the whole model and takes its own rows."""
     count = len(devices) if devices else device_count()
-    shape = shape or (count, 1, 1)
+    shape = shape or MeshShape(data=count)
     require(
         len(shape) == 3 and min(shape) >= 1 and math.prod(shape) <= count,
         f"The mesh {','.join(map(str, shape))} must be three sizes, DATA,FSDP,TENSOR, whose "
         f"product is from 1 to the {count} device(s).",
     )
     require_every_device(tuple(shape))
-    return make_mesh((shape[0], shape[1], shape[2]), devices)
+    return make_mesh(shape, devices)
 
 
 def mesh_of(model: Network) -> Mesh:
@@ -36,7 +36,7 @@ def mesh_of(model: Network) -> Mesh:
         require_auto_axes(mesh)
         return mesh
     sharding = getattr(jax.tree.leaves(model)[0], "sharding", None)
-    return make_mesh((1, 1, 1), list(sharding.device_set) if sharding else jax.local_devices())
+    return make_mesh(MeshShape(), list(sharding.device_set) if sharding else jax.local_devices())
 
 
 def hardware_of(mesh: Mesh) -> str:

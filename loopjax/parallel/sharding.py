@@ -1,6 +1,5 @@
-"""Layouts chosen by parameter name, outside the model, and the gather-once gradient."""
+"""From parameters' logical axes to their layouts on a mesh, and the gather-once gradient."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,53 +8,63 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from loopjax.backend import BATCH_AXES
-from loopjax.layers.parameters import Parameters
+from loopjax.errors import unknown
+from loopjax.layers.declarations import declarations
+from loopjax.layers.parameters import Axes, Parameters, named_parameters
 
-RULES = (
-    (
-        r"(query|key|value|up|(ffn|mixer|attention)\.gate)\.kernel$|^head\.kernel$",
-        ("fsdp", "tensor"),
-    ),
-    (r"(out|down)\.kernel$|(^|\.value_table\.)embedding$", ("tensor", "fsdp")),
-)
+# The axis of the mesh that splits each logical axis.
+MESH_AXIS_OF = {"embed": "fsdp", "heads": "tensor", "ffn": "tensor", "vocab": "tensor"}
 
-
-def parameter_spec(name: str, shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec:
-    """Vectors are replicated. An array that no rule names is split over fsdp on its last axis."""
-    if len(shape) < 2:
-        return PartitionSpec()
-    named = (axes for pattern, axes in RULES if len(shape) == 2 and re.search(pattern, name))
-    axes = next(named, (*[None] * (len(shape) - 1), "fsdp"))
-    return PartitionSpec(
-        *(
-            axis if axis and size % mesh.shape[axis] == 0 else None
-            for axis, size in zip(axes, shape, strict=True)
-        )
-    )
+Layouts = Mapping[str, NamedSharding]
 
 
-def parameter_shardings(parameters: Mapping[str, Any], mesh: Mesh) -> dict[str, NamedSharding]:
-    return {
-        name: NamedSharding(mesh, parameter_spec(name, value.shape, mesh))
-        for name, value in parameters.items()
-    }
+def _layout(axes: Axes | None, shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
+    """With no `axes` that fit, a vector is replicated, and other arrays end in `embed`."""
+    if axes is None or len(axes) != len(shape):
+        axes = (*[None] * (len(shape) - 1), "embed") if len(shape) > 1 else ()
+    split_by: list[str | None] = []
+    for axis, size in zip(axes, shape, strict=False):
+        over = axis and MESH_AXIS_OF[axis]
+        can_split = over and over not in split_by and size % mesh.shape[over] == 0
+        split_by.append(over if can_split else None)
+    return NamedSharding(mesh, PartitionSpec(*split_by))
 
 
-def laid_out(shapes: Mapping[str, Any], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
-    layouts = parameter_shardings(shapes, mesh)
+def _logical_axes(network: Any) -> dict[str, Axes | None]:
+    found = {name: declared.axes for name, declared in declarations(network).items()}
+    for name, axes in found.items():
+        for axis in axes or ():
+            if axis not in (None, *MESH_AXIS_OF):
+                raise unknown(f"axis of the parameter {name},", str(axis), MESH_AXIS_OF)
+    return found
+
+
+def laid_out(skeleton: Any, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+    """The parameters of a network that holds mere shapes, each with its sharding."""
+    shapes = named_parameters(skeleton)
+    layouts = layouts_like(skeleton, shapes, mesh)
     return {name: shape.update(sharding=layouts[name]) for name, shape in shapes.items()}
 
 
-def _keeping(axis: str, spec: PartitionSpec) -> PartitionSpec:
-    return PartitionSpec(*(name if name == axis else None for name in spec))
+def layouts_like(network: Any, tree: PyTree, mesh: Mesh) -> PyTree:
+    """For arrays that are kept under the names of its parameters, such as an optimizer's."""
+    axes = _logical_axes(network)
+
+    def layout(path: tuple, x: jax.ShapeDtypeStruct) -> NamedSharding:
+        keys = [part.key for part in path if isinstance(part, jax.tree_util.DictKey)]
+        return _layout(next((axes[key] for key in keys if key in axes), None), x.shape, mesh)
+
+    return jax.tree.map_with_path(layout, tree)
 
 
-def gathered(parameters: Parameters, mesh: Mesh) -> Parameters:
+def _keeping(layout: NamedSharding, kept: str) -> PartitionSpec:
+    return PartitionSpec(*(axis if axis == kept else None for axis in layout.spec))
+
+
+def gathered(parameters: Parameters, layouts: Layouts) -> Parameters:
     """Parameters gathered over fsdp, for a forward pass that should do so before its loop."""
     return {
-        name: jax.lax.with_sharding_constraint(
-            value, _keeping("tensor", parameter_spec(name, value.shape, mesh))
-        )
+        name: jax.lax.with_sharding_constraint(value, _keeping(layouts[name], "tensor"))
         for name, value in parameters.items()
     }
 
@@ -63,42 +72,39 @@ def gathered(parameters: Parameters, mesh: Mesh) -> Parameters:
 Gradient = Callable[[tuple[Parameters, ...], PyTree, Any], tuple[Parameters, Any, PyTree]]
 
 
-def gather_once(gradient: Gradient, trained: list[str], mesh: Mesh) -> Gradient:
+def gather_once(
+    gradient: Gradient, layouts: tuple[Layouts, ...], trained: list[str], mesh: Mesh
+) -> Gradient:
     """Runs `gradient(models, rows, shared) -> (gradients, sums, rows)` on each device's own rows.
 
     Weights are gathered before it, and the first model's gradients reduced after it, by
     construction. Left to place those collectives, the TPU compiler repeats them in every iteration.
     """
 
-    def sharded(models: tuple[Parameters, ...], rows: PyTree, shared: Any) -> Any:
-        layouts = tuple({n: parameter_spec(n, p.shape, mesh) for n, p in m.items()} for m in models)
-        specs = jax.tree.map(lambda layout: _keeping("fsdp", layout), layouts)
+    def gather(value: jax.Array, layout: NamedSharding) -> jax.Array:
+        if "fsdp" in layout.spec:
+            value = jax.lax.all_gather(value, "fsdp", axis=layout.spec.index("fsdp"), tiled=True)
+        return jax.lax.with_sharding_constraint(value, _keeping(layout, "tensor"))
 
-        def gather(value: jax.Array, layout: PartitionSpec) -> jax.Array:
-            if "fsdp" in layout:
-                value = jax.lax.all_gather(value, "fsdp", axis=layout.index("fsdp"), tiled=True)
-            return jax.lax.with_sharding_constraint(value, _keeping("tensor", layout))
+    def reduce(value: jax.Array, layout: NamedSharding) -> jax.Array:
+        if "fsdp" not in layout.spec:
+            return jax.lax.psum(value, BATCH_AXES)
+        axis = layout.spec.index("fsdp")
+        part = jax.lax.psum_scatter(value, "fsdp", scatter_dimension=axis, tiled=True)
+        return jax.lax.psum(part, "data")
 
-        def reduce(value: jax.Array, layout: PartitionSpec) -> jax.Array:
-            if "fsdp" not in layout:
-                return jax.lax.psum(value, BATCH_AXES)
-            axis = layout.index("fsdp")
-            part = jax.lax.psum_scatter(value, "fsdp", scatter_dimension=axis, tiled=True)
-            return jax.lax.psum(part, "data")
+    def local(models: tuple[Parameters, ...], rows: PyTree, shared: Any) -> Any:
+        gradients, sums, rows = gradient(jax.tree.map(gather, models, layouts), rows, shared)
+        reduced = {name: reduce(value, layouts[0][name]) for name, value in gradients.items()}
+        return reduced, jax.lax.psum(sums, BATCH_AXES), rows
 
-        def local(models: tuple[Parameters, ...], rows: PyTree, shared: Any) -> Any:
-            gradients, sums, rows = gradient(jax.tree.map(gather, models, layouts), rows, shared)
-            reduced = {name: reduce(value, layouts[0][name]) for name, value in gradients.items()}
-            return reduced, jax.lax.psum(sums, BATCH_AXES), rows
-
-        by_row = PartitionSpec(BATCH_AXES)
-        return jax.shard_map(
-            local,
-            mesh=mesh,
-            in_specs=(specs, by_row, PartitionSpec()),
-            out_specs=({name: specs[0][name] for name in trained}, PartitionSpec(), by_row),
-            axis_names=set(BATCH_AXES),
-            check_vma=False,
-        )(models, rows, shared)
-
-    return sharded
+    specs = jax.tree.map(lambda layout: _keeping(layout, "fsdp"), layouts)
+    by_row = PartitionSpec(BATCH_AXES)
+    return jax.shard_map(
+        local,
+        mesh=mesh,
+        in_specs=(specs, by_row, PartitionSpec()),
+        out_specs=({name: specs[0][name] for name in trained}, PartitionSpec(), by_row),
+        axis_names=set(BATCH_AXES),
+        check_vma=False,
+    )

@@ -12,7 +12,7 @@ from loopjax.device_memory import is_out_of_memory
 from loopjax.layers.parameters import count_parameters
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.collectives import Collective, read_collectives
-from loopjax.parallel.mesh import Shape, count_slices
+from loopjax.parallel.mesh import MeshShape, count_slices
 from loopjax.parallel.offline import compiler_options
 from loopjax.planning import memory_advice
 from loopjax.planning.waste import compiled_flops, copies, float32_matmuls_in_loop
@@ -60,7 +60,7 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
     else:
         peak, collectives = max(peaks), read_collectives(texts[-1], mesh.size, job.shares)
         weights = [value.shape for value in jax.tree.leaves(job.weights)]
-        in_loop = len(weight_collectives_in_loop(collectives, weights, mesh.devices.shape))
+        in_loop = len(weight_collectives_in_loop(collectives, weights, MeshShape(**mesh.shape)))
         sent = round(sum(each.sent_bytes for each in collectives))
         if chip.link_bandwidth:  # a chip receives as much as it sends
             seconds = max(seconds, 2 * sent / chip.link_bandwidth)
@@ -90,7 +90,7 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
 
 
 def weight_collectives_in_loop(
-    collectives: Iterable[Collective], weights: Iterable[tuple[int, ...]], shape: Shape
+    collectives: Iterable[Collective], weights: Iterable[tuple[int, ...]], shape: MeshShape
 ) -> list[Collective]:
     """Those in the model's loops that move weights or their gradients.
 
@@ -98,7 +98,7 @@ def weight_collectives_in_loop(
     the compiler padded it. Along the tensor axis, where activations travel, a matrix counts if it
     is shaped like part of a weight. Vectors are replicated, so only their gradients' sums count.
     """
-    _, fsdp, tensor = shape
+    fsdp, tensor = shape.fsdp, shape.tensor
 
     def sides(shape: Iterable[float]) -> tuple[float, ...]:
         return tuple(sorted(size for size in shape if size != 1))

@@ -20,7 +20,6 @@ from loopjax.generation.sampling import Sampler
 from loopjax.generation.state import Decoder
 from loopjax.layers.parameters import (
     count_parameters,
-    named_parameters,
     skeleton_of,
     with_parameters,
 )
@@ -63,7 +62,7 @@ def plan_inference(
     layout = mesh_with_shape(mesh, devices)
     model = skeleton_of(LoopedTransformer, config)
     model = with_dtypes(language_model(model), dtype, param_dtype)
-    model = with_parameters(model, laid_out(named_parameters(model), layout))
+    model = with_parameters(model, laid_out(model, layout))
     length, loops = window_length(model, length), loops or model.loops
     model.check({"inputs": np.zeros((1, 1), np.int32)}, loops)
 

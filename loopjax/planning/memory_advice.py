@@ -8,7 +8,7 @@ from typing import Any
 from loopjax.config.run import RunConfig
 from loopjax.device_memory import allocated_bytes
 from loopjax.parallel.chips import Chip
-from loopjax.parallel.mesh import Shape
+from loopjax.parallel.mesh import MeshShape
 
 # Float32 weights and their gradients.
 GATHERED_BYTES = 8
@@ -45,10 +45,10 @@ def bytes_wanted(message: str) -> int | None:
     return round(float(match[1]) * 1024 ** _UNITS.index(match[2])) if match else None
 
 
-def advice(run: RunConfig, shape: Shape, parameters: int, chip: Chip) -> list[str]:
+def advice(run: RunConfig, shape: MeshShape, parameters: int, chip: Chip) -> list[str]:
     """Changes that save memory and leave the training the same, the likeliest to help first."""
-    (data, fsdp, tensor), model, changes = shape, run.transformer, []
-    rows, parts = run.train.batch_size // (data * fsdp), run.train.micro_batches
+    tensor, model, changes = shape.tensor, run.transformer, []
+    rows, parts = run.train.batch_size // shape.row_shards, run.train.micro_batches
     if more := [count for count in range(parts + 1, rows + 1) if rows % count == 0]:
         changes.append(
             f"Raise train.micro_batches to {' or '.join(map(str, more[:4]))}: a chip now works on "
@@ -59,7 +59,7 @@ def advice(run: RunConfig, shape: Shape, parameters: int, chip: Chip) -> list[st
     if model and model.key_heads % (2 * tensor) == model.hidden_width % (2 * tensor) == 0:
         changes.append(f"Set mesh.tensor={2 * tensor}, which halves a chip's part of each layer.")
     gathered = GATHERED_BYTES * parameters / tensor
-    if run.mesh.gather_once and fsdp > 1 and gathered > chip.memory_bytes / 8:
+    if run.mesh.gather_once and shape.fsdp > 1 and gathered > chip.memory_bytes / 8:
         changes.insert(
             0 if gathered > chip.memory_bytes / 2 else len(changes),
             f"Set mesh.gather_once=False: gathered weights and their gradients take "

@@ -47,9 +47,7 @@ def plan_on(run: RunConfig, batch: Shapes, devices: Sequence[Any], chip: Chip) -
     shape = run.mesh_shape(len(devices), count_slices(devices))
     learner = Learner(run, make_mesh(shape, devices))
     parameters, shares = count_parameters(learner.skeleton), step_shares(learner, batch)
-    log.info(
-        f"Compiling {parameters:,} parameters for data x fsdp x tensor = %d x %d x %d.", *shape
-    )
+    log.info(f"Compiling {parameters:,} parameters for data x fsdp x tensor = {shape}.")
     platform, plans = devices[0].platform, []
     budget = budget_of(run, ACCELERATOR_SHARE * allocatable(chip, platform))
 

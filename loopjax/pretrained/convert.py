@@ -113,7 +113,7 @@ def convert(
     skeleton = skeleton_of(make)
     mesh = make_mesh((1, 1, 1), jax.local_devices())
     hand_on(saved.skeleton, skeleton)
-    old, wanted = named_parameters(saved.load(mesh)), laid_out(named_parameters(skeleton), mesh)
+    old, wanted = named_parameters(saved.load(mesh)), laid_out(skeleton, mesh)
     new = derived_parameters(old, saved.settings, init, wanted, draw)
     if seed is not None:
         # Most new weights start at fixed values, or are overwritten with neutral ones.

@@ -15,6 +15,7 @@ import jax
 from jaxtyping import PyTree
 
 from loopjax.errors import UserError, require
+from loopjax.layers.parameters import named_parameters
 from loopjax.parallel import hosts
 from loopjax.runs.checksums import checksums
 from loopjax.storage.leases import require_held
@@ -57,6 +58,14 @@ def _crc(progress: dict[str, Any]) -> int:
 
 def holds(path: Path, part: str) -> bool:
     return (path / part).exists()
+
+
+def array_names(path: Path, part: str) -> list[str]:
+    """The dotted path of each array that a part holds."""
+    import orbax.checkpoint as ocp
+
+    with _reading(path):
+        return list(named_parameters(ocp.PyTreeCheckpointHandler().metadata(path / part).tree))
 
 
 def _by_path(tree: PyTree) -> dict[str, Any]:

@@ -4,7 +4,7 @@ A record is migrated in memory each time it is read, and is stored anew only if 
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from loopjax.data.tokenizer import CONFIG_FILE, Tokenizer
 from loopjax.data.tokenizer_files import GENERATION_FILE
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
-from loopjax.runs.checkpoints import holds, read, restore
+from loopjax.runs.checkpoints import array_names, holds, read, restore
 from loopjax.storage.paths import as_path, in_bucket, matching
 from loopjax.tasks.held_out import HeldOut, digest_of
 from loopjax.tasks.puzzles import ArcTask
@@ -368,6 +368,13 @@ def optimizer_state(
     moments = read(checkpoint, {_MOMENTS: shapes})[0][_MOMENTS]
     layouts = jax.tree.map(lambda x: x.sharding, wanted)
     return jax.jit(migrate, donate_argnums=0, out_shardings=layouts)(moments, step)
+
+
+def kept_by_adam(checkpoint: Path, matrices: Iterable[str]) -> list[str]:
+    """Muon once took only the two-dimensional kernels, so Adam may hold the state of others."""
+    part, moment = (_MOMENTS, "second") if holds(checkpoint, _MOMENTS) else ("optimizer", "nu")
+    held = {f".{name}".partition(f".{moment}.")[2] for name in array_names(checkpoint, part)}
+    return [name for name in matrices if name in held]
 
 
 def _moment_at(path: tuple) -> str | None:

@@ -51,7 +51,7 @@ class Saved(NamedTuple):
         mesh = mesh or make_mesh((1, 1, 1), jax.local_devices())
         require_auto_axes(mesh)
         skeleton = with_dtypes(self.skeleton, dtype, param_dtype)
-        wanted = laid_out(named_parameters(skeleton), mesh)
+        wanted = laid_out(skeleton, mesh)
         require_memory(held_bytes(wanted), mesh, "the weights", SMALLER_WEIGHTS)
         with explaining_memory(SMALLER_WEIGHTS):
             return with_parameters(skeleton, self.read(wanted))

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from loopjax.layers.parameters import Parameters
 
-Matrix = Float[Array, "inputs outputs"]
-Variance = Float[Array, "#inputs #outputs"]
+Matrix = Float[Array, "*stack inputs outputs"]
+Variance = Float[Array, "*stack #inputs #outputs"]
 
 # Momentum rises from this to its setting, over this many steps.
 FIRST_MOMENTUM, MOMENTUM_STEPS = 0.85, 300
@@ -64,29 +64,33 @@ def scale_by_normuon(
     return optax.GradientTransformation(init, update)
 
 
+def _norm(x: Matrix) -> Float[Array, "*stack 1 1"]:
+    return jnp.linalg.norm(x, axis=(-2, -1), keepdims=True)
+
+
 def _orthogonalised(x: Matrix) -> Matrix:
-    if x.shape[0] > x.shape[1]:
-        return _orthogonalised(x.T).T  # The smaller of the two Gram matrices is cheaper.
-    x = x / (MARGIN * jnp.linalg.norm(x) + 1e-6)
+    if x.shape[-2] > x.shape[-1]:
+        return _orthogonalised(x.mT).mT  # The smaller of the two Gram matrices is cheaper.
+    x = x / (MARGIN * _norm(x) + 1e-6)
     for linear, cubic, quintic in POLAR_EXPRESS:
-        gram = x @ x.T
+        gram = x @ x.mT
         x = linear * x + (cubic * gram + quintic * gram @ gram) @ x
     return x
 
 
 def _mean_square(x: Matrix) -> Variance:
-    inputs, outputs = x.shape
-    return jnp.square(x).mean(axis=0 if outputs >= inputs else 1, keepdims=True)
+    inputs, outputs = x.shape[-2:]
+    return jnp.square(x).mean(axis=-2 if outputs >= inputs else -1, keepdims=True)
 
 
 def _evened_out(x: Matrix, variance: Variance) -> Matrix:
     """Each channel moves by as much as the others, and the whole by as much as before."""
     even = x / jnp.sqrt(jnp.maximum(variance, 1e-10))
-    return even * jnp.linalg.norm(x) / jnp.maximum(jnp.linalg.norm(even), 1e-10)
+    return even * _norm(x) / jnp.maximum(_norm(even), 1e-10)
 
 
 def _with_decay(decay: Float[Array, ""], direction: Matrix, weights: Matrix) -> Matrix:
     """Cautious decay spares the weights that the update moves away from zero."""
-    inputs, outputs = weights.shape
+    inputs, outputs = weights.shape[-2:]
     shrinking = jnp.where(direction * weights >= 0, weights, 0)
     return math.sqrt(max(1, outputs / inputs)) * (direction + decay * shrinking)

@@ -1,9 +1,8 @@
 """The optimizer as one Optax chain: clipping, the chosen kind, and rates by parameter pattern."""
 
 import fnmatch
-import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -13,13 +12,19 @@ from jaxtyping import Array, Float
 
 from loopjax.config.optimizer import HYPERPARAMETERS, OptimizerConfig
 from loopjax.errors import UserError, require, unknown
-from loopjax.layers.parameters import Parameters
+from loopjax.layers.declarations import declarations
+from loopjax.layers.parameters import Parameters, Role, trainable
+from loopjax.model.network import Network
 from loopjax.recurrence.plan import Count
 from loopjax.training.normuon import scale_by_normuon
 
 # Brings an orthogonalised update to about the size of Adam's, so that one rate serves both.
 MUON_UPDATE_RMS = 0.2
-IDENTIFIERS = "identifier_vectors"
+# An array of no declared role with fewer rows than this is taken for a few vectors.
+FEWEST_ROWS = 8
+
+# The shape of each parameter that is orthogonalised, as [*stack, inputs, outputs].
+Matrices = Mapping[str, tuple[int, ...]]
 
 
 def _matching(key: str, pattern: str, names: Collection[str]) -> list[str]:
@@ -44,6 +49,20 @@ def require_exceptions_found(config: OptimizerConfig, names: Collection[str]) ->
         _matching("muon_except", pattern, names)
 
 
+def hidden_matrices(config: OptimizerConfig, network: Network) -> Matrices:
+    """Those that `muon` and `normuon` do not leave to Adam."""
+    found = {}
+    for name, declared in declarations(network).items():
+        if (shape := declared.matrices) is None or min(shape[-2:]) == 1:
+            continue
+        # A bare array may be an embedding of the network's own, or have a row for each loop.
+        are_vectors = "." not in name or shape[-2] < FEWEST_ROWS or shape[:-1] == (network.loops,)
+        is_hidden = declared.role == "matrix" or (declared.role is None and not are_vectors)
+        if is_hidden and not any(fnmatch.fnmatch(name, each) for each in config.muon_except):
+            found[name] = shape
+    return found
+
+
 def learning_rate(config: OptimizerConfig, step: Count, steps: int) -> Float[Array, ""]:
     """The rate of the update that follows `step` finished steps."""
     peak, warmup = config.learning_rate, config.warmup_steps
@@ -57,22 +76,25 @@ def learning_rate(config: OptimizerConfig, step: Count, steps: int) -> Float[Arr
 
 
 def make_optimizer(
-    config: OptimizerConfig, steps: int, trained: Parameters
+    config: OptimizerConfig, steps: int, network: Network
 ) -> optax.GradientTransformation:
-    """For the parameters `trained`, which may be mere shapes."""
+    """For the trained parameters of `network`, by name. It may hold mere shapes."""
+    shapes, declared = trainable(network), declarations(network)
+    trained = {name: shapes[name] for name in trained_names(config, shapes)}
 
-    def scaled(pattern: str, multiplier: float) -> optax.GradientTransformation:
-        mask = {name: fnmatch.fnmatch(name, pattern) for name in trained}
-        return optax.masked(optax.scale(multiplier), mask)
+    def with_role(role: Role) -> list[str]:
+        return [name for name in trained if declared[name].role == role]
 
-    for pattern, _ in config.multipliers:
-        _matching("rates", pattern, trained)
+    def scaled(names: Collection[str], multiplier: float) -> optax.GradientTransformation:
+        return optax.masked(optax.scale(multiplier), {name: name in names for name in trained})
+
+    told = {"matrices": hidden_matrices(config, network), "sparse_rows": with_role("rows")}
     # Links that a resumed run may change hold no arrays, and never move the kind from its place.
     optimizer = optax.chain(
         optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
-        _of_kind(config, steps),
-        *(scaled(pattern, multiplier) for pattern, multiplier in config.multipliers),
-        scaled("*.step_scales", config.step_scale_boost),
+        _of_kind(config, steps, told),
+        *(scaled(_matching("rates", pattern, trained), by) for pattern, by in config.multipliers),
+        scaled(with_role("step_scale"), config.step_scale_boost),
     )
     try:
         jax.eval_shape(lambda p: optimizer.update(p, optimizer.init(p), p), trained)
@@ -84,12 +106,14 @@ def make_optimizer(
     return optimizer
 
 
-def _of_kind(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+def _of_kind(
+    config: OptimizerConfig, steps: int, told: dict[str, Any]
+) -> optax.GradientTransformation:
     def schedule(step: Count) -> Float[Array, ""]:
         return learning_rate(config, step, steps)
 
     offered = {name: getattr(config, name) for name in HYPERPARAMETERS} | {"run_steps": steps}
-    offered |= dict.fromkeys(("mask", "weight_decay_mask"), _decayed)
+    offered |= dict.fromkeys(("mask", "weight_decay_mask"), _decayed) | told
     make = config.kind if callable(config.kind) else _named(config.kind)
     read = () if callable(config.kind) else inspect.signature(make).parameters
     optimizer = make(schedule, **{name: offered[name] for name in offered if name in read})
@@ -119,7 +143,11 @@ def _decayed(parameters: Parameters) -> dict[str, bool]:
 
 
 def _adam_atan2(
-    schedule: optax.Schedule, b1: float, b2: float, weight_decay: float
+    schedule: optax.Schedule,
+    b1: float,
+    b2: float,
+    weight_decay: float,
+    sparse_rows: Collection[str],
 ) -> optax.GradientTransformation:
     """Adam with no epsilon (Everett et al. 2024). Identifiers' vectors descend by their sign."""
     adam = optax.scale_by_adam(b1, b2)
@@ -141,7 +169,7 @@ def _adam_atan2(
     return optax.chain(
         optax.partition(
             {"dense": dense, "rows": optax.stateless_with_tree_map(by_sign)},
-            lambda names: {name: "rows" if name == IDENTIFIERS else "dense" for name in names},
+            lambda names: {name: "rows" if name in sparse_rows else "dense" for name in names},
         ),
         optax.scale_by_learning_rate(schedule),
     )
@@ -153,23 +181,20 @@ def _muon(
     b2: float,
     eps: float,
     muon_momentum: float,
-    muon_except: tuple[str, ...],
+    matrices: Matrices,
     weight_decay: float,
 ) -> optax.GradientTransformation:
     """Muon for hidden matrices and AdamW for the rest. Optax's own gives both Nesterov momentum."""
 
     def axes(updates: Any) -> Any:
-        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), updates)
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), updates)
 
     muon = optax.chain(
         optax.contrib.scale_by_muon(beta=muon_momentum, weight_dimension_numbers=axes),
-        optax.stateless_with_tree_map(lambda u, _: MUON_UPDATE_RMS * max(u.shape) ** 0.5 * u),
+        optax.stateless_with_tree_map(lambda u, _: MUON_UPDATE_RMS * max(u.shape[-2:]) ** 0.5 * u),
     )
     return optax.chain(
-        optax.partition(
-            {"muon": muon, "adam": optax.scale_by_adam(b1, b2, eps)},
-            functools.partial(_muon_labels, muon_except),
-        ),
+        _on_matrices(matrices, muon, optax.scale_by_adam(b1, b2, eps)),
         optax.add_decayed_weights(weight_decay, _decayed),
         optax.scale_by_learning_rate(schedule),
     )
@@ -181,26 +206,32 @@ def _normuon(
     b2: float,
     eps: float,
     muon_momentum: float,
-    muon_except: tuple[str, ...],
+    matrices: Matrices,
     weight_decay: float,
     run_steps: int,
 ) -> optax.GradientTransformation:
     """NorMuon for hidden matrices, and Adam with no decay for the rest."""
     normuon = scale_by_normuon(muon_momentum, b2, weight_decay, run_steps)
     return optax.chain(
-        optax.partition(
-            {"muon": normuon, "adam": optax.scale_by_adam(b1, b2, eps)},
-            functools.partial(_muon_labels, muon_except),
-        ),
+        _on_matrices(matrices, normuon, optax.scale_by_adam(b1, b2, eps)),
         optax.scale_by_learning_rate(schedule),
     )
 
 
-def _muon_labels(exceptions: Collection[str], parameters: Parameters) -> dict[str, str]:
-    def label(name: str, value: Array) -> str:
-        is_matrix = name.endswith(".kernel") and value.ndim == 2 and min(value.shape) > 1
-        is_head = name.startswith("head.") or name.endswith(".halt.kernel")
-        is_excepted = any(fnmatch.fnmatch(name, pattern) for pattern in exceptions)
-        return "muon" if is_matrix and not (is_head or is_excepted) else "adam"
+def _on_matrices(
+    matrices: Matrices, muon: optax.GradientTransformation, adam: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    """`muon` is given the `matrices`, in those shapes, and `adam` the other parameters."""
+    both = optax.partition(
+        {"muon": muon, "adam": adam},
+        lambda names: {name: "muon" if name in matrices else "adam" for name in names},
+    )
 
-    return {name: label(name, value) for name, value in parameters.items()}
+    def reshaped(arrays: Parameters) -> Parameters:
+        return {name: x.reshape(matrices.get(name, x.shape)) for name, x in arrays.items()}
+
+    def update(gradients: Any, state: Any, parameters: Any = None) -> tuple[Any, Any]:
+        updates, state = both.update(reshaped(gradients), state, reshaped(parameters))
+        return jax.tree.map(lambda u, like: u.reshape(like.shape), updates, gradients), state
+
+    return optax.GradientTransformation(lambda x: both.init(reshaped(x)), update)

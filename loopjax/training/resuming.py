@@ -9,15 +9,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from loopjax.config.run import RunConfig
+from loopjax.errors import listing
 from loopjax.runs import migrations
 from loopjax.runs.checkpoints import restore
-from loopjax.training.optimizer import learning_rate
+from loopjax.training.optimizer import hidden_matrices, learning_rate
 from loopjax.training.step import Learner, TrainState
 
 log = logging.getLogger("loopjax")
+
+
+def learner_for(config: RunConfig, mesh: Mesh, checkpoint: Path | None) -> Learner:
+    """Each matrix goes on under the optimizer that holds its state."""
+    learner, settings = Learner(config, mesh), config.optimizer
+    if checkpoint is None or settings.kind not in ("muon", "normuon"):
+        return learner
+    kept = migrations.kept_by_adam(checkpoint, hidden_matrices(settings, learner.skeleton))
+    if not kept:
+        return learner
+    log.info("Adam goes on training %s, which a new run would give to Muon.", listing(kept))
+    settings = dataclasses.replace(settings, muon_except=(*settings.muon_except, *kept))
+    return Learner(dataclasses.replace(config, optimizer=settings), mesh)
 
 
 def restore_state(path: Path, learner: Learner) -> tuple[TrainState, dict[str, Any]]:

@@ -25,7 +25,7 @@ from loopjax.tasks.task import Task
 from loopjax.training.inputs import digests_of, option_defaults
 from loopjax.training.own_code import code_record
 from loopjax.training.refusals import require_fitting_teacher, require_room_to_start
-from loopjax.training.resuming import explain_schedule
+from loopjax.training.resuming import explain_schedule, learner_for
 from loopjax.training.start import Start
 from loopjax.training.step import Learner
 from loopjax.training.tasks import give_tokenizer, make_task
@@ -59,7 +59,7 @@ def opened(
                 held.enter_context(owning(folder.path))
                 allowed_changes(folder, config, option_defaults(config))  # before the slow part
                 config, task = make_task(_with_own_tasks(config, folder), folder, tokenizer)
-                learner = on_cores(Learner(config, mesh))
+                learner = on_cores(learner_for(config, mesh, folder.latest_checkpoint()))
                 require_room_to_start(learner)
                 require_fitting_teacher(learner, task, folder)
                 _adopt(folder, config, task, scored, remote_code)
@@ -69,7 +69,7 @@ def opened(
             if not hosts.is_first():
                 require(folder.record_file.exists(), f"{folder.path} is empty. {SHARED_FOLDER}")
                 config, task = make_task(_with_own_tasks(config, folder), folder, tokenizer)
-                learner = Learner(config, mesh)
+                learner = learner_for(config, mesh, folder.latest_checkpoint())
         latest = folder.latest_checkpoint()
         hosts.require_same({"The newest checkpoint": latest and latest.name}, SHARED_FOLDER)
         hosts.require_same({"The data's digest": task.fingerprint}, "Give all hosts the same data.")

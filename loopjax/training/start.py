@@ -19,7 +19,6 @@ from loopjax.pretrained.loading import open_weights
 from loopjax.runs.folder import RunFolder
 from loopjax.runs.saved import Saved
 from loopjax.tasks.answers import USUAL_LENGTH
-from loopjax.training.optimizer import IDENTIFIERS
 from loopjax.training.step import Learner
 
 log = logging.getLogger("loopjax")
@@ -46,10 +45,10 @@ class Start:
             return old
         wanted = learner.abstract_state.parameters
         if learner.config.task.kind == "arc_agi" and before.identifiers:
-            vectors = old.pop(IDENTIFIERS)
+            vectors = old.pop("identifier_vectors")
             if self.saved.skeleton.arc_tasks:
                 added = after.identifiers - before.identifiers
-                old[IDENTIFIERS] = jnp.pad(vectors, ((0, added), (0, 0)))
+                old["identifier_vectors"] = jnp.pad(vectors, ((0, added), (0, 0)))
             else:
                 log.info("The source does not list its ARC tasks, so each gets a new vector.")
         return derived_parameters(old, before, learner.config.init, wanted, learner.drawn)

@@ -28,7 +28,7 @@ from loopjax.model.controls import controlled
 from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Batch, Network, as_teacher
 from loopjax.parallel.mesh import row_shards
-from loopjax.parallel.sharding import Gradient, gather_once, parameter_spec
+from loopjax.parallel.sharding import Gradient, gather_once, layouts_like
 from loopjax.pretrained.loading import open_model
 from loopjax.recurrence.plan import Count
 from loopjax.runs.saved import Saved
@@ -109,17 +109,13 @@ class Learner:
         self.trained = trained_names(config.optimizer, trainable(self.skeleton))
         if "optimizer.muon_except" in config.chosen:  # A recipe's may be for a part that is gone.
             require_exceptions_found(config.optimizer, shapes)
-        self.optimizer = make_optimizer(config.optimizer, config.train.steps, self._trained(shapes))
+        self.optimizer = make_optimizer(config.optimizer, config.train.steps, self.skeleton)
 
-        def layout(path: tuple, x: jax.ShapeDtypeStruct) -> NamedSharding:
-            """That of the parameter which `x` is, or is kept for."""
-            keys = [part.key for part in path if isinstance(part, jax.tree_util.DictKey)]
-            name = next((key for key in keys if key in shapes or key in taught), "")
-            return NamedSharding(mesh, parameter_spec(name, x.shape, mesh))
-
-        taught = named_parameters(self.teacher.skeleton) if self.teacher else {}
-        abstract = jax.eval_shape(self._state_from, shapes, taught)
-        self.shardings: Any = jax.tree.map_with_path(layout, abstract)
+        teacher = self.teacher and self.teacher.skeleton
+        abstract = jax.eval_shape(self._state_from, shapes, named_parameters(teacher))
+        self.shardings: Any = layouts_like(self.skeleton, abstract, mesh)._replace(
+            teacher=layouts_like(teacher, abstract.teacher, mesh)
+        )
         self.abstract_state: TrainState = jax.tree.map(
             lambda x, layout: x.update(sharding=layout), abstract, self.shardings
         )
@@ -210,7 +206,8 @@ class Learner:
             carry = self._first_carry(state, batch, seed)
         gradient: Gradient = self._summed_gradient
         if config.mesh.gather_once and row_shards(self.mesh) > 1:
-            gradient = gather_once(gradient, self.trained, self.mesh)
+            layouts = self.shardings.parameters, self.shardings.teacher
+            gradient = gather_once(gradient, layouts, self.trained, self.mesh)
         sums, terms, carry = gradient((state.parameters, state.teacher), (rows, carry), shared)
         weight = terms["loss"][1]
         gradients = jax.tree.map(lambda total: total / jnp.where(weight > 0, weight, 1), sums)

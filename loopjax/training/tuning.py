@@ -21,7 +21,7 @@ from loopjax.device_memory import (
 )
 from loopjax.model.network import Batch
 from loopjax.parallel import cores, hosts
-from loopjax.parallel.mesh import make_mesh, row_shards
+from loopjax.parallel.mesh import MeshShape, make_mesh, row_shards
 from loopjax.training.refusals import SMALLER_STEP
 from loopjax.training.step import Learner, TrainState
 
@@ -41,7 +41,9 @@ WORDS = {
 log = logging.getLogger("loopjax")
 
 
-class Choice(NamedTuple):
+class StepSplit(NamedTuple):
+    """One way to do a step's work in parts."""
+
     # None for a network of one's own.
     remat: str | None
     micro_batches: int
@@ -73,13 +75,13 @@ def on_cores(learner: Learner) -> Learner:
     room = CPU_SHARE * device_bytes(learner.mesh) / 2
     rows, most = config.train.batch_size // config.train.micro_batches, cores.spare_devices() + 1
     counts = [count for count in range(2, most + 1) if rows % count == 0 and count * copy <= room]
-    return Learner(config, make_mesh((counts[-1], 1, 1))) if counts else learner
+    return Learner(config, make_mesh(MeshShape(data=counts[-1]))) if counts else learner
 
 
-def candidates(learner: Learner, batch: Batch, on_cpu: bool) -> list[Choice]:
+def candidates(learner: Learner, batch: Batch, on_cpu: bool) -> list[StepSplit]:
     """From the fastest to the leanest, within what the config leaves open."""
     config, model = learner.config, learner.config.transformer
-    given = Choice(model.remat if model else None, config.train.micro_batches)
+    given = StepSplit(model.remat if model else None, config.train.micro_batches)
     if model is None:
         return [given]
     rows, length = _rows_and_length(learner, batch)
@@ -90,10 +92,10 @@ def candidates(learner: Learner, batch: Batch, on_cpu: bool) -> list[Choice]:
         numbers = rows * length * model.width
         counts = [n for n in counts if numbers <= n * CPU_STREAM] or counts[-1:]
     if "model.remat" in config.chosen or given.remat != "loop":
-        return [Choice(given.remat, count) for count in counts]
+        return [StepSplit(given.remat, count) for count in counts]
     efficient = [n for n in counts if on_cpu or rows * length >= n * FEWEST_TOKENS] or counts[:1]
-    repeating = (Choice(remat, count) for count in counts for remat in ("loop", "block"))
-    return [*(Choice("products", count) for count in efficient), *repeating]
+    repeating = (StepSplit(remat, count) for count in counts for remat in ("loop", "block"))
+    return [*(StepSplit("products", count) for count in efficient), *repeating]
 
 
 def _rows_and_length(learner: Learner, batch: Batch) -> tuple[int, int]:
@@ -102,15 +104,14 @@ def _rows_and_length(learner: Learner, batch: Batch) -> tuple[int, int]:
     return rows // row_shards(learner.mesh), length
 
 
-def _least_bytes(learner: Learner, batch: Batch, choice: Choice) -> float:
+def _least_bytes(learner: Learner, batch: Batch, choice: StepSplit) -> float:
     """What a step must hold, which spares compiling many that cannot fit."""
     held, model = held_bytes(learner.abstract_state), learner.config.transformer
-    if model is None or choice.remat != "products" or learner.config.optimizer.only:
+    if model is None or model.block or choice.remat != "products" or learner.config.optimizer.only:
         return held
     rows, length = _rows_and_length(learner, batch)
-    ffn = model.hidden_width * (2 if model.ffn == "swiglu" else 1)
-    attention = 2 * (model.heads + model.key_heads) * model.head_width
-    numbers = (ffn + attention) / learner.mesh.shape[TENSOR_AXIS]
+    # What enters the last matrix is computed again.
+    numbers = (sum(model.matrix_sides) - model.hidden_width) / learner.mesh.shape[TENSOR_AXIS]
     tokens, passes = rows // choice.micro_batches * length, model.block_passes(model.loops)
     return held + tokens * passes * numbers * compute_dtype(model.dtype).itemsize
 
@@ -118,10 +119,10 @@ def _least_bytes(learner: Learner, batch: Batch, choice: Choice) -> float:
 def search(
     learner: Learner,
     batch: Batch,
-    choices: list[Choice],
+    choices: list[StepSplit],
     budget: float,
     measure: Callable[[Learner], float],
-) -> tuple[Choice, float]:
+) -> tuple[StepSplit, float]:
     """The first choice that fits, or else the last, and the bytes that `measure` gave for it."""
     held, activations = held_bytes(learner.abstract_state), dict[str | None, float]()
     for choice in choices:
@@ -136,7 +137,7 @@ def search(
     return choice, needed
 
 
-def describe(choice: Choice, needed: float, budget: float) -> str:
+def describe(choice: StepSplit, needed: float, budget: float) -> str:
     parts = f"train.micro_batches={choice.micro_batches}"
     remat = f" and model.remat={choice.remat}, which {WORDS[choice.remat]}" if choice.remat else ""
     size = f"{needed / 1e9:,.2f} of the {budget / 1e9:,.2f}"
@@ -148,13 +149,13 @@ class TunedStep:
 
     def __init__(self, learner: Learner, chosen: Mapping[str, Any]) -> None:
         self.learner, mesh = learner, learner.mesh
-        self.chosen = {key: Choice(*choice) for key, choice in chosen.items()}
+        self.chosen = {key: StepSplit(*choice) for key, choice in chosen.items()}
         # To the user, cores are one device, with one budget.
         self._sharing = mesh.size if cores.are_cores(mesh) else 1
         usable = device_bytes(mesh) * (CPU_SHARE if is_cpu(mesh) else ACCELERATOR_SHARE)
         self._budget = min(hosts.exchange(budget_of(learner.config, usable * self._sharing)))
         self._steps: dict[str, Callable] = {}
-        self._told: Choice | None = None
+        self._told: StepSplit | None = None
 
     def __call__(self, state: TrainState, batch: Batch, seed: np.int32) -> tuple[TrainState, Any]:
         budget, shape = self.learner.config.train.memory_budget, batch["inputs"].shape
@@ -163,7 +164,7 @@ class TunedStep:
             self._steps[key] = self.learner.running(*self._tune(key, state, batch, seed)).step
         return self._steps[key](state, batch, seed)
 
-    def _tune(self, key: str, state: TrainState, batch: Batch, seed: np.int32) -> Choice:
+    def _tune(self, key: str, state: TrainState, batch: Batch, seed: np.int32) -> StepSplit:
         def measure(learner: Learner) -> float:
             """The step then reuses the program that this compiles."""
             try:

@@ -54,7 +54,7 @@ class Validator:
 
         def score(parameters: Parameters, batch: Batch) -> dict[str, Float[Array, " deepest"]]:
             if config.mesh.gather_once:
-                parameters = gathered(parameters, self.mesh)
+                parameters = gathered(parameters, learner.shardings.parameters)
             model = learner.network(parameters)
 
             def read(state: PyTree) -> PyTree:

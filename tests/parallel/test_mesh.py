@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from loopjax import ModelConfig, UserError
 from loopjax.parallel.collectives import read_collectives
-from loopjax.parallel.mesh import MeshConfig, choose_shape, count_slices, device_grid
+from loopjax.parallel.mesh import MeshConfig, MeshShape, choose_shape, count_slices, device_grid
 
 MODEL = ModelConfig(width=2048, heads=32)
 
@@ -71,7 +71,7 @@ def test_fsdp_across_slices_is_refused_but_one_slice_of_several_may_be_used():
     with pytest.raises(UserError, match=r"mesh\.fsdp=32 does not suit 2 TPU slices"):
         choose_shape(MeshConfig(fsdp=32), 32, 32, 1, MODEL, 2)
     with pytest.raises(UserError, match=r"mesh\.data a multiple of 2"):
-        device_grid((1, 32, 1), sliced(2))
+        device_grid(MeshShape(1, 32, 1), sliced(2))
     shape = choose_shape(MeshConfig(1, 16, 1), 32, 32, 1, MODEL, 2)
     assert {device.slice_index for device in device_grid(shape, sliced(2)).flat} == {0}
 
@@ -80,7 +80,9 @@ def test_fsdp_across_slices_is_refused_but_one_slice_of_several_may_be_used():
 def test_any_number_of_a_hosts_chips_makes_a_mesh(count):
     places = enumerate(itertools.product(range(4), range(2)))
     devices = [Device(id, 0, (x, y, 0), "tpu", "TPU v5 lite") for id, (y, x) in places]
-    assert {device.id for device in device_grid((count, 1, 1), devices).flat} == set(range(count))
+    assert {device.id for device in device_grid(MeshShape(count, 1, 1), devices).flat} == set(
+        range(count)
+    )
 
 
 def test_gpu_hosts_are_not_slices():

@@ -4,7 +4,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from loopjax.parallel.collectives import read_collectives
-from loopjax.parallel.mesh import make_mesh
+from loopjax.parallel.mesh import MeshShape, make_mesh
 from loopjax.planning.compiling import weight_collectives_in_loop
 
 # Written by hand in the TPU compiler's forms, for fsdp 4 x tensor 2 and a weight of 64 x 32.
@@ -45,7 +45,9 @@ ENTRY %main (p: s32[]) -> s32[] {{
 
 
 def test_weights_are_told_from_activations_losses_and_the_optimizer():
-    found = weight_collectives_in_loop(read_collectives(TPU_PROGRAM, 8), [(64, 32)], (1, 4, 2))
+    found = weight_collectives_in_loop(
+        read_collectives(TPU_PROGRAM, 8), [(64, 32)], MeshShape(1, 4, 2)
+    )
     assert [(each.kind, each.sent_bytes) for each in found] == [
         ("reduce-scatter", 6 * 3 * 17 * 16 * 4),
         ("all-gather", 6 * 3 * 16 * 16 * 2),

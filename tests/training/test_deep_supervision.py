@@ -113,7 +113,12 @@ def test_adam_atan2_follows_its_equations_and_moves_only_the_identifiers_in_use(
     rng, names = np.random.default_rng(0), ("kernel", "identifier_vectors")
     values = {name: rng.normal(size=(3, 2)).astype("f4") for name in names}
     config = OptimizerConfig("adam_atan2", 0.1, warmup_steps=0, final_share=1, clip=None)
-    optimizer = make_optimizer(config, 10, values)
+    network = nnx.Dict(
+        kernel=values["kernel"],
+        identifier_vectors=nnx.Param(values["identifier_vectors"], role="rows"),
+    )
+    network.loops = 1
+    optimizer = make_optimizer(config, 10, network)
     state, mean, square = optimizer.init(values), 0, 0
     for step in (1, 2):
         gradient = 1e-12 * rng.normal(size=(3, 2)).astype("f4") * np.float32([[1], [0], [1]])

@@ -2,16 +2,25 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from loopjax import UserError, load_config
 from loopjax.config.optimizer import OptimizerConfig
 from loopjax.config.run import parse_config
 from loopjax.layers.parameters import skeleton_of, trainable
 from loopjax.training.normuon import POLAR_EXPRESS
-from loopjax.training.optimizer import learning_rate, make_optimizer
+from loopjax.training.optimizer import hidden_matrices, learning_rate, make_optimizer
 
 RNG = np.random.default_rng(0)
 SHAPES = {"block.kernel": (6, 12), "norm.gain": (6,), "embedding": (5, 6)}
+
+
+class Weights(nnx.Module):
+    loops = 12
+
+    def __init__(self, parts):
+        for name, part in parts.items():
+            setattr(self, name, nnx.data(part))
 
 
 def draw():
@@ -21,7 +30,7 @@ def draw():
 def moves(start, gradients, **settings):
     """The change to each parameter, at a steady rate of 0.1."""
     config = OptimizerConfig(learning_rate=0.1, warmup_steps=0, final_share=1, **settings)
-    return changes(make_optimizer(config, 10, start), start, gradients)
+    return changes(make_optimizer(config, 10, Weights(start)), start, gradients)
 
 
 def changes(optimizer, start, gradients):
@@ -125,7 +134,7 @@ def test_parcaes_recipe_takes_its_authors_steps():
         for scale in (3, *[0.05] * 4)  # The gradients are too small to be clipped.
     )
     config = parse_config(load_config("parcae:paper")).optimizer
-    moved = changes(make_optimizer(config, 4, start), start, gradients)
+    moved = changes(make_optimizer(config, 4, Weights(start)), start, gradients)
 
     rates = np.array([8e-3, 8e-3, 8e-3, 4e-3])
     adam = optax.adam(lambda step: jax.numpy.asarray(rates)[step], 0.8, 0.95, 1e-10)
@@ -151,3 +160,73 @@ def test_muon_leaves_the_exceptions_to_adam():
     np.testing.assert_allclose(
         moved["block.kernel"], -0.1 * np.sign(gradients["block.kernel"]), 1e-3
     )
+
+
+def own_layers(rngs):
+    def bare(*shape, **declared):
+        return nnx.Param(jax.numpy.zeros(shape), **declared)
+
+    block = {
+        "linear": nnx.Linear(4, 16, rngs=rngs),
+        "heads": nnx.LinearGeneral(16, (2, 4), rngs=rngs),
+        "joined": nnx.LinearGeneral((2, 4), 16, axis=(-2, -1), rngs=rngs),
+        "einsum": nnx.Einsum("bteh,ehnd->btend", (3, 16, 2, 4), rngs=rngs),
+        "bare": bare(16, 8),
+        "experts": bare(3, 16, 8),
+        "narrow": bare(4, 16, role="matrix"),
+        # Adam has all of these.
+        "bank": bare(32, 16, role="vectors"),
+        "scaling": nnx.Einsum("bted,edh->bte", (3, 16, 8), rngs=rngs),
+        "table": nnx.Embed(32, 16, rngs=rngs),
+        "lora": nnx.LoRA(16, 8, 16, rngs=rngs),
+        "gate": nnx.Linear(16, 1, rngs=rngs),
+        "router": nnx.Linear(16, 4, kernel_metadata={"role": "readout"}, rngs=rngs),
+        "for_each_loop": bare(Weights.loops, 16),
+        "few": bare(4, 16),
+    }
+    parts = {"block": Weights(block), "positions": bare(32, 16)}
+    return Weights(parts | {"head": nnx.Linear(16, 32, rngs=rngs)})
+
+
+def test_muon_finds_the_hidden_matrices_of_a_users_layers():
+    assert hidden_matrices(OptimizerConfig("muon"), skeleton_of(own_layers)) == {
+        "block.linear.kernel": (4, 16),
+        "block.heads.kernel": (16, 8),
+        "block.joined.kernel": (8, 16),
+        "block.einsum.kernel": (3, 16, 8),
+        "block.bare": (16, 8),
+        "block.experts": (3, 16, 8),
+        "block.narrow": (4, 16),
+    }
+
+
+@pytest.mark.parametrize("kind", ["muon", "normuon"])
+def test_each_matrix_of_a_stack_or_a_general_kernel_moves_as_it_would_alone(kind):
+    start, *gradients = RNG.standard_normal((3, 2, 8, 12)).astype("f") * np.float32([[[1]], [[9]]])
+    heads = nnx.LinearGeneral(8, (3, 4), use_bias=False, rngs=nnx.Rngs(0))
+
+    def named(x):
+        alone = {"b.first.kernel": x[0], "b.second.kernel": x[1]}
+        return alone | {"b.stack": x, "b.heads.kernel": x[0].reshape(8, 3, 4)}
+
+    parts = {name: x for name, x in named(start).items() if "heads" not in name}
+    config = OptimizerConfig(kind, 0.1, warmup_steps=0, clip=None)
+    optimizer = make_optimizer(config, 10, Weights(parts | {"b.heads": heads}))
+    moved = changes(optimizer, named(start), [named(x) for x in gradients])
+    alone = np.stack([moved["b.first.kernel"], moved["b.second.kernel"]])
+    np.testing.assert_allclose(moved["b.stack"], alone, atol=1e-5)
+    np.testing.assert_allclose(moved["b.heads.kernel"].reshape(8, 12), alone[0], atol=1e-5)
+
+
+def test_a_role_and_not_a_name_gives_the_boost_of_step_scales():
+    start = {"a.step_scales": np.ones(3, "f"), "a.sizes": np.ones(3, "f")}
+    network = Weights(start | {"a.sizes": nnx.Param(start["a.sizes"], role="step_scale")})
+    optimizer = make_optimizer(OptimizerConfig("sgd", step_scale_boost=7), 10, network)
+    updates, _ = optimizer.update(start, optimizer.init(start), start)
+    np.testing.assert_allclose(updates["a.sizes"], 7 * updates["a.step_scales"], rtol=1e-6)
+
+
+def test_an_unknown_role_is_refused():
+    network = Weights({"w": nnx.Param(np.ones((4, 4)), role="matrx")})
+    with pytest.raises(UserError, match=r"parameter w, 'matrx'\. Did you mean 'matrix'"):
+        make_optimizer(OptimizerConfig(), 10, network)

@@ -15,7 +15,7 @@ from loopjax.planning.inputs import planned_run
 from loopjax.planning.planner import trace_step
 from loopjax.training import tuning
 from loopjax.training.step import Learner
-from loopjax.training.tuning import Choice
+from loopjax.training.tuning import StepSplit
 
 
 def learner_and_batch(name, overrides):
@@ -29,7 +29,7 @@ def tuned(folder, step):
 
 def chosen(folder, step):
     [choice] = tuned(folder, step).values()
-    return Choice(*choice)
+    return StepSplit(*choice)
 
 
 @pytest.mark.slow
