@@ -21,6 +21,10 @@ def _adaptable(block: nnx.Module) -> list[Any]:
     return [module for _, module in nnx.iter_modules(block) if type(module) in (Linear, Norm)]
 
 
+def _zeros(*shape: int) -> nnx.Param:
+    return nnx.Param(jnp.zeros(shape), role="adapter")
+
+
 def add_adapters(block: nnx.Module, config: ModelConfig, rngs: nnx.Rngs, looped: bool) -> None:
     """They start as no change."""
     loops, modules = (config.lora_loops,) if looped and config.lora_loops else (), _adaptable(block)
@@ -33,10 +37,10 @@ def add_adapters(block: nnx.Module, config: ModelConfig, rngs: nnx.Rngs, looped:
             inputs, outputs = module.kernel.shape
             rank = min(config.lora_rank, inputs, outputs)
             module.lora_a = nnx.data(normal(rngs, (*loops, inputs, rank), inputs**-0.5))
-            module.lora_b = nnx.data(nnx.Param(jnp.zeros((*loops, rank, outputs))))
+            module.lora_b = nnx.data(_zeros(*loops, rank, outputs))
         for name in VECTORS if loops else ():
             if (vector := getattr(module, name, None)) is not None:
-                setattr(module, f"lora_{name}", nnx.Param(jnp.zeros(loops + vector.shape)))
+                setattr(module, f"lora_{name}", _zeros(*loops, *vector.shape))
 
 
 def at_iteration(block: Any, number: Int[Array, ""] | int) -> Any:
