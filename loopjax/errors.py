@@ -1,8 +1,9 @@
 """The one exception for mistakes that a user can mend, and the parts of its messages."""
 
+import contextlib
 import difflib
 import importlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 
@@ -38,3 +39,16 @@ def import_for(purpose: str, module: str, package: str) -> Any:
         raise UserError(
             f"{purpose} needs the package {package} ({error}). Run `pip install {package}`."
         ) from None
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+@contextlib.contextmanager
+def at_place(place: str) -> Iterator[None]:
+    """A refusal from inside opens with the place in a user's file that it is about."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None

@@ -150,7 +150,9 @@ class LoopjaxLM(LM):
         )
         scores = self._scorer.requests([Request(*r.args) for r in requests], "loglikelihood")
         self._cut_prompts += sum(scores.are_cut)
-        return list(zip(*(by_depth[0].tolist() for by_depth in scores[:2]), strict=True))
+        return list(
+            zip(scores.log_probability[0].tolist(), scores.is_greedy[0].tolist(), strict=True)
+        )
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         scorer, documents = self._scorer, [request.args[0] for request in requests]
@@ -201,19 +203,17 @@ class LoopjaxLM(LM):
         model, tokenizer = self._scorer.model, self._scorer.tokenizer
         read = Transcript(tokenizer, [], stops, think_end=self._think_end)
         read.follow(new)
-        has_ended = len(new) < room or not {*new[-1:]}.isdisjoint(
-            end_tokens(model.generation_config, tokenizer)
-        )
+        has_ended = len(new) < room or new[-1] in end_tokens(model.generation_config, tokenizer)
         self._cut_answers += not (has_ended or read.has_stop)
         if self._think_end is not None:
             return read.text.lstrip()
         return postprocess_generated_text(tokenizer.decode_verbatim(new), stops, None)
 
     def _require_template(self) -> None:
-        for name in () if self._uses_template else self._arguments:
+        if self._arguments and not self._uses_template:
             raise UserError(
-                f"{name} is for the chat template, which is not being applied. "
-                "Add --apply_chat_template, or leave it out."
+                f"{next(iter(self._arguments))} is for the chat template, which is not being "
+                "applied. Add --apply_chat_template, or leave it out."
             )
 
 

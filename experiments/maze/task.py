@@ -10,8 +10,9 @@ import numpy as np
 import loopjax
 from loopjax.errors import require
 from loopjax.model.network import Batch
-from loopjax.tasks.held_out import HeldOut, Rows, joined
+from loopjax.tasks.held_out import HeldOut, joined
 from loopjax.tasks.mazes import draw_maze, maze_codes
+from loopjax.tasks.task import Rows
 
 DIAGNOSIS_DRAWS, DIAGNOSIS_MAZES_A_DRAW = 2, 64
 # From this size on, fewer than one draw in a billion is a held-out maze.

@@ -12,7 +12,6 @@ from jaxtyping import Float
 from loopjax.analysis.trajectory import Exits, Trajectory
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks import Benchmark, measure
-from loopjax.evaluation.benchmarks.metrics import depth_metrics
 from loopjax.evaluation.perplexity import text_windows
 from loopjax.evaluation.scoring import Scorer
 from loopjax.evaluation.tasks import EvalTask
@@ -107,6 +106,6 @@ def record_part(scorer: Scorer, part: Part, readouts: Sequence[Readout], name: s
 def run_part(scorer: Scorer, part: Part, name: str) -> dict[str, float]:
     """The part's metric, and the mean depths if the scorer has an exit."""
     scores = scorer.sums(part.groups, name)
-    depths = depth_metrics(scores.spent[0]) if scorer.exit else {}
+    depths = scores.mean_depths(0)
     value = part.value(scores.log_probability[0], scores.is_greedy[0])
-    return {part.metric: value} | {key: estimate[0] for key, estimate in depths.items()}
+    return {part.metric: value} | {key: estimate.value for key, estimate in depths.items()}

@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 import importlib
+import json
 import os
 import pkgutil
 import shlex
 import sys
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import loopjax
 from loopjax import interrupts
@@ -74,6 +76,11 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
 def _is_one_of_several() -> bool:
     distributed = getattr(sys.modules["jax"], "distributed", None)  # It may be half imported.
     return distributed is not None and distributed.is_initialized()
+
+
+def picked(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Options that a public function takes by the same names."""
+    return {name: getattr(args, name) for name in names}
 
 
 def suggest(done: str, *words: str) -> None:
@@ -170,8 +177,6 @@ def integers(text: str) -> list[int]:
 
 
 def json_object(text: str) -> dict:
-    import json
-
     if not isinstance(value := json.loads(text), dict):
         raise ValueError(text)
     return value

@@ -5,7 +5,7 @@ import json
 import re
 
 import loopjax
-from loopjax.cli import integers, suggest
+from loopjax.cli import integers, picked, suggest
 from loopjax.errors import UserError, require
 
 OPTIONS = ("loop_layers", "prelude", "coda", "loops", "fold", "fold_by", "rank", "config", "seed")
@@ -44,7 +44,7 @@ def _as_flag(key: re.Match[str]) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    given = {name: getattr(args, name) for name in OPTIONS}
+    given = picked(args, *OPTIONS)
     given |= {name: value for name in MECHANISMS if (value := getattr(args, name)) is not None}
     for key, value in args.overrides.items():
         require(key.startswith("model."), f"convert trains nothing, so {key} has no effect.")
@@ -61,11 +61,5 @@ def run(args: argparse.Namespace) -> None:
         words = name.replace("_", " ").replace("flops", "FLOPs")
         print(f"{words:18}{before:16,.0f}{sizes['after'][name]:16,.0f}")
     keys = f"--config.init.source={args.out}", "--config.data.train=TEXT"
-    suggest(
-        f"The model is in {args.out}, and needs healing.",
-        "train",
-        "finetune",
-        "--workdir",
-        "healed",
-        *keys,
-    )
+    command = "train", "finetune", "--workdir", "healed", *keys
+    suggest(f"The model is in {args.out}, and needs healing.", *command)

@@ -3,7 +3,7 @@
 import argparse
 
 import loopjax
-from loopjax.cli import suggest
+from loopjax.cli import picked, suggest
 from loopjax.cli.eval import add_model_arguments, model_and_task_of, model_of
 from loopjax.errors import require
 
@@ -38,26 +38,9 @@ def run(args: argparse.Namespace) -> None:
             isinstance(text, list) and not any(isinstance(item, str) for item in text),
             f"{args.tokens} should hold a list of token ids, or a list of such lists.",
         )
-    loopjax.diagnose(
-        **(model_and_task_of if text is None else model_of)(args),
-        text=text,
-        workdir=args.workdir,
-        tolerance=args.tolerance,
-        loops=args.loops,
-        max_length=args.max_length,
-        limit=args.limit,
-    )
-    if args.text is not None:
-        own = ("--config", args.config) if args.config else ()
-        policy = "--policy", f"{args.workdir}/policy.json"
-        suggest(
-            "Open the report in a browser.",
-            "generate",
-            args.model,
-            *own,
-            *policy,
-            "--prompt",
-            "The",
-        )
-    else:
-        suggest("Open the report in a browser.")
+    model = model_and_task_of(args) if text is None else model_of(args)
+    options = picked(args, "workdir", "tolerance", "loops", "max_length", "limit")
+    loopjax.diagnose(**model, text=text, **options)
+    command = ["generate", args.model, *(["--config", args.config] if args.config else [])]
+    command += ["--policy", f"{args.workdir}/policy.json", "--prompt", "The"]
+    suggest("Open the report in a browser.", *([] if args.text is None else command))

@@ -16,6 +16,7 @@ from loopjax.cli import (
     accept_schedule,
     accept_writing,
     integers,
+    picked,
 )
 from loopjax.terminal import printable
 
@@ -66,9 +67,9 @@ def model_of(args: argparse.Namespace, for_task: bool = False) -> dict[str, Any]
     from loopjax.parallel.placement import mesh_with_shape
     from loopjax.pretrained.loading import require_config_read
 
-    given = {name: getattr(args, name) for name in ("config", "dtype", "param_dtype")}
+    given = picked(args, "config", "dtype", "param_dtype")
     given["mesh"] = mesh_with_shape(args.mesh)
-    chosen = {name: getattr(args, name) for name in ("step", "averaged", "cache_sharing")}
+    chosen = picked(args, "step", "averaged", "cache_sharing")
     if chosen == {"step": None, "averaged": False, "cache_sharing": None}:
         return {"model": args.model, **given}
     model = loopjax.load(args.model, **chosen, **given)
@@ -102,26 +103,11 @@ def run(args: argparse.Namespace) -> None:
     from loopjax.parallel.hosts import is_first
 
     has_puzzles = any(task.partition("=")[0] in PUZZLE_NAMES for task in args.task)
-    rows = loopjax.evaluate(
-        **(model_and_task_of if has_puzzles else _model_and_fields_of)(args),
-        tasks=args.task,
-        loops=args.loops,
-        schedule=args.schedule,
-        format=args.format,
-        shots=args.shots,
-        examples=args.examples,
-        limit=args.limit,
-        seed=args.seed,
-        max_length=args.max_length,
-        readout=args.readout,
-        threshold=args.threshold,
-        delay=args.delay,
-        policy=args.policy,
-        batch_size=args.batch_size,
-        max_new_tokens=args.max_new_tokens,
-        outputs=args.outputs,
-        **{name: getattr(args, name) for name in WRITING},
-    )
+    model = model_and_task_of(args) if has_puzzles else _model_and_fields_of(args)
+    depth = picked(args, "loops", "schedule", "readout", "threshold", "delay", "policy")
+    prompts = picked(args, "format", "shots", "examples", "seed", "limit", "max_length")
+    answers = picked(args, "batch_size", "max_new_tokens", "outputs", *WRITING)
+    rows = loopjax.evaluate(**model, tasks=args.task, **depth, **prompts, **answers)
     if is_first():
         print(json.dumps(rows, indent=1, allow_nan=False) if args.json else printable(_table(rows)))
 
@@ -130,7 +116,9 @@ def _table(rows: list[dict[str, Any]]) -> str:
     def cell(value: object) -> str:
         if isinstance(value, list):
             return ",".join(f"{size:.4g}" for size in value)
-        return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+        if isinstance(value, float):
+            return f"{value:.4f}"
+        return "-" if value is None else str(value)
 
     names = [n for n in rows[0] if not n.startswith("cut_") or any(row[n] for row in rows)]
     lines = [names, *([cell(row[name]) for name in names] for row in rows)]

@@ -3,7 +3,7 @@
 import argparse
 
 import loopjax
-from loopjax.cli import accept_model, suggest
+from loopjax.cli import accept_model, picked, suggest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = ("config", "step", "averaged", "unroll", "loops")
-    loopjax.export(args.model, args.out, **{name: getattr(args, name) for name in options})
+    options = picked(args, "config", "step", "averaged", "unroll", "loops")
+    loopjax.export(args.model, args.out, **options)
     own = ("--config", args.config) if args.config else ()
     suggest(f"The model is in {args.out}.", "check", args.out, *own)

@@ -12,11 +12,7 @@ OPTIONS = ("job", "memory", "batch_size", "length", "loops", "dtype", "param_dty
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "config",
-        metavar="CONFIG",
-        help="loopformer:paper, FILE.py[:variant] or a model's folder",
-    )
+    add("config", metavar="CONFIG", help="loopformer:paper, FILE.py[:variant] or a model's folder")
     add(
         "--topology",
         required=True,
@@ -47,10 +43,8 @@ def _summary(found: dict[str, Any]) -> str:
     def gib(key: str) -> str:
         return "unknown" if found[key] is None else f"{found[key] / 2**30:.3g} GiB"
 
-    in_loop, seconds = (
-        found["weight_collectives_in_loop"],
-        found["estimated_step_seconds_lower_bound"],
-    )
+    in_loop = found["weight_collectives_in_loop"]
+    seconds = found["estimated_step_seconds_lower_bound"]
     rows = {
         "Mesh": " x ".join(f"{axis} {size}" for axis, size in found["mesh"].items()),
         "Parameters": f"{found['parameters']:,}",

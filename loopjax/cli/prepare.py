@@ -2,57 +2,45 @@
 
 import argparse
 
-from loopjax.cli import suggest
+import loopjax
+from loopjax.cli import picked, suggest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "sources",
         nargs="+",
         metavar="FILE",
         help="text, JSON, JSON Lines, CSV or TSV (also .gz, .zst, .xz, .bz2), Parquet or Arrow; "
         "FOLDER[@SPLIT]; a glob; hf:NAME[/CONFIG][@SPLIT]; or tfds:NAME[@SPLIT]",
     )
-    parser.add_argument(
-        "--out", required=True, metavar="DIR", help="a new or empty folder, or an earlier store"
-    )
-    parser.add_argument(
+    add("--out", required=True, metavar="DIR", help="a new or empty folder, or an earlier store")
+    add(
         "--tokenizer",
         default="bytes",
         help="bytes (the default), bpe:SIZE to train one, a hub name, or a tokenizer.json",
     )
-    parser.add_argument(
+    add(
         "--format",
         help="text, jsonl, json, csv, tsv, parquet or arrow (default: as each file's suffix says)",
     )
-    parser.add_argument("--field", help="the field or column that holds the text (default: text)")
-    parser.add_argument(
+    add("--field", help="the field or column that holds the text (default: text)")
+    add(
         "--separator",
         metavar="TEXT",
         help=r"divides a text file into documents, such as '\n\n' (default: one document a file)",
     )
-    parser.add_argument(
+    add(
         "--special-tokens",
         action="store_true",
         help="read such text as <|im_start|> as its token (default: spell it out)",
     )
-    parser.add_argument(
-        "--workers", type=int, metavar="N", help="threads that tokenize (default: one a core)"
-    )
+    add("--workers", type=int, metavar="N", help="threads that tokenize (default: one a core)")
 
 
 def run(args: argparse.Namespace) -> None:
-    from loopjax.data.prepare import prepare
-
-    prepare(
-        args.sources,
-        args.out,
-        tokenizer=args.tokenizer,
-        field=args.field,
-        separator=args.separator,
-        workers=args.workers,
-        format=args.format,
-        special_tokens=args.special_tokens,
-    )
+    options = picked(args, "tokenizer", "field", "separator", "workers", "format", "special_tokens")
+    loopjax.prepare(args.sources, args.out, **options)
     train = "train", "lm:tiny", "--workdir", "run", f"--config.data.train={args.out}"
     suggest(f"The tokens are in {args.out}.", *train)

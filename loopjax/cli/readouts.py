@@ -3,7 +3,7 @@
 import argparse
 
 import loopjax
-from loopjax.cli import suggest
+from loopjax.cli import picked, suggest
 from loopjax.cli.eval import add_scoring_arguments, model_of
 
 
@@ -24,17 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    loopjax.compare_readouts(
-        **model_of(args),
-        task=args.task,
-        workdir=args.workdir,
-        readouts=None if args.readouts is None else args.readouts.split(","),
-        accuracy=args.accuracy,
-        depth=args.depth,
-        loops=args.loops,
-        format=args.format,
-        shots=args.shots,
-        limit=args.limit,
-        max_length=args.max_length,
-    )
+    readouts = None if args.readouts is None else args.readouts.split(",")
+    scoring = picked(args, "task", "format", "shots", "limit", "max_length")
+    options = picked(args, "workdir", "accuracy", "depth", "loops")
+    loopjax.compare_readouts(**model_of(args), readouts=readouts, **scoring, **options)
     suggest("Open the report in a browser. Give eval or generate its --readout and --threshold.")

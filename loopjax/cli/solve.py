@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import loopjax
-from loopjax.cli import accept_dtypes, accept_mesh, accept_model
+from loopjax.cli import accept_dtypes, accept_mesh, accept_model, picked
 from loopjax.cli.eval import model_and_task_of
 from loopjax.terminal import printable
 
@@ -39,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    names = ("puzzles", "kind", "loops", "draw", "limit", "batch_size", "submission")
-    results = loopjax.solve(**model_and_task_of(args), **{n: getattr(args, n) for n in names})
+    options = picked(args, "puzzles", "kind", "loops", "draw", "limit", "batch_size", "submission")
+    results = loopjax.solve(**model_and_task_of(args), **options)
     if args.json:
         print(json.dumps(results, indent=1))
         return

@@ -307,8 +307,8 @@ def _variables(others: Record) -> dict[str, Any]:
     given = from_json(others.get("chat_template_kwargs"), "chat_template_kwargs") or {}
     require(isinstance(given, Mapping), "'chat_template_kwargs' must be a JSON object.")
     variables = {name: value for name, value in given.items() if value is not None}
-    for name in _RESERVED & variables.keys():
-        raise UserError(f"'chat_template_kwargs' may not set '{name}'. Remove it.")
+    if reserved := _RESERVED & variables.keys():
+        raise UserError(f"'chat_template_kwargs' may not set '{min(reserved)}'. Remove it.")
     listed = (from_json(others.get(field), field) or [] for field in ("tools", "functions"))
     if tools := [tool for own in listed for tool in usual_tools(own)]:
         variables["tools"] = tools

@@ -1,21 +1,29 @@
 """Streams some columns of a Parquet or Arrow file through pyarrow, as plain Python values."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from json import JSONDecodeError
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
-from loopjax.data.formats import Caller, Choose, Record, column_index
+from loopjax.data.formats import Choose, Record, column_index
 from loopjax.data.json_objects import DECODER
+from loopjax.data.messages import is_missing
+from loopjax.data.sources import Source
 from loopjax.errors import UserError, import_for
 from loopjax.storage.paths import in_bucket
 
 _ROWS = 256
 
 
-def arrow_rows(path: Path, kind: str, choose: Choose, caller: Caller) -> Iterator[Record]:
-    """`kind` is "parquet" or "arrow": the stream that `datasets` writes, or Arrow's file format."""
+@runtime_checkable
+class HasList(Protocol):
+    """An array or a scalar of NumPy, JAX, PyTorch or pandas."""
+
+    def tolist(self) -> Any: ...
+
+
+def arrow_rows(source: Source, choose: Choose) -> Iterator[Record]:
+    """Arrow is the stream that `datasets` writes, or Arrow's file format."""
+    path, kind, caller = source.path, source.kind, source.caller
     pyarrow = import_for(f"Reading {path}", "pyarrow", "pyarrow")
     parquet = import_for(f"Reading {path}", "pyarrow.parquet", "pyarrow")
     # Arrow is mapped, since one batch can be the whole file.
@@ -47,19 +55,19 @@ def arrow_rows(path: Path, kind: str, choose: Choose, caller: Caller) -> Iterato
 
 
 def plain(value: Any) -> Any:
-    """With lists for arrays, text for bytes that are UTF-8, and None for NaN."""
+    """As a value of JSON: with lists for arrays, text for bytes that are UTF-8, None for NaN."""
     if isinstance(value, bytes):
         try:
             return value.decode()
         except UnicodeDecodeError:  # Whoever wants text refuses it, and names the row.
             return value
-    if hasattr(value, "tolist"):
-        return plain(value.tolist())
-    if isinstance(value, dict):
-        return {key: plain(each) for key, each in value.items()}
-    if isinstance(value, list):
+    if value is None or type(value) in (str, int, float, bool):
+        return None if is_missing(value) else value
+    if isinstance(value, Mapping):
+        return {str(key): plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
         return [plain(each) for each in value]
-    return None if isinstance(value, float) and math.isnan(value) else value
+    return plain(value.tolist()) if isinstance(value, HasList) else value
 
 
 def _cells(pyarrow: Any, column: Any) -> Iterator[Any]:

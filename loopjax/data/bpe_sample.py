@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from loopjax.data.bpe import END_OF_TEXT, byte_level_spec, learn_merges
-from loopjax.data.documents import read_pieces
+from loopjax.data.documents import TextOptions, read_pieces
 from loopjax.data.sources import FEW_FILES, Source
 from loopjax.data.stream import Span, TokenStream, merged, without
 from loopjax.data.tokenizer import Tokenizer
@@ -22,14 +22,7 @@ UNSEEN_SHARE = 0.1
 class Sample:
     """The first documents of a corpus, and the spans of their bytes that are `hidden`."""
 
-    def __init__(
-        self,
-        sources: Sequence[Source],
-        field: str,
-        separator: str | None,
-        special_tokens: bool,
-        share: float = 1,
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], options: TextOptions, share: float = 1) -> None:
         self.hidden: list[Span] = []
         self._documents: list[bytes] = []
         # The bytes before each file, within the sample, and in all that was read.
@@ -40,12 +33,12 @@ class Sample:
         document, characters = list[str](), 0
         for source in sources:
             self._files.append(self._read)
-            for text, ends_document in read_pieces([source], field, separator):
+            for text, ends_document in read_pieces([source], options.field, options.separator):
                 document.append(text[: max(wanted - characters, 0)])
                 self._read += len(text[len(document[-1]) :].encode())
                 characters += len(text)
                 if ends_document or characters >= enough:
-                    self._add("".join(document), special_tokens)
+                    self._add("".join(document), options.special_tokens)
                     document = []
                 if characters >= enough:
                     return

@@ -54,6 +54,8 @@ def render_chat(
 
 
 def _render(template: str, chat: Chat, continue_last: bool, variables: Mapping[str, Any]) -> str:
+    from jinja2 import TemplateSyntaxError
+
     arguments = {"add_generation_prompt": not continue_last, **variables}
     if (clock := arguments.pop("strftime_now", None)) and "strftime_now" in template:
         template = _with_clock(template, clock)
@@ -67,7 +69,7 @@ def _render(template: str, chat: Chat, continue_last: bool, variables: Mapping[s
     try:
         text = render(chat, chat_template=template, tokenize=False, **arguments)
     except Exception as error:  # A template can provoke any.
-        line = f"line {error.lineno}: " if hasattr(error, "lineno") else ""
+        line = f"line {error.lineno}: " if isinstance(error, TemplateSyntaxError) else ""
         fault = f"{line}{error!s:.300}" or type(error).__name__
         raise UserError(
             f"The chat template failed: {fault!r}. Check the messages, or put a corrected "

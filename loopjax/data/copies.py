@@ -15,7 +15,7 @@ from jaxtyping import Bool, Int, UInt64
 from tqdm import tqdm
 
 from loopjax.data.store import Tokens
-from loopjax.data.stream import Span, TokenStream, merged
+from loopjax.data.stream import Span, TokenStream, common_length, merged
 from loopjax.data.tokenizer import Tokenizer
 
 # The fewest bytes that count as a copy. The splits of WikiText-2, which are distinct articles,
@@ -34,6 +34,8 @@ Places = Int[np.ndarray, " spans"]
 Hashes = UInt64[np.ndarray, " spans"]
 
 _QUESTION = -1  # in place of a place
+# Which of the held-out lines it is, and where it was found.
+_LINE = np.dtype([("which", "i8"), ("start", "i8"), ("stop", "i8")])
 _STRETCH = np.dtype([("hash", "u8"), ("opening", "u8"), ("length", "i8"), ("place", "i8")])
 
 
@@ -117,8 +119,8 @@ class _Block:
 
 class _Found(NamedTuple):
     copies: list[Span]
-    # The short held-out lines that a block has: which, and where.
-    lines: Int[np.ndarray, "lines 3"]
+    # The short held-out lines that a block has, each a `_LINE`.
+    lines: np.ndarray
 
 
 class CopyFinder:
@@ -161,11 +163,11 @@ class CopyFinder:
         blocks = [(n, at) for n, own in enumerate(streams) for at in range(0, len(own), _BLOCK)]
         copies: list[list[Span]] = [[] for _ in streams]
         counts = np.zeros(len(self._every_line), np.int64)
-        rare: list[tuple[int, Int[np.ndarray, "lines 3"]]] = []
+        rare: list[tuple[int, np.ndarray]] = []
         for (index, _), found in zip(blocks, self._searched(streams, blocks), strict=True):
             copies[index] += found.copies
-            np.add.at(counts, found.lines[:, 0], 1)
-            rare.append((index, found.lines[counts[found.lines[:, 0]] <= RARE]))
+            np.add.at(counts, found.lines["which"], 1)
+            rare.append((index, found.lines[counts[found.lines["which"]] <= RARE]))
 
         is_copied = np.zeros(len(counts), bool)
         for hashes, sizes, total in self._lines:
@@ -174,7 +176,8 @@ class CopyFinder:
             if sizes[is_rare].sum() >= COPIED_SHARE * total:
                 is_copied[own[is_rare]] = True
         for index, lines in rare:
-            copies[index] += _spans(*lines[is_copied[lines[:, 0]], 1:].T)
+            copied = lines[is_copied[lines["which"]]]
+            copies[index] += _spans(copied["start"], copied["stop"])
         return list(map(merged, copies))
 
     def _blocks(self, stream: TokenStream) -> Iterator[_Block]:
@@ -226,8 +229,8 @@ class CopyFinder:
         copies = [_with_its_end(block, *span) for span in merged(copies)]
 
         which = _lookup(self._every_line, hashes)
-        lines = np.stack([which, block.offset + starts, block.offset + stops], 1)[which >= 0]
-        return _Found([(block.offset + a, block.offset + b) for a, b in copies], lines)
+        lines = np.rec.fromarrays([which, block.offset + starts, block.offset + stops], _LINE)
+        return _Found([(block.offset + a, block.offset + b) for a, b in copies], lines[which >= 0])
 
     def _matches(self, block: _Block) -> tuple[Places, np.ndarray]:
         """Where each stretch that the block has starts, in order, and that stretch."""
@@ -259,11 +262,11 @@ class CopyFinder:
             start, stop = int(starts[first]), int(stops[last])
             if (place := int(stretches["place"][first])) != _QUESTION:
                 held = self._text.read(max(place - PASSAGE_BYTES, 0), place)
-                start -= _shared(block.tokens[opens[first] : start][::-1], held[::-1])
+                start -= common_length(block.tokens[opens[first] : start][::-1], held[::-1])
             if (place := int(stretches["place"][last])) != _QUESTION:
                 place += int(stretches["length"][last])
                 held = self._text.read(place, place + PASSAGE_BYTES)
-                stop += _shared(block.tokens[stop : closes[last]], held)
+                stop += common_length(block.tokens[stop : closes[last]], held)
             # A document that is little more than a question holds its answer too.
             has_question = _QUESTION in stretches["place"][first:after]
             if has_question and closes[last] - opens[first] <= min(16 * (stop - start), _MARGIN):
@@ -285,11 +288,6 @@ def _with_its_end(block: _Block, start: int, stop: int) -> Span:
         opening -= 1
     is_whole = (opening == 0 or block.tokens[opening - 1] == end) and end in block.tokens[stop:][:1]
     return (opening, stop + 1) if is_whole else (start, stop)
-
-
-def _shared(first: Tokens, second: Tokens) -> int:
-    length = min(len(first), len(second))
-    return int(np.logical_and.accumulate(first[:length] == second[:length]).sum())
 
 
 def _lookup(known: Hashes, hashes: Hashes) -> Places:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from loopjax.data.documents import TextOptions
 from loopjax.data.files import read_json
 from loopjax.data.prepare import bpe_size, prepare_sources
 from loopjax.data.sources import Source, by_file
@@ -19,6 +20,7 @@ from loopjax.data.store import StoredTokens, TokenStore, open_bin
 from loopjax.data.stream import TokenStream
 from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
+from loopjax.storage.formats import json_digest
 from loopjax.storage.paths import locked, map_paths, write_whole
 
 logger = logging.getLogger("loopjax")
@@ -47,11 +49,9 @@ class CorpusCache:
     """Keeps whatever is slow to derive from a run's sources, until they change."""
 
     folder: Path
-    field: str
-    separator: str
+    options: TextOptions
     # Another host has filled the folder. Its stamps say nothing of this host's copies of the files.
     read_only: bool = False
-    special_tokens: bool = False
 
     def choose_tokenizer(self, name: str, sources: Sequence[Source]) -> Tokenizer | None:
         """None if it has yet to be learnt."""
@@ -136,8 +136,7 @@ class CorpusCache:
     ) -> TokenStore:
         if self.read_only:
             return _checked_store(self._left_by_first_host(name), tokenizer)
-        options = self.field, self.separator, self.special_tokens
-        return prepare_sources(parts, self.folder / name, tokenizer, *options)
+        return prepare_sources(parts, self.folder / name, tokenizer, self.options)
 
     def _open_bins(
         self, sources: Sequence[Source], slot: str
@@ -172,7 +171,7 @@ class CorpusCache:
         return self.folder / name
 
     def _entry(self, kind: str, key: object) -> Path:
-        return self.folder / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}"
+        return self.folder / f"{kind}-{json_digest(key)[:16]}"
 
 
 def _known_note(file: Path) -> Note | None:

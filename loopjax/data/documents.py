@@ -13,12 +13,20 @@ from typing import Any, NamedTuple
 from loopjax.data.files import BLOCK_CHARACTERS, BYTE_ORDER_MARK, open_text
 from loopjax.data.formats import DEFAULT_FIELD
 from loopjax.data.records import read_records
-from loopjax.data.sources import Names, Source, find_sources
-from loopjax.errors import UserError, listing, require
+from loopjax.data.sources import Source
+from loopjax.errors import UserError, counted, listing, require
 
 logger = logging.getLogger("loopjax")
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\f": "\f", r"\r": "\r"}
+
+
+class TextOptions(NamedTuple):
+    """How sources become documents, as the keys of these names under `data.` say."""
+
+    field: str = DEFAULT_FIELD
+    separator: str = ""
+    special_tokens: bool = False
 
 
 class Piece(NamedTuple):
@@ -26,15 +34,6 @@ class Piece(NamedTuple):
 
     text: str
     ends_document: bool
-
-
-def read_documents(
-    source: Names, field: str = DEFAULT_FIELD, separator: str | None = None
-) -> Iterator[str]:
-    """Each document, whole. A text file is one, unless `separator` divides it."""
-    skipped: Counter[str] = Counter()
-    yield from whole_documents(read_pieces(find_sources(source), field, separator, skipped))
-    report_skipped(skipped)
 
 
 def whole_documents(pieces: Iterable[Piece]) -> Iterator[str]:
@@ -70,8 +69,8 @@ def read_pieces(
 
 
 def report_skipped(skipped: Counter[str]) -> None:
-    if total := skipped.total():
-        rows = f"{total:,} empty or null row{'s' * (total != 1)}"
+    if skipped:
+        rows = counted(skipped.total(), "empty or null row")
         logger.info("Skipped %s of %s.", rows, listing(skipped))
 
 
@@ -124,10 +123,10 @@ def _python_documents() -> Iterator[str]:
         yield documents[name]
 
 
-def _with_line_feeds(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-
-
 def _unescaped(separator: str) -> str:
     """A shell passes '\\n' on as two characters."""
     return _with_line_feeds(re.sub(r"\\[ntfr]", lambda match: _ESCAPES[match[0]], separator))
+
+
+def _with_line_feeds(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -25,7 +25,7 @@ from loopjax.data.formats import DEFAULT_FIELD, HAVE_FIELDS, describe_kinds
 from loopjax.data.messages import ASSISTANT, is_missing
 from loopjax.data.records import read_records
 from loopjax.data.sources import Source
-from loopjax.errors import UserError, listing, require
+from loopjax.errors import UserError, at_place, listing, require
 
 logger = logging.getLogger("loopjax")
 
@@ -50,11 +50,9 @@ def read_examples(
         )
         count = 0
         for place, row, layout in _rows(source, fields, left_out):
-            try:
+            with at_place(place):
                 wanted = is_wanted(row, layout)
                 example = as_example(row, layout, place) if wanted else None
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
             if example and (turns := answer_turns(example)):
                 count += 1
                 yield example._replace(messages=example.messages[: turns[-1] + 1])

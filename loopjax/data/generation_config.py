@@ -8,8 +8,7 @@ from typing import Any
 
 from loopjax.data.files import read_json
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.data.tokenizer_files import GENERATION_FILE, ID_KEYS, as_list
-from loopjax.errors import require
+from loopjax.data.tokenizer_files import GENERATION_FILE, ID_KEYS, Fields, as_list, require_ids
 from loopjax.storage.paths import write_whole
 
 END = "eos_token_id"
@@ -28,8 +27,6 @@ NEUTRAL: dict[str, Any] = {
     "top_h": None,
     "max_length": 20,  # The default, which older releases wrote into every config.json.
 }
-
-Fields = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,10 +82,6 @@ def write_generation_config(
     write_whole(folder / GENERATION_FILE, json.dumps(fields, indent=2) + "\n")
 
 
-def _checked(fields: Fields, origin: object) -> GenerationConfig:
-    require(
-        all(type(index) is int for index in as_list(fields.get(END))),
-        f"{origin}: {END} must be a token id, or a list of them, not {fields.get(END)!r:.60}. "
-        "Correct it, or fetch the file again.",
-    )
+def _checked(fields: Fields, origin: Path | str) -> GenerationConfig:
+    require_ids(origin, fields, [END])
     return GenerationConfig.of(fields)

@@ -1,26 +1,24 @@
 """Tokenizes text once, into a store from which training reads at random."""
 
-import hashlib
-import json
 import logging
 import os
+import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from loopjax.data.bpe import SMALLEST_VOCABULARY
 from loopjax.data.bpe_sample import Sample, learn_tokenizer
-from loopjax.data.documents import read_pieces, report_skipped
+from loopjax.data.documents import TextOptions, read_pieces, report_skipped
 from loopjax.data.formats import DEFAULT_FIELD, TypedField, require_format, require_used
 from loopjax.data.sources import Names, Source, by_file, find_sources
-from loopjax.data.store import Tokens, TokenStore, claim, marked_unfinished, write_store
+from loopjax.data.store import TokenStore, claim, marked_unfinished, write_store
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.data.tokenizing import encode_pieces, one_thread_a_batch
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError, counted, require
+from loopjax.storage.formats import json_digest
 from loopjax.storage.paths import as_path, map_paths
 
 logger = logging.getLogger("loopjax")
@@ -56,65 +54,59 @@ def prepare(
     found = find_sources(sources, format=format or "", caller="prepare")
     require(found, "There is nothing to prepare. Name a file, a folder, a glob or a dataset.")
     require_used([source.kind for source in found], field, separator, format, "prepare")
-    options = field, separator, special_tokens, workers
-    return prepare_sources(by_file(found), out, tokenizer, *options)
+    options = TextOptions(field, separator or "", special_tokens)
+    return prepare_sources(by_file(found), out, tokenizer, options, workers)
 
 
 def prepare_sources(
     parts: Sequence[Sequence[Source]],
     out: Path,
     tokenizer: str | Path | Tokenizer,
-    field: str,
-    separator: str | None,
-    special_tokens: bool = False,
+    options: TextOptions,
     workers: int | None = None,
 ) -> TokenStore:
     """The store records how many tokens each of the `parts` has."""
     sources, size = [source for part in parts for source in part], bpe_size(tokenizer)
     if size is None and not isinstance(tokenizer, Tokenizer):
         tokenizer = Tokenizer.load(tokenizer)
+    known = tokenizer if isinstance(tokenizer, Tokenizer) else None  # or it has yet to be learnt
     origin: dict[str, Any] = {
-        "inputs": stamp_inputs(sources, field, separator),
+        "inputs": stamp_inputs(sources, options),
         "parts": [len(part) for part in parts],
-        "tokenizer": tokenizer.fingerprint if isinstance(tokenizer, Tokenizer) else tokenizer,
+        "tokenizer": known.fingerprint if known else tokenizer,
     }
-    if isinstance(tokenizer, Tokenizer) and tokenizer.start_tokens:
-        origin["start_tokens"] = tokenizer.start_tokens
-    if special_tokens:
-        origin["special_tokens"] = (
-            tokenizer.prompt_fingerprint if isinstance(tokenizer, Tokenizer) else tokenizer
-        )
-    skipped: Counter[str] = Counter()
+    if known and known.start_tokens:
+        origin["start_tokens"] = known.start_tokens
+    if options.special_tokens:
+        origin["special_tokens"] = known.prompt_fingerprint if known else tokenizer
     if (store := _reusable(out, origin)) is not None:  # Reading needs no lock.
         return store
+    skipped: Counter[str] = Counter()
     with claim(out):
         if (store := _reusable(out, origin)) is not None:  # Made while this waited.
             return store
         with marked_unfinished(out):
-            if not isinstance(tokenizer, Tokenizer):
+            if known is None:
                 assert size is not None
-                sample = Sample(sources, field, separator, special_tokens)
+                sample = Sample(sources, options)
                 sample.hide_ends()
                 with one_thread_a_batch() if workers else nullcontext():
-                    tokenizer = learn_tokenizer([sample], size)
-            options = tokenizer, special_tokens, workers or _cores()
-            blocks = (
-                (index, *block)
-                for index, part in enumerate(parts)
-                for block in encode_pieces(read_pieces(part, field, separator, skipped), *options)
-            )
+                    known = learn_tokenizer([sample], size)
+            texts = (read_pieces(x, options.field, options.separator, skipped) for x in parts)
+            threads = workers or _cores()
+            encoded = (encode_pieces(x, known, options.special_tokens, threads) for x in texts)
             with one_thread_a_batch():
-                write_store(out, _with_progress(blocks), tokenizer, origin)
+                write_store(out, encoded, known, origin)
         store = TokenStore.open(out)
     report_skipped(skipped)
-    documents = f"{store.documents:,} document{'s' * (store.documents != 1)}"
+    documents = counted(store.documents, "document")
     logger.info("Prepared %s tokens of %s in %s.", f"{len(store):,}", documents, out)
     return store
 
 
 def _cores() -> int:
     """Those that this process may use, where the system tells."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _reusable(folder: Path, origin: dict[str, Any]) -> TokenStore | None:
@@ -139,15 +131,5 @@ def bpe_size(tokenizer: object, key: str = "The tokenizer") -> int | None:
     return int(size)
 
 
-def stamp_inputs(sources: Sequence[Source], field: str, separator: str | None) -> str:
-    inputs = [map_paths(Source.stamp, sources), field, separator or ""]
-    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
-
-
-def _with_progress(blocks: Iterator[tuple[int, Tokens, int]]) -> Iterator[tuple[int, Tokens, int]]:
-    with tqdm(
-        desc="Preparing", unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None
-    ) as bar:
-        for block in blocks:
-            bar.update(len(block[1]))
-            yield block
+def stamp_inputs(sources: Sequence[Source], options: TextOptions) -> str:
+    return json_digest([map_paths(Source.stamp, sources), options.field, options.separator])

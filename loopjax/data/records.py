@@ -11,30 +11,25 @@ from loopjax.data.tables import delimited_rows
 from loopjax.errors import UserError
 
 
-def read_records(
-    source: Source, choose: Choose = list, *, header: bool = True
-) -> Iterator[tuple[str, Record]]:
+def read_records(source: Source, choose: Choose = list) -> Iterator[tuple[str, Record]]:
     """Each row's place, in words, and the fields that `choose` picks from all of its names.
 
     Values are those of JSON, and a missing one is None, also where it was saved as NaN. Only
-    what is not UTF-8 stays bytes. A cell of CSV or TSV is always text. Without a `header`, such a
-    table's first row is data, and its fields are "column 1", "column 2" and so on.
+    what is not UTF-8 stays bytes. A cell of CSV or TSV is always text.
     """
-    path, kind, caller = source.path, source.kind, source.caller
-    if kind in ("csv", "tsv"):
-        delimiter = "," if kind == "csv" else "\t"
-        unit, rows = "line", delimited_rows(path, delimiter, choose, caller, header)
-    elif kind in ("parquet", "arrow"):
-        unit, rows = "row", enumerate(arrow_rows(path, kind, choose, caller), start=1)
-    elif kind == "tfds":
+    if source.kind in ("csv", "tsv"):
+        unit, rows = "line", delimited_rows(source, choose)
+    elif source.kind in ("parquet", "arrow"):
+        unit, rows = "row", enumerate(arrow_rows(source, choose), start=1)
+    elif source.kind == "tfds":
         from loopjax.data.tfds import read_examples
 
-        examples = enumerate(read_examples(path, source.split), start=1)
+        examples = enumerate(read_examples(source.path, source.split), start=1)
         chosen = _chosen(examples, choose, source, "example")
         unit, rows = "example", ((number, plain(row)) for number, row in chosen)
     else:
-        objects = read_json_lines(path) if kind == "jsonl" else read_json_objects(path)
-        unit, rows = "line", _chosen(objects, choose, source, "line")
+        read = read_json_lines if source.kind == "jsonl" else read_json_objects
+        unit, rows = "line", _chosen(read(source.path), choose, source, "line")
     prefix = f"{source}, {unit}"
     for number, row in rows:
         yield f"{prefix} {number}", row

@@ -11,6 +11,7 @@ from loopjax.data.bpe_sample import Sample, learn_tokenizer
 from loopjax.data.config import DataConfig
 from loopjax.data.corpus import Corpus, CorpusCache
 from loopjax.data.division import Division
+from loopjax.data.documents import TextOptions
 from loopjax.data.formats import require_used
 from loopjax.data.prepare import bpe_size, stamp_inputs
 from loopjax.data.scored import Scored
@@ -25,7 +26,7 @@ from loopjax.data.sources import (
 from loopjax.data.store import TokenStore
 from loopjax.data.stream import TokenStream, size_of
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.errors import require
+from loopjax.errors import counted, require
 from loopjax.storage.paths import as_path, in_bucket
 
 logger = logging.getLogger("loopjax")
@@ -73,9 +74,8 @@ class RunText:
             "or give --special-tokens to `loopjax prepare`.",
         )
 
-        self._cache = CorpusCache(
-            cache, config.field, config.separator, read_only, config.special_tokens
-        )
+        options = TextOptions(config.field, config.separator, config.special_tokens)
+        self._cache = CorpusCache(cache, options, read_only)
         chosen = tokenizer or self._cache.choose_tokenizer(config.tokenizer, every)
         self.tokenizer = self._cache.as_stored(chosen or self._learnt_tokenizer(), every)
         require(
@@ -105,7 +105,7 @@ class RunText:
         valid = self._cache.open(self._valid, tokenizer, "valid") if self._valid else None
         scored = [valid] if valid else []
         for index, (field, sources) in enumerate(self._scored.texts):
-            cache = replace(self._cache, field=field)
+            cache = replace(self._cache, options=self._cache.options._replace(field=field))
             scored.append(cache.open([sources], tokenizer, f"scored-{index}"))
         corpora = [self._cache.open(x, tokenizer, f"train-{n}") for n, x in enumerate(self._train)]
         division = Division.whole(corpora) if valid else Division.whole(corpora).holding_out()
@@ -121,13 +121,12 @@ class RunText:
         return any(first in source.read(0, _HEAD_TOKENS) for source in sources)
 
     def _learnt_tokenizer(self) -> Tokenizer:
-        config, corpora = self.config, list(map(_joined, self._train))
-        size = bpe_size(config.tokenizer)
+        options, corpora = self._cache.options, list(map(_joined, self._train))
+        size = bpe_size(self.config.tokenizer)
         assert size is not None
-        options = config.field, config.separator, config.special_tokens
 
         def learn() -> Tokenizer:
-            samples = [Sample(corpus, *options, 1 / len(corpora)) for corpus in corpora]
+            samples = [Sample(corpus, options, 1 / len(corpora)) for corpus in corpora]
             if not self._valid:
                 for sample in samples:
                     sample.hide_ends()
@@ -143,7 +142,7 @@ class RunText:
                     return tokenizer
 
         groups = [*self._train, self._valid, [sources for _, sources in self._scored.texts]]
-        stamps = [[stamp_inputs(own, *options[:2]) for own in group] for group in groups]
+        stamps = [[stamp_inputs(own, options) for own in group] for group in groups]
         return self._cache.learnt([size, options, stamps, self._scored.as_text()], learn)
 
     def _require_unseen_by_tokenizer(self) -> None:
@@ -183,14 +182,14 @@ class RunText:
 
     def _report(self, reason: str) -> None:
         totals = [sum(files) for corpus in self.division.corpora for _, files in corpus.sources]
-        for (name, stream, _), total in zip(self.validation, totals, strict=False):
-            if not self.valid:
+        if not self.valid:
+            for (name, stream, _), total in zip(self.validation, totals, strict=True):
                 counts = f"{len(stream):,} of the {total:,}"
                 logger.info("%s: holding out the last %s tokens of %s.", reason, counts, name)
         if copies := self.division.copies:
             logger.info(
-                f"Leaving out {size_of(copies):,} tokens of data.train, in {len(copies):,} "
-                f"place{'s' * (len(copies) != 1)}: their text is also held out or scored."
+                f"Leaving out {size_of(copies):,} tokens of data.train, in "
+                f"{counted(len(copies), 'place')}: their text is also held out or scored."
             )
 
 

@@ -1,6 +1,5 @@
 """The files that are scored, how a run's `data.` keys apply to them, and the text in them."""
 
-import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,10 +18,9 @@ from loopjax.data.sources import (
     Source,
     find_sources,
     is_system_file,
-    scored_sources,
     without_split,
 )
-from loopjax.data.splits import is_glob
+from loopjax.data.splits import Use, is_glob
 from loopjax.errors import listing, require
 from loopjax.storage.paths import as_path, matching
 
@@ -61,18 +59,48 @@ def read_scored(tasks: Sequence[str], data: DataConfig) -> Scored:
     """Each is NAME=PATH. It is for whoever scores them to refuse one that is malformed."""
     texts, examples, questions = dict[str, list[Source]](), list[Example](), list[str]()
     for name, _, path in (task.partition("=") for task in dict.fromkeys(tasks)):
-        if name not in ("text", "answers"):
+        if name == "text":
+            for source, field in scored_texts(path, data):
+                texts.setdefault(field, []).append(source)
+        elif name == "answers":
+            examples += scored_examples(path, data, set())
+        else:
             for source in task_sources(name, path):
                 for _, row in read_records(source):
                     own = row.get("doc") or row.get("request") if name == "olmes" else row
                     questions += _questions(own or {})
-            continue
-        for source in in_own_formats(scored_sources(path, text_format(data)), data):
-            if name == "text":
-                texts.setdefault(text_field(source, data), []).append(source)
-            else:
-                examples += read_examples([source], answer_fields(source, data))
     return Scored(list(texts.items()), examples, list(dict.fromkeys(questions)))
+
+
+def scored_texts(path: str, data: DataConfig) -> list[tuple[Source, str]]:
+    """Each file, with the field that holds its text."""
+    return [(source, _text_field(source, data)) for source in _sources(path, data, "scoring")]
+
+
+def scored_examples(
+    path: str, data: DataConfig, left_out: set[str], use: Use = "scoring"
+) -> Iterator[Example]:
+    for source in _sources(path, data, use):
+        yield from read_examples([source], _answer_fields(source, data), left_out)
+
+
+def text_format(data: DataConfig) -> str:
+    """What is scored is text, even if the run trains on token ids."""
+    return "" if data.format == "bin" else data.format
+
+
+def _sources(path: str, data: DataConfig, use: Use) -> list[Source]:
+    """`data.format` overrules only a suffix that it overrules in the run's own data too."""
+    sources = Finder(use, text_format(data)).find_all(path)
+    overruled = [
+        x for x in sources if x.kind == data.format and format_of(x.path) not in (None, x.kind)
+    ]
+    if not overruled:
+        return sources
+    own = find_sources(data.train, format=data.format, caller="train", quiet=True)
+    suffixes = {format_suffix(source.path) for source in own}
+    freed = {source for source in overruled if format_suffix(source.path) not in suffixes}
+    return [replace(x, kind=format_of(x.path) or x.kind) if x in freed else x for x in sources]
 
 
 def _questions(row: Mapping[str, Any]) -> Iterator[str]:
@@ -84,30 +112,7 @@ def _questions(row: Mapping[str, Any]) -> Iterator[str]:
             yield value.strip().removeprefix("Question: ").removesuffix("\nAnswer:")
 
 
-def text_format(data: DataConfig) -> str:
-    """What is scored is text, even if the run trains on token ids."""
-    return "" if data.format == "bin" else data.format
-
-
-def in_own_formats(sources: Sequence[Source], data: DataConfig) -> list[Source]:
-    """`data.format` overrules only a suffix that it overrules in the run's own data too."""
-
-    def is_overruled(source: Source) -> bool:
-        return source.kind == data.format and format_of(source.path) not in (None, source.kind)
-
-    if not any(map(is_overruled, sources)):
-        return list(sources)
-    own = find_sources(data.train, format=data.format, caller="train", quiet=True)
-    suffixes = {format_suffix(source.path) for source in own}
-    return [
-        dataclasses.replace(source, kind=format_of(source.path) or source.kind)
-        if is_overruled(source) and format_suffix(source.path) not in suffixes
-        else source
-        for source in sources
-    ]
-
-
-def text_field(source: Source, data: DataConfig) -> str:
+def _text_field(source: Source, data: DataConfig) -> str:
     """The run's, unless it names the parts of an answer, or the file has `text` in its place."""
     if data.field == DEFAULT_FIELD or source.kind not in HAVE_FIELDS:
         return DEFAULT_FIELD
@@ -117,7 +122,7 @@ def text_field(source: Source, data: DataConfig) -> str:
     return DEFAULT_FIELD if row or "," in data.field else data.field
 
 
-def answer_fields(source: Source, data: DataConfig) -> str:
+def _answer_fields(source: Source, data: DataConfig) -> str:
     """The run's, if the file has them as a chat or as a prompt and an answer. Or the usual ones."""
     if data.field == DEFAULT_FIELD or source.kind not in HAVE_FIELDS:
         return DEFAULT_FIELD

@@ -26,7 +26,7 @@ from loopjax.data.formats import (
 from loopjax.data.hub import HUB, Listing, list_dataset
 from loopjax.data.splits import Splits, Use, choose_matches, choose_split, is_glob, list_files
 from loopjax.data.store import TOKENS_FILE, is_store
-from loopjax.errors import UserError, listing, require
+from loopjax.errors import UserError, counted, listing, require
 from loopjax.storage.paths import as_path, in_bucket, map_paths, matching
 
 logger = logging.getLogger("loopjax")
@@ -161,7 +161,7 @@ class Finder:
         sources = [source for found in map_paths(self._at, chosen) for source in found]
         self._say(f"Reading {_described(sources)} for {name}: {listing([*map(str, sources)])}.")
         if left := [str(match) for match in sorted({*outermost} - {*chosen})]:
-            self._say(f"Leaving out {_count(left)} of other splits: {listing(left)}.")
+            self._say(f"Leaving out {counted(len(left), 'file')} of other splits: {listing(left)}.")
         return sources
 
     def training_split_beside(self, name: str) -> str | None:
@@ -200,7 +200,9 @@ class Finder:
         whole = f"the split {listing([split])} of {name}" if split else name
         self._say(f"Reading {_described(sources)} from {whole}: {list_files(folder, chosen)}.")
         if left := sorted({*listed.files} - {*chosen}):
-            self._say(f"Leaving out {_count(left)} of {name}: {list_files(folder, left)}.")
+            self._say(
+                f"Leaving out {counted(len(left), 'file')} of {name}: {list_files(folder, left)}."
+            )
         return sources
 
     def _listed(self, name: str, asked: str = "") -> tuple[Listing, Splits]:
@@ -270,12 +272,8 @@ class Finder:
             logger.info("%s", message)
 
 
-def _count(files: Sequence[object]) -> str:
-    return f"{len(files):,} file{'s' * (len(files) != 1)}"
-
-
 def _described(sources: Sequence[Source]) -> str:
-    return f"{_count(sources)} of {describe_kinds(source.kind for source in sources)}"
+    return f"{counted(len(sources), 'file')} of {describe_kinds(source.kind for source in sources)}"
 
 
 def _is_lfs_pointer(path: Path) -> bool:
@@ -304,11 +302,6 @@ def _is_tfds(folder: Path) -> bool:
 def scored_sources(names: Names, format: str = "") -> list[Source]:
     """A folder, a dataset or a glob gives a held-out split. A file or FOLDER@SPLIT is as given."""
     return Finder("scoring", format).find_all(names)
-
-
-def example_sources(names: Names, format: str = "") -> list[Source]:
-    """The same, with the training split."""
-    return Finder("examples", format).find_all(names)
 
 
 def training_split_beside(name: str, format: str = "") -> str | None:

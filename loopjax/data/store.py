@@ -4,16 +4,16 @@ import hashlib
 import json
 import os
 import struct
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from jaxtyping import Int
+from tqdm import tqdm
 
 from loopjax.data.files import read_json
 from loopjax.data.tokenizer import Tokenizer
@@ -22,7 +22,11 @@ from loopjax.storage.formats import Format
 from loopjax.storage.outputs import require_nothing_lost
 from loopjax.storage.paths import TOKENS_LOCK, as_path, in_bucket, locked
 
-FORMAT = Format("loopjax-tokens", 1, "a token store", "Run `loopjax prepare` again.")
+if TYPE_CHECKING:
+    from loopjax.storage.buckets import BucketPath
+
+_AGAIN = "Run `loopjax prepare` again."
+FORMAT = Format("loopjax-tokens", 1, "a token store", _AGAIN)
 MANIFEST_FILE = "store.json"
 TOKENS_FILE = "tokens.bin"
 UNFINISHED_FILE = "loopjax.unfinished"
@@ -42,7 +46,7 @@ Tokens = Int[np.ndarray, " tokens"]
 class BucketTokens:
     """A bucket cannot be mapped. This slices without reading, and `np.asarray` fetches a slice."""
 
-    path: Any
+    path: "BucketPath"
     generation: int
     dtype: np.dtype
     offsets: range  # Of each token, in bytes.
@@ -79,21 +83,20 @@ class TokenStore:
     @classmethod
     def open(cls, folder: str | Path) -> "TokenStore":
         folder = as_path(folder)
-        again = "Run `loopjax prepare` again."
         require(is_store(folder), f"{folder} is not a folder written by `loopjax prepare`.")
         require(
             not (folder / UNFINISHED_FILE).exists(),
-            f"{folder} is unfinished: its preparation was interrupted, or still runs. {again}",
+            f"{folder} is unfinished: its preparation was interrupted, or still runs. {_AGAIN}",
         )
         manifest = FORMAT.checked(read_json(folder / MANIFEST_FILE), folder)
         require(
             manifest.keys() >= _MANIFEST_KEYS and manifest["dtype"] in _DTYPES,
-            f"{folder / MANIFEST_FILE} is damaged. {again}",
+            f"{folder / MANIFEST_FILE} is damaged. {_AGAIN}",
         )
         file, dtype = folder / TOKENS_FILE, _DTYPES[manifest["dtype"]]
         require(
             file.is_file() and file.stat().st_size == manifest["tokens"] * dtype.itemsize,
-            f"{file} is missing or does not hold its {manifest['tokens']:,} tokens. {again}",
+            f"{file} is missing or does not hold its {manifest['tokens']:,} tokens. {_AGAIN}",
         )
         return cls(
             folder=folder,
@@ -110,8 +113,7 @@ class TokenStore:
         tokenizer = Tokenizer.load(self.folder)
         require(
             tokenizer.fingerprint == self.tokenizer_fingerprint,
-            f"The tokenizer in {self.folder} is not the one that made its tokens. "
-            "Run `loopjax prepare` again.",
+            f"The tokenizer in {self.folder} is not the one that made its tokens. {_AGAIN}",
         )
         return tokenizer
 
@@ -167,31 +169,37 @@ def marked_unfinished(folder: Path) -> Iterator[None]:
 
 def write_store(
     folder: Path,
-    blocks: Iterable[tuple[int, Tokens, int]],
+    parts: Iterable[Iterable[tuple[Tokens, int]]],
     tokenizer: Tokenizer,
     origin: dict[str, Any],
 ) -> None:
-    """Writes blocks of (part, ids, documents that they end), under `marked_unfinished`."""
+    """Writes each part's blocks of (ids, documents that they end), under `marked_unfinished`."""
     dtype = "uint16" if tokenizer.vocab_size <= 1 << 16 else "uint32"
-    digest, tokens, documents = hashlib.sha256(), Counter[int](), 0
+    digest, sizes, documents = hashlib.sha256(), list[int](), 0
 
-    def content() -> Iterator[memoryview]:
+    def content(bar: tqdm) -> Iterator[memoryview]:
         nonlocal documents
-        for part, ids, ended in blocks:
-            data = ids.astype(_DTYPES[dtype], copy=False).data
-            digest.update(data)
-            tokens[part] += len(ids)
-            documents += ended
-            yield data
-        require(tokens.total(), "The tokenizer made no tokens of the text. Choose another.")
+        for blocks in parts:
+            sizes.append(0)
+            for ids, ended in blocks:
+                data = ids.astype(_DTYPES[dtype], copy=False).data
+                digest.update(data)
+                sizes[-1] += len(ids)
+                documents += ended
+                bar.update(len(ids))
+                yield data
+        require(sum(sizes), "The tokenizer made no tokens of the text. Choose another.")
 
-    _replace_tokens(folder, content())
+    with tqdm(
+        desc="Preparing", unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None
+    ) as bar:
+        _replace_tokens(folder, content(bar))
     tokenizer.save(folder)
     manifest = {
         **FORMAT.marked(),
         "dtype": dtype,
-        "tokens": tokens.total(),
-        "parts": list(tokens.values()),
+        "tokens": sum(sizes),
+        "parts": sizes,
         "documents": documents,
         "sha256": digest.hexdigest(),
         "tokenizer": tokenizer.fingerprint,
@@ -241,15 +249,16 @@ def _llm_c_tokens(path: Path, size: int, dtype: np.dtype, count: int) -> StoredT
 def _in_place(file: Path, dtype: np.dtype, offset: int = 0) -> StoredTokens:
     if not in_bucket(file):
         return np.asarray(np.memmap(file, dtype, "r", offset=offset))
-    status: Any = file.stat()
+    path = cast("BucketPath", file)
+    status = path.stat()
     offsets = range(offset, status.st_size, dtype.itemsize)
-    return BucketTokens(file, status.generation, dtype, offsets)
+    return BucketTokens(path, status.generation, dtype, offsets)
 
 
 def _replace_tokens(folder: Path, content: Iterable[memoryview]) -> None:
     """The earlier tokens stay unless `content` runs to its end."""
     if in_bucket(folder):
-        cast(Any, folder / TOKENS_FILE).write_blocks(map(bytes, content))
+        cast("BucketPath", folder / TOKENS_FILE).write_blocks(map(bytes, content))
         return
     partial = folder / _PARTIAL_FILE
     with partial.open("wb") as file:

@@ -89,3 +89,10 @@ def document_layout(
     columns = np.arange(inputs.shape[1], dtype=np.int32)
     opened_at = np.maximum.accumulate(np.where(opens, columns, 0), axis=1)
     return {"segments": np.cumsum(opens, axis=1, dtype=np.int32), "positions": columns - opened_at}
+
+
+def common_length(first: Int[np.ndarray, " _a"], second: Int[np.ndarray, " _b"]) -> int:
+    """Of the opening that both have."""
+    size = min(len(first), len(second))
+    differences = np.flatnonzero(first[:size] != second[:size])
+    return int(differences[0]) if len(differences) else size

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from loopjax.data.files import BYTE_ORDER_MARK, open_text
 from loopjax.data.formats import Caller, Choose, Record, column_index, missing_field, option_name
-from loopjax.errors import UserError, listing, require
+from loopjax.data.sources import Source
+from loopjax.errors import UserError, counted, listing, require
 
 HEADER_FIRST = "The first row must be the one that names the columns."
 
@@ -22,36 +23,27 @@ _QUOTING = (
 )
 
 
-def delimited_rows(
-    path: Path, delimiter: str, choose: Choose, caller: Caller, has_header: bool
-) -> Iterator[tuple[int, Record]]:
+def delimited_rows(source: Source, choose: Choose) -> Iterator[tuple[int, Record]]:
     """Each row's chosen cells, with the line on which it starts."""
+    path, delimiter = source.path, "," if source.kind == "csv" else "\t"
     rows = _rows(path, delimiter)
-    line, first = next(rows, (0, []))
-    if not first:
+    line, header = next(rows, (0, []))
+    if not header:
         return
     place = f"{path}, line {line}"
-    if has_header:
-        _require_delimiter(place, first, delimiter, caller)
-    else:
-        rows = chain([(line, first)], rows)
-    names = [
-        name if has_header and name.strip() else f"column {number}"
-        for number, name in enumerate(first, start=1)
-    ]
-    columns = {field: _column(place, names, field, caller) for field in choose(names)}
-    # Files joined with `cat` repeat their header. With one column, it may as well be text.
-    header = first if has_header and len(first) > 1 else None
+    _require_delimiter(place, header, delimiter, source.caller)
+    names = [name if name.strip() else f"column {n}" for n, name in enumerate(header, start=1)]
+    columns = {field: _column(place, names, field, source.caller) for field in choose(names)}
     for line, row in rows:
         if len(row) != len(names) and _is_blank(row):
             yield line, dict.fromkeys(columns, "")
         elif len(row) != len(names):
-            expected = f"the header {len(names)} ({listing(names)}). {HEADER_FIRST}"
             raise UserError(
-                f"{path}, line {line}: the row has {len(row)} cell{'s' * (len(row) != 1)}, and "
-                f"{expected if has_header else f'the first row {len(names)}.'} {_QUOTING}"
+                f"{path}, line {line}: the row has {counted(len(row), 'cell')}, and the header "
+                f"{len(names)} ({listing(names)}). {HEADER_FIRST} {_QUOTING}"
             )
-        elif [row[0].removeprefix(BYTE_ORDER_MARK), *row[1:]] != header:
+        # Files joined with `cat` repeat their header. With one column, it may as well be text.
+        elif len(row) == 1 or [row[0].removeprefix(BYTE_ORDER_MARK), *row[1:]] != header:
             yield line, {field: row[column] for field, column in columns.items()}
 
 

@@ -1,6 +1,5 @@
 """Text to token ids and back: bytes, or any Hugging Face tokenizer."""
 
-import hashlib
 import itertools
 import json
 import re
@@ -33,6 +32,7 @@ from loopjax.data.tokenizer_files import (
     vocabulary,
 )
 from loopjax.errors import UserError
+from loopjax.storage.formats import json_digest
 from loopjax.storage.paths import as_path, write_whole
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -243,13 +243,9 @@ class Tokenizer:
         return {token["id"]: token["content"] for token in added if token["special"]}
 
     def encode(self, text: str) -> list[int]:
-        return self.encode_batch([text])[0]
-
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [ids.tolist() for ids in self.encode_arrays(texts)]
+        return self.encode_arrays([text])[0].tolist()
 
     def encode_arrays(self, texts: Sequence[str]) -> list[Ids]:
-        """`encode_batch` without the cost of Python integers."""
         if self.is_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         return _encode(self._documents, texts, add_special=False)
@@ -337,15 +333,13 @@ class Tokenizer:
             self._spec.get("pre_tokenizer"),
             self.end_of_text,
         ]
-        return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+        return json_digest(decisive)
 
     @cached_property
     def prompt_fingerprint(self) -> str:
         """Of what else decides the ids of a prompt."""
-        decisive = [
-            self._prompt_spec.get(k) for k in ("added_tokens", "normalizer", "pre_tokenizer")
-        ]
-        return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+        decisive = ("added_tokens", "normalizer", "pre_tokenizer")
+        return json_digest([self._prompt_spec.get(key) for key in decisive])
 
     @cached_property
     def is_bytes(self) -> bool:

@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -98,8 +99,8 @@ class TokenizerFiles:
             if model is None:
                 model, self.generation = own["model"], self.generation or own.get("generation")
         self.model = self._model_fields() if model is None else model
-        _require_ids(main.parent / GENERATION_FILE, self.generation or {})
-        _require_ids(main.parent / "config.json", self.model)
+        require_ids(main.parent / GENERATION_FILE, self.generation or {})
+        require_ids(main.parent / "config.json", self.model)
 
         self._others = {name: path for name in _OTHER_FILES if (path := files.find_optional(name))}
         if TEMPLATE_FILE in self._others or isinstance(files, FolderFiles):  # It saves a request.
@@ -241,8 +242,8 @@ def _without_paths(fields: Fields) -> Fields:
     }
 
 
-def _require_ids(path: Path, fields: Fields) -> None:
-    for key in ID_KEYS:
+def require_ids(path: Path | str, fields: Fields, keys: Sequence[str] = ID_KEYS) -> None:
+    for key in keys:
         require(
             all(type(index) is int for index in as_list(fields.get(key))),
             f"{path}: {key} must be a token id, or a list of them, not "

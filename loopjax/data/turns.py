@@ -1,22 +1,19 @@
 """An example as tokens: each prompt as generation gives it, and then its answer, marked."""
 
-import contextlib
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
 from loopjax.data.examples import Example, answer_turns
 from loopjax.data.messages import calls_of
 from loopjax.data.replies import Tails, Turn
-from loopjax.data.tokenizer import Tokenizer
-from loopjax.errors import UserError, require
-
-Ids = Int[np.ndarray, " tokens"]
+from loopjax.data.tokenizer import Ids, Tokenizer
+from loopjax.errors import UserError, at_place, require
 
 # Texts after which a reply may be tokenized, so that it is not taken for the start of a text.
 _ANCHORS = ("\n", "=", "0")
@@ -54,7 +51,7 @@ def example_prompt(tokenizer: Tokenizer, example: Example, **variables: Any) -> 
     if not has_template(tokenizer, example):
         return tokenizer.encode_prompts([example.messages[0]["content"]])[0].astype(np.int32)
     example = example._replace(variables={**variables, **example.variables})
-    with _at(example.place):
+    with at_place(example.place):
         return _encoded(tokenizer, Turn(tokenizer, example, len(example.messages) - 1).prompt)
 
 
@@ -78,7 +75,7 @@ class Marker:
     def marked(self, example: Example) -> list[Marked]:
         """One sequence, and another wherever a prompt does not begin with all that came before."""
         is_plain = not has_template(self._tokenizer, example)
-        with _at(example.place):
+        with at_place(example.place):
             if is_plain:
                 return [_joined(*self._plain(example))]
             self.unread.update(
@@ -155,14 +152,6 @@ class Marker:
                 "could never write it. Take that token out of the answer."
             )
         return written
-
-
-@contextlib.contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None
 
 
 def _encoded(tokenizer: Tokenizer, text: str) -> Ids:

@@ -2,12 +2,11 @@
 
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from jax.sharding import Mesh
 
 from loopjax.config.names import load_config
@@ -16,7 +15,7 @@ from loopjax.data.config import DataConfig
 from loopjax.data.formats import DEFAULT_FIELD
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks import FORMATS, measure
-from loopjax.evaluation.benchmarks.metrics import Estimate, depth_metrics
+from loopjax.evaluation.benchmarks.metrics import Estimate
 from loopjax.evaluation.exact_match import (
     ANSWERS,
     Writing,
@@ -26,7 +25,13 @@ from loopjax.evaluation.exact_match import (
     write_outputs,
 )
 from loopjax.evaluation.perplexity import measure_text
-from loopjax.evaluation.puzzles import measure_puzzles, puzzle_model, puzzle_task, read_puzzles
+from loopjax.evaluation.puzzles import (
+    measure_puzzles,
+    puzzle_model,
+    puzzle_sources,
+    puzzle_task,
+    puzzles_in,
+)
 from loopjax.evaluation.scoring import Scorer, depths_of
 from loopjax.evaluation.tasks import (
     TEXT,
@@ -44,12 +49,13 @@ from loopjax.limits import require_counts
 from loopjax.model.dtypes import dtypes_of, with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.readout_scores import own_exit
+from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.hosts import is_first
 from loopjax.pretrained.loading import require_config_read
 from loopjax.runs.folder import RunFolder
 from loopjax.storage.paths import as_path
-from loopjax.tasks.puzzles import PUZZLES
+from loopjax.tasks.puzzles import PUZZLES, PuzzleTask
 
 Result = dict[str, Any]
 # How many of a row's items lost the start of their prompt, and how many answers ran out of room.
@@ -130,8 +136,9 @@ def evaluate(
     if all(name in PUZZLES for name, _ in paths):
         require(not examples, "examples has no effect on puzzles. Leave it out.")
         config = None if config is None else load_config(config)
-        network = loaded(model, mesh, config, dtype, param_dtype, for_task=True)
-        return list(_puzzle_results(network, (model, config), paths, loops, limit, batch_size))
+        network = puzzle_model(loaded(model, mesh, config, dtype, param_dtype, for_task=True))
+        kinds = {(name, path): puzzle_task(network, name, model, config) for name, path in paths}
+        return list(_puzzle_results(network, kinds, depths_of(network, loops), limit, batch_size))
     field = run_field(model, config, tasks)
     data = DataConfig(field=field) if field else None
     read = read_tasks(tasks, format, shots, examples, limit, seed, data)
@@ -146,28 +153,8 @@ def evaluate(
     rule |= {"delay": int(delay)} if delay else {}
     rule |= {} if schedule is None else {"schedule": [float(size) for size in schedule]}
     rule |= scorer.settings
-    rows = _all_results(scorer, read, format or FORMATS[0], limit, writing, path)
+    rows = _results(scorer, read, format or FORMATS[0], limit, writing, path)
     return [row | rule for row in rows]
-
-
-def _puzzle_results(
-    network: Network,
-    origin: tuple[Any, Any],
-    paths: Sequence[tuple[str, str]],
-    loops: int | Sequence[int] | None,
-    limit: int | None,
-    batch_size: int | None,
-) -> Iterator[Result]:
-    model = puzzle_model(network)
-    depths, tasks = depths_of(model, loops), [puzzle_task(model, n, *origin) for n, _ in paths]
-    read = [
-        read_puzzles(model, task, path, limit, depths[-1])
-        for task, (_, path) in zip(tasks, paths, strict=True)
-    ]
-    for (name, path), task, puzzles in zip(paths, tasks, read, strict=True):
-        about = {"task": f"{name}/{path}" if len(paths) > 1 else name}
-        by_depth = measure_puzzles(model, task, puzzles, depths, batch_size)
-        yield from _rows(about, depths, by_depth, puzzles.size, dtypes_of(model))
 
 
 def loaded(
@@ -216,9 +203,8 @@ class TrainingEvaluator:
 
     def __call__(self, model: Network, outputs: Path | None = None) -> dict[str, float]:
         config, values = self.config, {}
-        for row in lenient_results(
-            model, (*config.loops, model.loops), self.tasks, config, outputs
-        ):
+        depths = *config.loops, model.loops
+        for row in lenient_results(model, depths, self.tasks, config, outputs):
             cuts = {name: row[name] for name in CUTS if row[name]}
             for name, value in {row["metric"]: row["value"], **cuts}.items():
                 key = f"eval/{row['task']}/{name}"
@@ -238,7 +224,7 @@ def lenient_results(
 ) -> list[Result]:
     """For a run that must go on: a depth whose scores are not finite has None for its values."""
     scorer = Scorer(model, loops, lenient=True)
-    rows = _all_results(scorer, tasks, config.format, config.limit, _writing(config), outputs)
+    rows = list(_results(scorer, tasks, config.format, config.limit, _writing(config), outputs))
     return [row | {"value": None} if row["loops"] in scorer.not_finite else row for row in rows]
 
 
@@ -250,33 +236,69 @@ def tasks_of(config: EvalConfig, data: DataConfig | None) -> list[EvalTask]:
     return read_tasks(config.tasks, config.format, config.shots, (), config.limit, None, data)
 
 
-def _all_results(
+def _results(
     scorer: Scorer,
     tasks: Sequence[EvalTask],
     format: str,
     limit: int | None,
     writing: Writing,
     outputs: Path | None,
-) -> list[Result]:
-    results: list[Result] = []
+) -> Iterator[Result]:
     written: list[Result] = []
     for task in tasks:
-        if not (questions := task.questions):
-            results += _scored(scorer, task, format, limit)
-            continue
-        by_depth, answers = zip(*measure_answers(scorer, questions, writing), strict=True)
-        about = _about(task, task.name, format, questions.shot_count)
-        for loops, metrics, own in zip(scorer.depths, by_depth, answers, strict=True):
-            cuts = _cuts(sum(r["cut_prompt"] for r in own), sum(r["cut_answer"] for r in own))
-            results += _rows(about, [loops], [metrics], len(questions.items), cuts)
-        written += ({"task": task.name + task.suffix} | row for own in answers for row in own)
+        about = {"task": task.name + task.suffix, "format": format, "shots": 0}
+        if task.text:
+            documents = task.text.documents(scorer.tokenizer, scorer.length)
+            by_depth, windows = measure_text(scorer, documents, limit)
+            for loops, metrics in zip(scorer.depths, by_depth, strict=True):
+                yield from _rows(about, loops, metrics, windows, _cuts())
+        elif questions := task.questions:
+            about["shots"] = questions.shot_count
+            for loops, metrics, answers in measure_answers(scorer, questions, writing):
+                cuts = _cuts(
+                    *(sum(x[key] for x in answers) for key in ("cut_prompt", "cut_answer"))
+                )
+                yield from _rows(about, loops, metrics, len(questions.items), cuts)
+                written += ({"task": about["task"]} | answer for answer in answers)
+        else:
+            yield from _benchmark_results(scorer, task)
     if outputs and written and is_first():
         write_outputs(outputs, written)
-    return results
 
 
-def _about(task: EvalTask, name: str, format: str, shots: int) -> Result:
-    return {"task": name + task.suffix, "format": format, "shots": shots}
+def _benchmark_results(scorer: Scorer, task: EvalTask) -> Iterator[Result]:
+    requests = list(dict.fromkeys(r for benchmark in task.benchmarks for r in benchmark.requests()))
+    scores = scorer.requests(requests, task.name)
+    places = {request: place for place, request in enumerate(requests)}
+    by_depth = [scores.by_request(at, requests) for at in range(len(scorer.depths))]
+    cut = set(compress(requests, scores.are_cut))
+    for benchmark in task.benchmarks:
+        name, format, shots = benchmark.task + task.suffix, benchmark.format, benchmark.shots
+        about = {"task": name, "format": format, "shots": shots}
+        items = [[places[request] for request in item.requests] for item in benchmark.items]
+        cuts = _cuts(benchmark.items_among(cut))
+        for at, loops in enumerate(scorer.depths):
+            metrics = measure(benchmark, by_depth[at]) | scores.mean_depths(at, items)
+            yield from _rows(about, loops, metrics, len(items), cuts)
+
+
+def _puzzle_results(
+    model: LoopedTransformer,
+    tasks: Mapping[tuple[str, str], PuzzleTask],
+    depths: Sequence[int],
+    limit: int | None,
+    batch_size: int | None,
+) -> Iterator[Result]:
+    """`tasks` are by name and path. All their files are read before any is scored."""
+    read = [
+        puzzles_in(model, task, puzzle_sources(task, path), limit, depths[-1])
+        for (_, path), task in tasks.items()
+    ]
+    for ((name, path), task), puzzles in zip(tasks.items(), read, strict=True):
+        about = {"task": f"{name}/{path}" if len(tasks) > 1 else name}
+        by_depth = measure_puzzles(model, task, puzzles, depths, batch_size)
+        for loops, metrics in zip(depths, by_depth, strict=True):
+            yield from _rows(about, loops, metrics, puzzles.size, dtypes_of(model))
 
 
 def _cuts(prompts: int = 0, answers: int = 0) -> Result:
@@ -284,41 +306,11 @@ def _cuts(prompts: int = 0, answers: int = 0) -> Result:
 
 
 def _rows(
-    about: Result,
-    depths: Sequence[int],
-    by_depth: Iterable[dict[str, Estimate]],
-    items: int,
-    more: Result,
+    about: Result, loops: int, metrics: Mapping[str, Estimate], items: int, more: Result
 ) -> Iterator[Result]:
-    for loops, metrics in zip(depths, by_depth, strict=True):
-        for metric, (value, error) in metrics.items():
-            estimate = {"value": _finite(value), "stderr": _finite(error), "items": items}
-            yield about | {"loops": loops, "metric": metric} | estimate | more
-
-
-def _scored(scorer: Scorer, task: EvalTask, format: str, limit: int | None) -> Iterator[Result]:
-    if task.text:
-        documents = task.text.documents(scorer.tokenizer, scorer.length)
-        measured = measure_text(scorer, documents, limit, TEXT)
-        yield from _rows(_about(task, TEXT, format, 0), scorer.depths, *measured, _cuts())
-        return
-    requests = list(dict.fromkeys(r for benchmark in task.benchmarks for r in benchmark.requests()))
-    found = scorer.requests(requests, task.name)
-    cut = set(compress(requests, found.are_cut))
-    scores = [
-        dict(zip(requests, zip(values.tolist(), greedy.tolist(), strict=True), strict=True))
-        for values, greedy in zip(found.log_probability, found.is_greedy, strict=True)
-    ]
-    spent = dict(zip(requests, found.spent.swapaxes(0, 1), strict=True))
-    for benchmark in task.benchmarks:
-        by_depth = [measure(benchmark, at_depth) for at_depth in scores]
-        if scorer.exit:
-            totals = [np.sum([spent[r] for r in item.requests], 0) for item in benchmark.items]
-            by_item = np.stack(totals, 1)
-            by_depth = [m | depth_metrics(own) for m, own in zip(by_depth, by_item, strict=True)]
-        about = _about(task, benchmark.task, benchmark.format, benchmark.shots)
-        cuts = _cuts(benchmark.items_among(cut))
-        yield from _rows(about, scorer.depths, by_depth, len(benchmark.items), cuts)
+    for metric, (value, error) in metrics.items():
+        estimate = {"value": _finite(value), "stderr": _finite(error), "items": items}
+        yield about | {"loops": loops, "metric": metric} | estimate | more
 
 
 def _finite(value: float | None) -> float | None:

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopjax.data.config import DataConfig
-from loopjax.data.examples import Example, read_examples, report_left_out
+from loopjax.data.examples import Example, report_left_out
 from loopjax.data.generation_config import end_tokens
 from loopjax.data.messages import calls_of
-from loopjax.data.scored import answer_fields, in_own_formats, text_format
-from loopjax.data.sources import Source, example_sources, scored_sources, training_split_beside
+from loopjax.data.scored import scored_examples, text_format
+from loopjax.data.sources import training_split_beside
+from loopjax.data.splits import Use
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.data.tokenizer_files import as_list
 from loopjax.data.turns import example_prompt, has_template
@@ -111,16 +112,15 @@ def read_answers(
     path: str, data: DataConfig, *, shots: int, examples: str | None, limit: int | None, seed: int
 ) -> Questions:
     require(shots or not examples, f"Examples were given in {examples}, but no shots.")
-    format = text_format(data)
-    rows = _read(scored_sources(path, format), data)
+    rows = _read(path, data, "scoring")
     items = pool = list(filter(_is_comparable, rows))
     require(
         items,
         f"Every row of {path} ends in a tool call or in reasoning alone, and only an answer in "
         "text can be compared with what is written. Score a file that has such answers.",
     )
-    if shots and (others := examples or training_split_beside(path, format)):
-        pool = list(filter(_is_comparable, _read(example_sources(others, format), data)))
+    if shots and (others := examples or training_split_beside(path, text_format(data))):
+        pool = list(filter(_is_comparable, _read(others, data, "examples")))
     draws = random.Random(seed)
 
     def solved(item: Example) -> list[Example]:
@@ -139,13 +139,9 @@ def read_answers(
     return Questions(items, list(map(solved, items)), shots, unscored=unscored)
 
 
-def _read(sources: Sequence[Source], data: DataConfig) -> list[Example]:
+def _read(path: str, data: DataConfig, use: Use) -> list[Example]:
     left_out: set[str] = set()
-    examples = [
-        example
-        for source in in_own_formats(sources, data)
-        for example in read_examples([source], answer_fields(source, data), left_out)
-    ]
+    examples = list(scored_examples(path, data, left_out, use))
     report_left_out(left_out)
     return examples
 
@@ -229,8 +225,8 @@ def fitted_prompts(scorer: Scorer, questions: Questions, writing: Writing) -> Pr
 
 def measure_answers(
     scorer: Scorer, questions: Questions, writing: Writing
-) -> Iterator[tuple[dict[str, Estimate], list[dict[str, Any]]]]:
-    """For each of the scorer's depths, the metrics and a row for each output."""
+) -> Iterator[tuple[int, dict[str, Estimate], list[dict[str, Any]]]]:
+    """Each of the scorer's depths, with its metrics and a row for each output."""
     prompts = fitted_prompts(scorer, questions, writing)
     model, tokenizer, references = scorer.model, scorer.tokenizer, questions.references
     reader, ends = _reader(tokenizer, writing), end_tokens(model.generation_config, tokenizer)
@@ -253,7 +249,7 @@ def measure_answers(
         except NotFinite:
             if not scorer.lenient:
                 raise
-            yield {"exact_match": (np.nan, None)}, []
+            yield loops, {"exact_match": Estimate(np.nan)}, []
             continue
         rows, published = list[dict[str, Any]](), defaultdict[str, list[bool]](list)
         for index, new in enumerate(each.output for each in written):
@@ -279,13 +275,13 @@ def measure_answers(
             )
         metrics = {"exact_match": mean([row["right"] for row in rows])}
         metrics |= {name: mean(matched) for name, matched in published.items()}
-        metrics["commonest_answer"] = (commonest / len(wanted), None)
+        metrics["commonest_answer"] = Estimate(commonest / len(wanted))
         if questions.unscored:
-            metrics["unscored_items"] = (questions.unscored, None)
+            metrics["unscored_items"] = Estimate(questions.unscored)
         if scorer.exit:
             spent = np.array([(sum(each.depths), len(each.depths)) for each in written], float)
             metrics["mean_depth"] = ratio(*spent.T)
-        yield metrics, rows
+        yield loops, metrics, rows
 
 
 def require_free(path: Path) -> None:

@@ -93,8 +93,10 @@ def _after_mark(line: str) -> tuple[re.Match[str], str] | None:
 def _last_box(text: str) -> str | None:
     """What it holds, if it is closed."""
     starts = [found.end() for found in _BOX.finditer(text)]
+    if not starts:
+        return None
     depth = 1
-    for place in range(starts[-1], len(text)) if starts else ():
+    for place in range(starts[-1], len(text)):
         depth += (text[place] == "{") - (text[place] == "}")
         if not depth:
             return text[starts[-1] : place]

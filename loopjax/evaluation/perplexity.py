@@ -9,10 +9,9 @@ from jaxtyping import Float
 
 from loopjax.data.config import DataConfig
 from loopjax.data.documents import Piece, read_pieces, report_skipped, whole_documents
-from loopjax.data.scored import in_own_formats, text_field, text_format
-from loopjax.data.sources import scored_sources
+from loopjax.data.scored import scored_texts
 from loopjax.data.tokenizer import Tokenizer
-from loopjax.evaluation.benchmarks.metrics import Estimate, depth_metrics, exponential, ratio
+from loopjax.evaluation.benchmarks.metrics import Estimate, exponential, ratio
 from loopjax.evaluation.scoring import Scorer
 from loopjax.evaluation.windows import Window, document_windows
 
@@ -24,8 +23,7 @@ USUAL_CHARACTERS_A_TOKEN = 4
 class TextTask:
     def __init__(self, path: str, limit: int | None, data: DataConfig) -> None:
         """A file that cannot be read is refused here, before any model is loaded."""
-        sources = in_own_formats(scored_sources(path, text_format(data)), data)
-        self._fields = [(source, text_field(source, data)) for source in sources]
+        self._fields = scored_texts(path, data)
         self._limit, self._separator = limit, data.separator
         if limit is None:
             skipped = Counter[str]()
@@ -53,7 +51,7 @@ class TextTask:
                 size *= 2
             if piece.ends_document:
                 documents.append(text)
-                windows -= -(-len(tokenizer.encode(text)) // length)
+                windows -= math.ceil(len(tokenizer.encode(text)) / length)
                 text, size = "", 0
                 if windows <= 0:
                     break
@@ -76,18 +74,18 @@ def text_windows(
 
 
 def measure_text(
-    scorer: Scorer, documents: Sequence[str], limit: int | None, name: str
+    scorer: Scorer, documents: Sequence[str], limit: int | None
 ) -> tuple[list[dict[str, Estimate]], int]:
     """The metrics at each of the scorer's depths over the first `limit` windows, and how many."""
     windows, sizes = text_windows(scorer, documents, limit)
     tokens = np.array([window.scored for window in windows], np.float64)
-    scores = scorer.sums([[window] for window in windows], name)
+    scores = scorer.sums([[window] for window in windows], "text")
     metrics = [
         {
             "perplexity": exponential(*ratio(nats, tokens)),
             "bits_per_byte": ratio(nats, sizes * math.log(2)),
-            **(depth_metrics(spent) if scorer.exit else {}),
+            **scores.mean_depths(at),
         }
-        for nats, spent in zip(-scores.log_probability, scores.spent, strict=True)
+        for at, nats in enumerate(-scores.log_probability)
     ]
     return metrics, len(windows)

@@ -14,7 +14,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from tqdm import tqdm
 
 from loopjax.config.run import parse_config
-from loopjax.data.sources import Names, scored_sources
+from loopjax.data.sources import scored_sources
+from loopjax.device_memory import is_cpu
 from loopjax.errors import UserError, require, unknown
 from loopjax.evaluation.benchmarks.metrics import Estimate, mean
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD
@@ -79,12 +80,6 @@ def puzzle_sources(task: PuzzleTask, given: Any) -> Sequence[Origin]:
         raise
 
 
-def read_puzzles(
-    model: LoopedTransformer, task: PuzzleTask, names: Names, limit: int | None, loops: int | None
-) -> Puzzles:
-    return puzzles_in(model, task, puzzle_sources(task, names), limit, loops)
-
-
 def puzzles_in(
     model: LoopedTransformer,
     task: PuzzleTask,
@@ -100,11 +95,11 @@ def puzzles_in(
 
 def rows_at_once(model: LoopedTransformer, puzzles: Puzzles, asked: int | None) -> int:
     mesh = mesh_of(model)
-    shards, on_cpu = row_shards(mesh), mesh.devices.flat[0].platform == "cpu"
+    shards = row_shards(mesh)
     if asked is not None:
         require_counts(1, batch_size=asked)
         return whole_shards(mesh, asked)
-    most = (TOKENS_PER_SHARD if on_cpu else ACCELERATOR_TOKENS) / puzzles.inputs.shape[1]
+    most = (TOKENS_PER_SHARD if is_cpu(mesh) else ACCELERATOR_TOKENS) / puzzles.inputs.shape[1]
     return shards * min(bucket(math.ceil(most)), bucket(math.ceil(puzzles.size / shards)))
 
 
@@ -158,7 +153,8 @@ def attempts(
         return answer(puzzles).tokens[:, :, None]
     voted = []
     for index in tqdm(range(puzzles.size), "Voting", leave=False, disable=None, unit="puzzle"):
-        views: Any = task.in_views(puzzles.take([index] * task.views), np.arange(task.views))
+        views = task.in_views(puzzles.take([index] * task.views), np.arange(task.views))
+        assert views.identifiers is not None
         tokens, logits = answer(views)
         sureness = zip(tokens, (1 + np.tanh(logits / 2)) / 2, strict=True)
         voted.append([task.vote(own, views.identifiers, sure) for own, sure in sureness])
@@ -192,9 +188,8 @@ def measure_puzzles(
     groups = task.groups(puzzles)
     for tokens in attempts(task, puzzles, answer):
         first, *later = verdicts_of(task, puzzles, tokens)
-        values = first | {
-            "cell_accuracy": 1 - (~cells_right(tokens, puzzles)[:, 0]).sum(1) / scored
-        }
+        wrong = (~cells_right(tokens, puzzles)[:, 0]).sum(1)
+        values = first | {"cell_accuracy": 1 - wrong / scored}
         if later:
             values["solved_in_two"] = first["solved"] | later[0]["solved"]
         yield {

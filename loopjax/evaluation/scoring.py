@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from tqdm import tqdm
 from loopjax.device_memory import explaining_memory, held_bytes, require_memory
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks import Request
+from loopjax.evaluation.benchmarks.metrics import ByRequest, Estimate, ratio
 from loopjax.evaluation.windows import PackedRow, Window, encode_requests, fitted, pack
 from loopjax.generation.language_model import language_model, tokenizer_of, window_length
 from loopjax.generation.policy import asked_plan
@@ -44,15 +45,36 @@ LESS_MEMORY = "Lower --batch-size, --max-length or --loops, or add --param-dtype
 Slots = Float[Array, "batch width 2"]
 # Those two for each slot, then the exit depth of each column or the readouts' scores of each slot.
 Passes = Float[Array, "_depths batch width channels"]
+# Each is a list of places.
+Groups = Sequence[Sequence[int]]
+
+
+class Spent(NamedTuple):
+    """The summed exit depths of some tokens, and how many tokens they are."""
+
+    depth: Float[np.ndarray, "depths count"]
+    tokens: Float[np.ndarray, "depths count"]
 
 
 class Scores(NamedTuple):
     log_probability: Float[np.ndarray, "depths count"]
     is_greedy: Bool[np.ndarray, "depths count"]
-    # With an exit: the summed depths and the count of all inputs, then of those that are scored.
-    spent: Float[np.ndarray, "depths count 4"]
+    # With an exit, by the name of a metric: of all inputs, and of those that are scored.
+    spent: Mapping[str, Spent] = {}
     # Of requests: whether each was too long to be read whole.
     are_cut: Sequence[bool] = ()
+
+    def by_request(self, at: int, requests: Sequence[Request]) -> ByRequest:
+        pairs = zip(self.log_probability[at].tolist(), self.is_greedy[at].tolist(), strict=True)
+        return dict(zip(requests, pairs, strict=True))
+
+    def mean_depths(self, at: int, items: Groups | None = None) -> dict[str, Estimate]:
+        """At depth number `at`. The error takes `items` of several scores as independent."""
+        means = {}
+        for name, spent in self.spent.items():
+            depth, tokens = (_summed(x, items) if items else x for x in spent)
+            means[name] = ratio(depth[at], tokens[at])
+        return means
 
 
 class Scorer:
@@ -125,20 +147,26 @@ class Scorer:
     def sums(self, groups: Sequence[Sequence[Window]], name: str) -> Scores:
         """A score for each group of windows. Equal windows are scored once, so they tie exactly."""
         windows, numbers = _distinct(groups)
-        totals = np.zeros((len(windows), len(self.depths), 6))
+        shape = len(self.depths), len(windows)
+        log_probability, misses = np.zeros((2, *shape))
+        inputs, scored = (Spent(*np.zeros((2, *shape))) for _ in range(2))
         for index, row, values in self._each_window(windows, name, self._score):
             if not (self.exit or self.plan):
                 values = values[np.subtract(self.depths, 1)]
-            totals[index, :, :2] = values[:, row.windows[index], :2].sum(1, dtype=np.float64)
+            nats, is_missed, *exits = np.moveaxis(values, -1, 0)
+            log_probability[:, index] = nats[:, row.windows[index]].sum(1, dtype=np.float64)
+            misses[:, index] = is_missed[:, row.windows[index]].sum(1)
             if self.exit:
-                depths, scored = values[:, row.columns[index], 2], windows[index].scored
-                totals[index, :, 2], totals[index, :, 3] = depths.sum(1), depths.shape[1]
-                totals[index, :, 4], totals[index, :, 5] = depths[:, -scored:].sum(1), scored
-        sums = np.zeros((len(self.depths), len(groups), 6))
-        for owner, own in enumerate(numbers):
-            sums[:, owner] = totals[own].sum(0)
-        self._require_finite(sums[..., 0], self.depths, name)
-        return Scores(sums[..., 0], sums[..., 1] == 0, sums[..., 2:])
+                depths = exits[0][:, row.columns[index]]
+                for spent, own in ((inputs, depths), (scored, depths[:, -windows[index].scored :])):
+                    spent.depth[:, index], spent.tokens[:, index] = own.sum(1), own.shape[1]
+        self._require_finite(log_probability, self.depths, name)
+        kinds = {"mean_depth": inputs, "mean_scored_depth": scored} if self.exit else {}
+        return Scores(
+            _summed(log_probability, numbers),
+            _summed(misses, numbers) == 0,
+            {kind: Spent(*(_summed(x, numbers) for x in spent)) for kind, spent in kinds.items()},
+        )
 
     def record(
         self, groups: Sequence[Sequence[Window]], name: str, readouts: Sequence[Readout]
@@ -174,6 +202,8 @@ class Scorer:
         self, windows: list[Window], name: str, run: Callable[[Batch, int], list[Passes]]
     ) -> Iterator[tuple[int, PackedRow, Float[np.ndarray, "depths width channels"]]]:
         """Each window's number, its row, and what `run` gave for that row."""
+        if not windows:
+            return
         with tqdm(desc=name, total=len(windows), leave=False, disable=None) as progress:
 
             def collect(rows: list[PackedRow], passes: list[Passes]) -> Iterator:
@@ -184,7 +214,7 @@ class Scorer:
 
             # Reading a batch late lets the host pack the next one while the devices work.
             running = []
-            for rows in self._batches(windows) if windows else ():
+            for rows in self._batches(windows):
                 running.append((rows, self._start(rows, run)))
                 if len(running) > 1:
                     yield from collect(*running.pop(0))
@@ -226,7 +256,7 @@ class Scorer:
         return [score_depths(self.model, batch, count, wanted)]
 
 
-def _distinct(groups: Sequence[Sequence[Window]]) -> tuple[list[Window], list[list[int]]]:
+def _distinct(groups: Sequence[Sequence[Window]]) -> tuple[list[Window], Groups]:
     """The windows without repeats, and each group's numbers among them."""
     known: dict[tuple[bytes, int], tuple[int, Window]] = {}
     numbers = [
@@ -234,6 +264,14 @@ def _distinct(groups: Sequence[Sequence[Window]]) -> tuple[list[Window], list[li
         for group in groups
     ]
     return [window for _, window in known.values()], numbers
+
+
+def _summed(
+    values: Float[np.ndarray, "depths count"], groups: Groups
+) -> Float[np.ndarray, "depths groups"]:
+    places = np.fromiter(chain.from_iterable(groups), int)
+    owners = np.repeat(np.arange(len(groups)), np.fromiter(map(len, groups), int))
+    return np.stack([np.bincount(owners, own[places], len(groups)) for own in values])
 
 
 def _masked(batch: Batch) -> Batch:

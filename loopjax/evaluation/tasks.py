@@ -142,8 +142,9 @@ def scored_digests(tasks: Sequence[str], data: DataConfig, shots: int = 0) -> di
 
 
 def _content(task: EvalTask) -> Iterator[bytes]:
-    for piece in task.text.pieces() if task.text else ():
-        yield piece.text.encode() + b"\xff" * piece.ends_document  # a byte that UTF-8 never has
+    if task.text:
+        for text, ends_document in task.text.pieces():
+            yield text.encode() + b"\xff" * ends_document  # a byte that UTF-8 never has
     if questions := task.questions:
         for item, shots in zip(questions.items, questions.shots, strict=True):
             yield _as_json([(example.is_chat, example.messages) for example in (*shots, item)])

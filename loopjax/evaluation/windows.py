@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from loopjax.data.tokenizer import Tokenizer
+from loopjax.data.stream import common_length
+from loopjax.data.tokenizer import Ids, Tokenizer
 from loopjax.evaluation.benchmarks import Request
 from loopjax.generation.prompting import require_unicode
-
-Ids = Int[np.ndarray, " _tokens"]
 
 
 class Window(NamedTuple):
@@ -49,7 +48,7 @@ def encode_requests(tokenizer: Tokenizer, requests: Sequence[Request]) -> list[W
 
 def fitted(window: Window, length: int) -> list[Window]:
     """Cuts the context from the left. A continuation that is too long itself is scored in parts."""
-    return _rolled(window, length, length if window.scored <= length else -(-length // 2))
+    return _rolled(window, length, length if window.scored <= length else (length + 1) // 2)
 
 
 def document_windows(
@@ -103,7 +102,7 @@ class PackedRow:
     def add(self, index: int, window: Window) -> bool:
         """False, with nothing changed, if the window does not fit."""
         inputs, width = window.tokens[:-1], len(self.inputs)
-        shared = _common_length(inputs, self.inputs[self._branch])
+        shared = common_length(inputs, self.inputs[self._branch])
         end = self._used + len(inputs) - shared
         if end > width or len(self.slots) + window.scored > width:
             return False
@@ -141,9 +140,3 @@ def pack(windows: Sequence[Window], width: int, share: bool) -> Iterator[PackedR
             row = PackedRow(width)
             row.add(index, windows[index])
     yield row
-
-
-def _common_length(a: Ids, b: Ids) -> int:
-    size = min(len(a), len(b))
-    differences = np.flatnonzero(a[:size] != b[:size])
-    return int(differences[0]) if len(differences) else size

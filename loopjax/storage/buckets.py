@@ -165,8 +165,11 @@ class BucketPath(gpath.PosixGPath):
 
     def unlink(self, missing_ok: bool = False) -> None:
         require_held(self)
-        with contextlib.suppress(*[FileNotFoundError] * missing_ok):
+        try:
             self._call("rm_file")  # epath's would take brackets in the name for a pattern.
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
 
     def rmtree(self, missing_ok: bool = False) -> None:
         require_held(self)

@@ -1,5 +1,7 @@
 """The name and version that mark each JSON record that loopjax stores."""
 
+import hashlib
+import json
 from typing import Any, NamedTuple
 
 from loopjax.errors import require
@@ -27,3 +29,7 @@ class Format(NamedTuple):
             f"loopjax reads up to version {self.version}. Upgrade loopjax.",
         )
         return record
+
+
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -33,6 +33,8 @@ USUAL_LENGTH, LENGTH_STEP = 512, 128
 class AnswerData(Task):
     """Any fault in the data is raised on construction. All of it is held in memory, as tokens."""
 
+    tokenizer: Tokenizer
+
     def __init__(
         self,
         config: DataConfig,
@@ -122,11 +124,13 @@ def packed(examples: Sequence[Marked], length: int) -> list[list[Marked]]:
     rooms, having = list[int](), dict[int, list[list[Marked]]]()
     for example in examples:
         size = len(example.ids) - 1
-        if (place := bisect.bisect_left(rooms, size)) == len(rooms):
-            rows.append(row := [])
-            room = length
+        place = bisect.bisect_left(rooms, size)
+        if place == len(rooms):
+            room, row = length, list[Marked]()
+            rows.append(row)
         else:
-            row = having[room := rooms[place]].pop()
+            room = rooms[place]
+            row = having[room].pop()
             if not having[room]:
                 del rooms[place], having[room]
         row.append(example)
@@ -145,13 +149,14 @@ def as_batch(
     batch["weights"] = np.zeros((size, length), np.float32)
     ends = np.zeros((size, length), np.int32)  # of what comes before each example's first answer
     for index, row in enumerate(rows):
-        end = 0
+        start = 0
         for segment, (ids, is_answer) in enumerate(row, 1):
-            own = index, slice(end, end := end + len(ids) - 1)
-            values = (ids[:-1], ids[1:], segment, np.arange(len(ids) - 1), is_answer[1:])
-            for array, value in zip(batch.values(), values, strict=True):
-                array[own] = value
-            ends[own] = own[1].start + is_answer.argmax()
+            count = len(ids) - 1
+            own = index, slice(start, start + count)
+            batch["inputs"][own], batch["targets"][own] = ids[:-1], ids[1:]
+            batch["segments"][own], batch["positions"][own] = segment, np.arange(count)
+            batch["weights"][own], ends[own] = is_answer[1:], start + is_answer.argmax()
+            start += count
     return batch | {"prefix": ends} if prefixes else batch
 
 

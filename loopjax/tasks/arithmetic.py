@@ -14,8 +14,8 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from loopjax.errors import require
-from loopjax.tasks.held_out import HeldOut, Rows, codes_of
-from loopjax.tasks.task import Batch, Task
+from loopjax.tasks.held_out import HeldOut, codes_of
+from loopjax.tasks.task import Batch, Rows, Task
 
 TRAIN_STREAM, VALIDATION_STREAM, TEST_STREAM = 0, 1, 2
 # The ids below these are the digits.

@@ -10,12 +10,11 @@ from jaxtyping import Bool, Int, UInt64
 
 from loopjax.data.division import HELD_OUT_SHARE
 from loopjax.errors import require
+from loopjax.tasks.task import Rows, batches_of
 
 log = logging.getLogger("loopjax")
 
 Codes = UInt64[np.ndarray, " examples"]
-# Arrays with a row for each example.
-Rows = dict[str, np.ndarray]
 
 # The chance that a training draw is a held-out one, below which no run is expected to meet any.
 NEGLIGIBLE = 1e-8
@@ -103,14 +102,7 @@ class HeldOut:
         return rows
 
     def batches(self, name: str, size: int) -> Iterator[Rows]:
-        """Rows that only fill the last one up are zeros, so they have no weight."""
-        rows = self.sets[name]
-        for start in range(0, len(rows["inputs"]), size):
-            batch = {key: np.zeros((size, *x.shape[1:]), x.dtype) for key, x in rows.items()}
-            for key, values in rows.items():
-                own = values[start : start + size]
-                batch[key][: len(own)] = own
-            yield batch
+        return batches_of(self.sets[name], size)
 
     def replace(self, name: str) -> None:
         """Gives a set new examples, which were in no set. Its old ones stay out of training."""

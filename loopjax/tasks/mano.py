@@ -4,9 +4,9 @@ import dataclasses
 import operator
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from loopjax.errors import require
+from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.tasks.questions import FIRST_DIGIT, FIRST_OPERATOR, QuestionTask, Subquestion
 
@@ -57,7 +57,7 @@ class ManoTask(QuestionTask):
             stack.append((value, end))
             yield Subquestion(at, tokens[at:end], (end - at) // 2, value)
 
-    def advance(self, step: int, model: Callable[[], Any]) -> None:
+    def advance(self, step: int, model: Callable[[], Network]) -> None:
         if step == 1 and self.labels == "parts":
             network = model()
             require(

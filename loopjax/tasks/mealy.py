@@ -6,8 +6,9 @@ action. A token is four ids whose embeddings are summed.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
 
 from loopjax.errors import require
+from loopjax.model.network import Network
 from loopjax.tasks.task import Batch, Task
 
 MAX_STATES, MAX_INPUTS, OUTPUTS = 8, 4, 2
@@ -112,29 +114,20 @@ def draw_permuting(
     key: PRNGKeyArray, states: tuple[int, ...], inputs: tuple[int, ...], held_out: bool
 ) -> Machine:
     """An ergodic machine of the wanted split, each of whose inputs permutes the states."""
-    shape, fixed = (
-        (max(states), max(inputs)),
-        jax.random.bits(key, (2 + max(states) * max(inputs),)),
-    )
+    shape = max(states), max(inputs)
     # Sizes are drawn once, or the larger ones, which are more often ergodic, would be favoured.
-    count, symbols = (
-        jnp.array(states)[fixed[0] % len(states)],
-        jnp.array(inputs)[fixed[1] % len(inputs)],
-    )
-    blank = jnp.zeros(shape, jnp.int32)
-    first = Machine(blank, blank, count, symbols, jnp.argsort(fixed[2:]))
+    fixed = jax.random.bits(key, (2 + math.prod(shape),))
+    count = jnp.array(states)[fixed[0] % len(states)]
+    symbols = jnp.array(inputs)[fixed[1] % len(inputs)]
+    row_order = jnp.argsort(fixed[2:])
 
-    def redraw(carry: tuple[Array, Array, Machine]) -> tuple[Array, Array, Machine]:
-        order, output = jax.random.bits(jax.random.fold_in(key, carry[0]), (2, *shape))
+    def draw(attempt: Array) -> Machine:
+        order, output = jax.random.bits(jax.random.fold_in(key, attempt + 1), (2, *shape))
         order = jnp.where(jnp.arange(shape[0])[:, None] < count, order >> 1, jnp.uint32(2**31))
         output = (output % OUTPUTS).astype(jnp.int32)
-        machine = first._replace(next_state=jnp.argsort(order, axis=0), output=output)
-        wanted = is_ergodic(machine) & (is_held_out_however_named(machine) == held_out)
-        return carry[0] + 1, ~wanted, machine
+        return Machine(jnp.argsort(order, axis=0), output, count, symbols, row_order)
 
-    return jax.lax.while_loop(
-        lambda carry: carry[1], redraw, (jnp.int32(1), jnp.bool(True), first)
-    )[2]
+    return _first_wanted(draw, lambda x: is_ergodic(x) & (is_held_out_however_named(x) == held_out))
 
 
 def draw_from_split(
@@ -148,14 +141,24 @@ def draw_from_split(
     if transitions == "permutation":
         return draw_permuting(key, states, inputs, held_out)
 
-    def redraw(carry: tuple[Array, Machine]) -> tuple[Array, Machine]:
-        return carry[0] + 1, draw_machine(jax.random.fold_in(key, carry[0]), states, inputs)
+    return _first_wanted(
+        lambda attempt: draw_machine(jax.random.fold_in(key, attempt), states, inputs),
+        lambda machine: is_held_out(machine) == held_out,
+    )
 
-    def unwanted(carry: tuple[Array, Machine]) -> Bool[Array, ""]:
-        return (carry[0] == 0) | (is_held_out(carry[1]) != held_out)
 
-    blank = jax.tree.map(jnp.zeros_like, draw_machine(key, states, inputs))
-    return jax.lax.while_loop(unwanted, redraw, (jnp.zeros((), jnp.int32), blank))[1]
+def _first_wanted(
+    draw: Callable[[Array], Machine], is_wanted: Callable[[Machine], Bool[Array, ""]]
+) -> Machine:
+    def redraw(carry: tuple[Array, Array, Machine]) -> tuple[Array, Array, Machine]:
+        _, attempt, _ = carry
+        machine = draw(attempt)
+        return ~is_wanted(machine), attempt + 1, machine
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(draw, 0))
+    first = jnp.bool(True), jnp.int32(0), blank
+    *_, machine = jax.lax.while_loop(lambda carry: carry[0], redraw, first)
+    return machine
 
 
 def held_out_examples(
@@ -285,17 +288,17 @@ class MealyTask(Task):
             rows = {name: value[start : start + batch_size] for name, value in whole.items()}
             yield rows | {"loops": np.int32(self.length + self.read_extra)}
 
-    def advance(self, step: int, model: Callable[[], Any]) -> None:
+    def advance(self, step: int, model: Callable[[], Network]) -> None:
         """Moves on when fresh training machines are run well enough at the current length."""
         if step % self.stage_steps or self.stage == len(self.stages) - 1:
             return
         if not self.pass_accuracy or self._accuracy(step, model()) >= self.pass_accuracy:
             self.stage += 1
 
-    def _accuracy(self, step: int, model: Any) -> float:
+    def _accuracy(self, step: int, model: Network) -> float:
         length, right = self.stages[self.stage], []
         asked = self.supervise if self.probe == "supervised" else "final"
-        for index in range(-(-256 // self.batch_size)):
+        for index in range(math.ceil(256 / self.batch_size)):
             batch = jax.device_get(self._draw(PROBE_STREAM, step * 256 + index, length, asked))
             loops = length + self.read_extra - self.probe_early
             logits = model(batch["inputs"], loops=loops).logits

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from loopjax.errors import require
-from loopjax.tasks.held_out import HeldOut, Rows, codes_of, digest_of, joined
-from loopjax.tasks.task import Batch, Task
+from loopjax.tasks.held_out import HeldOut, codes_of, digest_of, joined
+from loopjax.tasks.task import Batch, Rows, Task
 
 TRAIN_STREAM, VALIDATION_STREAM, TEST_STREAM = 0, 1, 2
 MOST_ITEMS, TEST_ROWS = 6, 2048

@@ -2,17 +2,19 @@
 
 import dataclasses
 import hashlib
+import math
 import random
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from loopjax.errors import UserError, require
 from loopjax.halting.readouts import READOUTS
+from loopjax.model.network import Network
 from loopjax.model.readout_scores import refusal
 from loopjax.model.transformer import LoopedTransformer
-from loopjax.tasks.task import Batch, Task
+from loopjax.tasks.task import Batch, Rows, Task, batches_of
 
 # A sequence is START, the question, then ASK, which is also the padding.
 ASK, START, FIRST_OPERATOR, FIRST_DIGIT = 0, 1, 2, 5
@@ -116,21 +118,19 @@ class QuestionTask(Task):
                         batch["weights"][row, part.at + 1] = 1
         return batch
 
-    def held_out(self, split: Split, count: int) -> Batch:
+    def held_out(self, split: Split, count: int) -> Rows:
         """The same examples for every seed. No question is in two splits."""
         return self._draw(split, split, count, self.easiest_tested, self.difficulty)
 
     def validation_batches(self, batch_size: int) -> Iterable[Batch]:
-        count = -(-VALIDATION_EXAMPLES // batch_size) * batch_size
-        whole = self.held_out(self._validated, count)
-        for start in range(0, count, batch_size):
-            yield {name: value[start : start + batch_size] for name, value in whole.items()}
+        count = math.ceil(VALIDATION_EXAMPLES / batch_size) * batch_size
+        return batches_of(self.held_out(self._validated, count), batch_size)
 
     def validate_apart(self) -> None:
         self._validated = "search"
         self._require_questions("search", "train")
 
-    def advance(self, step: int, model: Callable[[], Any]) -> None:
+    def advance(self, step: int, model: Callable[[], Network]) -> None:
         """Moves on when fresh training questions of the stage's difficulty are answered well."""
         level = self.stage + 1
         if level == self.difficulty or step % self.stage_steps:
@@ -163,7 +163,7 @@ class QuestionTask(Task):
         for split in splits:
             self._question_in(split, random.Random(0), self.easiest_tested)
 
-    def _draw(self, name: str, split: Split, count: int, easiest: int, hardest: int) -> Batch:
+    def _draw(self, name: str, split: Split, count: int, easiest: int, hardest: int) -> Rows:
         draws = random.Random(name)
         inputs, targets = np.full((2, count, self.longest + 2), ASK, np.int32)
         weights, levels = np.zeros(inputs.shape, np.float32), np.zeros(count, np.int32)

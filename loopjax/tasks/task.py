@@ -1,14 +1,20 @@
 """What the trainer asks of a source of examples."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
 
+if TYPE_CHECKING:  # Reading text needs no JAX.
+    from loopjax.model.network import Network
+
 Batch = Mapping[str, Any]
+# Arrays with a row for each example.
+Rows = dict[str, np.ndarray]
 
 
 def require_rows(batch: Batch, size: int) -> None:
@@ -17,6 +23,19 @@ def require_rows(batch: Batch, size: int) -> None:
             np.ndim(value) == 0 or len(value) == size,
             f"The task's '{name}' has shape {np.shape(value)}, but train.batch_size is {size}.",
         )
+
+
+def padded(rows: Rows, size: int) -> Rows:
+    """Rows that only fill a batch up to `size` are zeros, so they have no weight."""
+    return {
+        name: np.concatenate([x, np.zeros((size - len(x), *x.shape[1:]), x.dtype)])
+        for name, x in rows.items()
+    }
+
+
+def batches_of(rows: Rows, size: int) -> Iterator[Rows]:
+    for start in range(0, len(rows["inputs"]), size):
+        yield padded({name: x[start : start + size] for name, x in rows.items()}, size)
 
 
 class Task:
@@ -35,7 +54,7 @@ class Task:
     valid_fingerprint: str = ""
     # Identifies the files that it reads, whatever the seed, so that a study's seeds can be pooled.
     files_fingerprint: str = ""
-    tokenizer: Any = None
+    tokenizer: Tokenizer | None = None
     # For ARC, which task each identifier stands for.
     arc_tasks: Any = None
     # Whether a diagnosis counts an example as right only if all its scored positions are.
@@ -68,5 +87,5 @@ class Task:
             "out. Or leave rate_factors empty."
         )
 
-    def advance(self, step: int, model: Any) -> None:
+    def advance(self, step: int, model: Callable[[], "Network"]) -> None:
         """Called with the count of finished steps and a function that gives the current model."""

@@ -1,7 +1,5 @@
 """Batches of packed text for a language model. A batch depends only on the seed and the step."""
 
-import hashlib
-import json
 import math
 import sys
 from collections.abc import Iterator
@@ -10,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Int
 
 from loopjax.data.config import DataConfig
 from loopjax.data.run_text import RunText
@@ -19,19 +17,21 @@ from loopjax.data.store import BucketTokens
 from loopjax.data.stream import TokenStream, document_layout, size_of, with_starts
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import import_for, require
+from loopjax.storage.formats import json_digest
 from loopjax.storage.paths import as_path, map_overlapping
 from loopjax.tasks.mixture import Mixture, quotas
-from loopjax.tasks.task import Task
+from loopjax.tasks.task import Rows, Task
 
 _PREFETCHED_BATCHES = 4
 _ALL_ROWS = slice(None)
 
-Batch = dict[str, Shaped[np.ndarray, "batch length"]]
-Rows = slice | Int[np.ndarray, " rows"]
+Chosen = slice | Int[np.ndarray, " rows"]
 
 
 class TextData(Task):
     """Training and validation batches. Any fault in the data is raised on construction."""
+
+    tokenizer: Tokenizer
 
     def __init__(
         self,
@@ -83,10 +83,12 @@ class TextData(Task):
         weights = config.weights or (1,)
         self._shares = [float(f"{weight / min(weights):.9g}") for weight in weights]
         identity = [content, self._shares, self.tokenizer.fingerprint]
-        self.fingerprint = _digest(identity + (self._start if config.mask_documents else []))
-        self.valid_fingerprint = _digest([text.valid.digests, *self._start] if text.valid else [])
+        self.fingerprint = json_digest(identity + (self._start if config.mask_documents else []))
+        self.valid_fingerprint = json_digest(
+            [text.valid.digests, *self._start] if text.valid else []
+        )
 
-    def batch(self, step: int, rows: Rows = _ALL_ROWS) -> Batch:
+    def batch(self, step: int, rows: Chosen = _ALL_ROWS) -> Rows:
         """The batch of a step, counted from 0. `rows` is one host's part of it."""
         first = int(step) * self.batch_size
         indices = [first + row for row in np.arange(self.batch_size)[rows].tolist()]
@@ -96,7 +98,7 @@ class TextData(Task):
             windows[row] = window
         return self._as_batch(windows[:, :-1], windows[:, 1:])
 
-    def batches(self, start: int, rows: Rows = _ALL_ROWS) -> Iterator[Batch]:
+    def batches(self, start: int, rows: Chosen = _ALL_ROWS) -> Iterator[Rows]:
         """The batches from step `start` on, without end, read ahead in the background."""
         grain = _grain()
         steps = grain.MapDataset.range(int(start), sys.maxsize)
@@ -105,7 +107,7 @@ class TextData(Task):
         options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=_PREFETCHED_BATCHES)
         return iter(steps.map(lambda step: self.batch(step, rows)).to_iter_dataset(options))
 
-    def validation_batches(self, batch_size: int) -> Iterator[Batch]:
+    def validation_batches(self, batch_size: int) -> Iterator[Rows]:
         """Each validation token is a target once. Start tokens and padding have weight 0."""
         done = [0] * len(self._valid)
         for sources in self._mixture.batches(batch_size):
@@ -181,7 +183,7 @@ class TextData(Task):
 
     def _as_batch(
         self, inputs: Int[np.ndarray, "batch length"], targets: Int[np.ndarray, "batch length"]
-    ) -> Batch:
+    ) -> Rows:
         batch = {
             "inputs": inputs.copy(),
             "targets": targets.copy(),
@@ -191,10 +193,6 @@ class TextData(Task):
             start = self._start[0] if self._start else None
             batch |= document_layout(inputs, targets, self.tokenizer.end_of_text, start)
         return batch
-
-
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
 def _grain() -> Any:

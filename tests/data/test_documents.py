@@ -11,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loopjax.data import documents
-from loopjax.data.documents import read_documents, read_pieces
+from loopjax.data.documents import read_pieces
 from loopjax.data.sources import find_sources
 from loopjax.errors import UserError
+
+from .reading import read_documents
 
 LFS = f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * '0'}\nsize 9\n"
 

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from loopjax.data.documents import read_documents, read_pieces
+from loopjax.data.documents import read_pieces
 from loopjax.data.sources import find_sources
 from loopjax.errors import UserError
+
+from .reading import read_documents
 
 SPLITS = {"train": ["one", "two", "three"], "validation": ["four"], "test": ["five"]}
 

@@ -13,12 +13,14 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from loopjax.data.documents import read_documents, read_pieces
+from loopjax.data.documents import read_pieces
 from loopjax.data.sources import find_sources, scored_sources, training_split_beside
 from loopjax.errors import UserError
 from loopjax.evaluation.benchmarks import read_benchmark
 from loopjax.planning.inputs import planned_run
 from loopjax.runs.locations import located
+
+from .reading import read_documents
 
 COMMIT = "a" * 40
 CARD = """---
@@ -168,7 +170,8 @@ def test_a_plain_folder_imports_no_hub_library(tmp_path):
     (tmp_path / "README.md").write_text("---\nlicense: mit\n---\nconfigs: none")
     (tmp_path / "train.txt").write_text("text")
     code = f"""import sys
-from loopjax.data.documents import read_documents
-assert list(read_documents({str(tmp_path)!r})) == ["text"]
+from loopjax.data.documents import read_pieces
+from loopjax.data.sources import find_sources
+assert "".join(x.text for x in read_pieces(find_sources({str(tmp_path)!r}))) == "text"
 assert not sys.modules.keys() & {{"datasets", "huggingface_hub", "pyarrow"}}"""
     subprocess.run([sys.executable, "-c", code], check=True)

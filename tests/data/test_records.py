@@ -78,13 +78,6 @@ def test_a_space_after_each_comma_is_dropped_if_the_header_has_it(tmp_path):
     assert read(tmp_path / "a.csv", "a,b\nx, y\n") == [{"a": "x", "b": " y"}]
 
 
-def test_a_table_with_no_header(tmp_path):
-    rows = read(tmp_path / "a.tsv", "\nx\ty\nx\ty\n", header=False)
-    assert rows == [{"column 1": "x", "column 2": "y"}] * 2
-    with pytest.raises(UserError, match="line 4: the row has 1 cell, and the first row 2"):
-        read(tmp_path / "a.csv", '\n"x\nx",y\nz\n', header=False)
-
-
 def test_a_refusal_has_its_line_and_its_cause_whatever_is_chosen(tmp_path):
     def choose(names):
         require("a" in names, f"{path} lacks a.")

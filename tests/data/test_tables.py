@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loopjax.data.documents import read_documents
 from loopjax.errors import UserError
+
+from .reading import read_documents
 
 TEXTS = ["One, with a comma.", 'Café "two"\n\nand\ta tab', "NA", "007"]
 

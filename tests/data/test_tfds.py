@@ -2,9 +2,10 @@ import struct
 
 import pytest
 
-from loopjax.data.documents import read_documents
 from loopjax.data.sources import find_sources, scored_sources, training_split_beside
 from loopjax.errors import UserError
+
+from .reading import read_documents
 
 tfds = pytest.importorskip("tensorflow_datasets")
 

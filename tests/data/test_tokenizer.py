@@ -49,7 +49,7 @@ def test_decoding_survives_whatever_a_model_samples():
 
 
 def test_published_ids():
-    assert load(GPT2).encode_batch(["Hello world", ""]) == [[15496, 995], []]
+    assert list(map(load(GPT2).encode, ["Hello world", ""])) == [[15496, 995], []]
     assert (load(GPT2).vocab_size, load(GPT2).end_of_text) == (50257, 50256)
     assert (load(SMOLLM).vocab_size, load(SMOLLM).end_of_text) == (49152, 0)
 

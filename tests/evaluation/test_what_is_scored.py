@@ -11,7 +11,7 @@ from loopjax import ModelConfig, UserError
 from loopjax.analysis.diagnosis.examples import of_text
 from loopjax.data.config import DataConfig
 from loopjax.data.splits import choose_split
-from loopjax.evaluation.puzzles import read_puzzles
+from loopjax.evaluation.puzzles import puzzle_sources, puzzles_in
 from loopjax.evaluation.tasks import read_tasks, scored_digests
 from loopjax.tasks.puzzles import PUZZLES
 
@@ -125,7 +125,8 @@ def test_puzzles_are_read_from_a_held_out_split():
     write("repo/test.jsonl", {"input": [2], "output": [2]})
     model = SimpleNamespace(config=ModelConfig(vocab_size=32, context=4), check=lambda *_: None)
     for path in ("repo", "repo/*"):
-        [place] = read_puzzles(model, PUZZLES["pairs"](), path, None, None).places
+        task = PUZZLES["pairs"]()
+        [place] = puzzles_in(model, task, puzzle_sources(task, path), None, None).places
         assert place.startswith("repo/test.jsonl")
 
 

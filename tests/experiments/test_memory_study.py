@@ -59,7 +59,7 @@ def test_the_paper_size_takes_each_tasks_own_olmes_metric(tmp_path, monkeypatch,
         scores = np.array(
             [[long.get(r.context, -3.0) if "l" in r.continuation else -2.0 for r in asked]]
         )
-        return Scores(log_probability=scores, is_greedy=scores > 0, spent=scores)
+        return Scores(log_probability=scores, is_greedy=scores > 0)
 
     monkeypatch.setattr(Scorer, "requests", requests)
     run = loopjax.Run("open", 0, loopjax.load_config("memory:paper"), options, tmp_path)

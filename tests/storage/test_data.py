@@ -11,8 +11,9 @@ import pytest
 
 from loopjax.data import tokenizing
 from loopjax.data.config import DataConfig
-from loopjax.data.documents import read_documents
+from loopjax.data.documents import read_pieces
 from loopjax.data.prepare import prepare
+from loopjax.data.sources import find_sources
 from loopjax.data.store import TokenStore
 from loopjax.errors import UserError
 from loopjax.evaluation.benchmarks.reading import read_benchmark
@@ -190,4 +191,4 @@ def test_a_tfds_folder(store, upload, tmp_path, monkeypatch):
     upload(tmp_path, "tfds/stories/1.0.0")
     monkeypatch.setenv("TFDS_DATA_DIR", "gs://bucket/tfds")
     for name in ("gs://bucket/tfds/stories/1.0.0", "tfds:stories"):
-        assert list(read_documents(name)) == DOCUMENTS
+        assert [piece.text for piece in read_pieces(find_sources(name))] == DOCUMENTS

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -9,16 +10,18 @@ from jaxtyping import Float
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks.items import Benchmark, Item, Request
 
-Scores = Mapping[Request, tuple[float, bool]]
-Estimate = tuple[float, float | None]
+# Each request's log-probability in nats, and whether it is the greedy continuation.
+ByRequest = Mapping[Request, tuple[float, bool]]
 
 
-def measure(benchmark: Benchmark, scores: Scores) -> dict[str, Estimate]:
-    """Each metric's value and standard error; a single item has no standard error.
+class Estimate(NamedTuple):
+    value: float
+    # The standard error, which a single item does not have.
+    error: float | None = None
 
-    `scores` gives each request's log-probability in nats, and whether it is the greedy
-    continuation. A metric is reported only if every item has it.
-    """
+
+def measure(benchmark: Benchmark, scores: ByRequest) -> dict[str, Estimate]:
+    """A metric is reported only if every item has it."""
     require(benchmark.items, f"The benchmark '{benchmark.task}' has no items to measure.")
     by_item = [_item_metrics(item, scores) for item in benchmark.items]
     metrics = {
@@ -31,7 +34,7 @@ def measure(benchmark: Benchmark, scores: Scores) -> dict[str, Estimate]:
     return metrics
 
 
-def _item_metrics(item: Item, scores: Scores) -> dict[str, float]:
+def _item_metrics(item: Item, scores: ByRequest) -> dict[str, float]:
     gold = item.requests[item.gold]
     log_probability, is_greedy = scores[gold]
     metrics = _accuracies(item, scores) if len(item.requests) > 1 else {}
@@ -41,7 +44,7 @@ def _item_metrics(item: Item, scores: Scores) -> dict[str, float]:
     return metrics
 
 
-def _accuracies(item: Item, scores: Scores) -> dict[str, float]:
+def _accuracies(item: Item, scores: ByRequest) -> dict[str, float]:
     log_probabilities = np.array([scores[request][0] for request in item.requests], np.float64)
     continuations = [request.continuation for request in item.requests]
     # The harness leaves out the space that joins a choice to its context; OLMES counts it.
@@ -65,16 +68,16 @@ def _accuracies(item: Item, scores: Scores) -> dict[str, float]:
 def mean(values: Sequence[float]) -> Estimate:
     sample = np.array(values, np.float64)
     if sample.size == 1:
-        return float(sample[0]), None
+        return Estimate(float(sample[0]))
     with np.errstate(invalid="ignore"):
-        return float(sample.mean()), float(sample.std(ddof=1) / math.sqrt(sample.size))
+        return Estimate(float(sample.mean()), float(sample.std(ddof=1) / math.sqrt(sample.size)))
 
 
 def exponential(value: float, error: float | None) -> Estimate:
     """The error is carried through to first order, where the harness takes a bootstrap."""
     with np.errstate(over="ignore"):
         value = float(np.exp(value))
-    return value, None if error is None else value * error
+    return Estimate(value, None if error is None else value * error)
 
 
 def ratio(sums: Float[np.ndarray, " parts"], sizes: Float[np.ndarray, " parts"]) -> Estimate:
@@ -82,11 +85,6 @@ def ratio(sums: Float[np.ndarray, " parts"], sizes: Float[np.ndarray, " parts"])
     with np.errstate(divide="ignore", invalid="ignore"):
         value = float(sums.sum() / sizes.sum())
         if len(sums) < 2:
-            return value, None
+            return Estimate(value)
         spread = (sums - value * sizes).std(ddof=1)
-        return value, float(spread / sizes.mean() / math.sqrt(len(sums)))
-
-
-def depth_metrics(spent: Float[np.ndarray, "parts 4"]) -> dict[str, Estimate]:
-    """The mean exit depth of all input tokens, and of those whose predictions are scored."""
-    return {"mean_depth": ratio(*spent.T[:2]), "mean_scored_depth": ratio(*spent.T[2:])}
+        return Estimate(value, float(spread / sizes.mean() / math.sqrt(len(sums))))

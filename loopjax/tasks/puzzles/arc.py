@@ -90,7 +90,7 @@ class ArcTask(PuzzleTask):
         has_own_views = self.views == 1 or own.seed == self.seed
         if has_own_views and np.array_equal(firsts, ranks * self.views):
             return super().fingerprint
-        _, inputs, targets, identifiers = self.parts[0]
+        _, inputs, targets, identifiers = self.parts.training
         return digest_of(inputs, targets, np.asarray(identifiers), np.array(own.seed))
 
     def narrowed(self, names: Names, held_out: bool) -> Names:
@@ -189,7 +189,8 @@ class ArcTask(PuzzleTask):
     ) -> Puzzles:
         """Each puzzle in the view beside it. With `rng`, it is also moved about the square."""
         assert puzzles.identifiers is not None
-        identifiers, arrays = puzzles.identifiers + views, np.stack(puzzles[1:3], 1)
+        identifiers = puzzles.identifiers + views
+        arrays = np.stack([puzzles.inputs, puzzles.targets], 1)
         for pair, identifier in zip(arrays, identifiers.tolist(), strict=True):
             grids = [self._seen(self._grid(tokens), identifier) for tokens in pair]
             room = self.size - np.max([grid.shape for grid in grids], 0)

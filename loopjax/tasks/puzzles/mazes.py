@@ -78,9 +78,8 @@ class MazeTask(PuzzleTask):
 
     def _generated(self, name: str, count: int) -> Puzzles:
         draws, size = random.Random(name), self.size or USUAL_SIZE
-        images, paths = map(
-            np.stack, zip(*(draw_maze(draws, size) for _ in range(count)), strict=True)
-        )
+        mazes = [draw_maze(draws, size) for _ in range(count)]
+        images, paths = map(np.stack, zip(*mazes, strict=True))
         kinds = [(images == START).all(-1), (images == GOAL).all(-1), images.any(-1)]
         inputs = np.select(kinds, [FROM, TO, CORRIDOR], WALL).astype(np.uint8)
         targets = np.where((paths > 0) & (inputs == CORRIDOR), np.uint8(PATH), inputs)
@@ -105,7 +104,7 @@ class MazeTask(PuzzleTask):
         return Puzzles(puzzles.places, *turned)
 
     def written(self, answer: Cells, puzzle: Cells) -> str:
-        return "".join(MARKS[token * (token < len(MARKS))] for token in answer.tolist())
+        return "".join(MARKS[token if token < len(MARKS) else 0] for token in answer.tolist())
 
     def drawn(self, answer: Cells, puzzle: Cells) -> str:
         side, text = math.isqrt(len(answer)), self.written(answer, puzzle)

@@ -4,10 +4,10 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
+from loopjax.data.arrow import HasList, plain
 from loopjax.data.formats import HAVE_FIELDS
-from loopjax.data.messages import is_missing
 from loopjax.data.records import read_records
 from loopjax.data.sources import Source
 from loopjax.errors import UserError, listing, require
@@ -41,6 +41,13 @@ class InMemory:
 Origin = Source | InMemory
 
 
+@runtime_checkable
+class DataFrame(Protocol):
+    @property
+    def columns(self) -> Any: ...
+    def to_dict(self, orient: str) -> Any: ...
+
+
 def names_or_puzzles(given: Any, spelling: re.Pattern | None) -> list[Any] | InMemory:
     """A string is a puzzle if it has their `spelling` and no file has that name."""
 
@@ -49,10 +56,12 @@ def names_or_puzzles(given: Any, spelling: re.Pattern | None) -> list[Any] | InM
             return os.path.exists(item)
         return isinstance(item, str | os.PathLike)
 
-    if hasattr(given, "columns") and hasattr(given, "to_dict"):  # a DataFrame of pandas
+    if isinstance(given, DataFrame):
         given = given.to_dict("records")
+    elif isinstance(given, HasList):
+        given = given.tolist()
     is_one = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
-    items = [given] if is_one else list(given.tolist() if hasattr(given, "tolist") else given)
+    items = [given] if is_one else list(given)
     require(items, "No puzzle was given.")
     if all(map(is_name, items)):
         return items
@@ -60,18 +69,8 @@ def names_or_puzzles(given: Any, spelling: re.Pattern | None) -> list[Any] | InM
         not any(isinstance(item, os.PathLike) for item in items),
         "Files and puzzles are mixed in one list. Give them in separate calls.",
     )
-    items = _plain(items)
+    items = plain(items)
     return InMemory([items] if all(type(item) is int for item in items) else items)
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return None if is_missing(value) else value
 
 
 def read_pairs(source: Origin) -> Iterator[tuple[str, Any, Any]]:
@@ -79,7 +78,9 @@ def read_pairs(source: Origin) -> Iterator[tuple[str, Any, Any]]:
     for place, record in _records(source):
         if all(value == "" for value in record.values()):  # a blank row of a table
             continue
-        given, *answer = (_text(record[name], place) for name in _pair_in(list(record), place))
+        given, *answer = (record[name] for name in _pair_in(list(record), place))
+        if any(isinstance(value, bytes) for value in (given, *answer)):
+            raise UserError(f"{place}: the text is not UTF-8. Save it as that.")
         yield place, given, None if answer in ([], [""]) else answer[0]
 
 
@@ -117,10 +118,3 @@ def _pair_in(names: Sequence[str], place: str) -> list[str]:
         raise UserError(f"{place} has the fields {listing(names)}. {remedy}")
     answers = [name for name in (FIELDS[given], *FIELDS.values()) if name in spelt]
     return [spelt[name] for name in (given, *answers[:1])]
-
-
-def _text(value: Any, place: str) -> Any:
-    try:
-        return value.decode() if isinstance(value, bytes) else value
-    except UnicodeDecodeError:
-        raise UserError(f"{place}: the text is not UTF-8. Save it as that.") from None

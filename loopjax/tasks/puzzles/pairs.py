@@ -26,6 +26,10 @@ class _Pair(NamedTuple):
     given: list[int]
     answer: list[int]
 
+    @property
+    def length(self) -> int:
+        return max(len(self.given), len(self.answer))
+
 
 @dataclasses.dataclass
 class PairsTask(PuzzleTask):
@@ -44,14 +48,14 @@ class PairsTask(PuzzleTask):
 
     @property
     def vocab_size(self) -> int:
-        both = self._prepared.training, self._prepared.held_out
-        return 1 + max(int(x.max(initial=0)) for p in both for x in (p.inputs, p.targets))
+        arrays = (x for part in self._prepared.parts for x in (part.inputs, part.targets))
+        return 1 + max(int(x.max(initial=0)) for x in arrays)
 
     def read_files(self) -> dict[str, Puzzles]:
         require(self.data.train, "task.kind='pairs' needs data.train: inputs and their outputs.")
         keys = ["train", "valid"] if self.data.valid else ["train"]
         read = [_read(self.sources(key)) for key in keys]
-        length = self.length or max(len(x) for pairs in read for pair in pairs for x in pair[1:])
+        length = self.length or max(pair.length for pairs in read for pair in pairs)
         padded = (_padded(pairs, length, "task.length") for pairs in read)
         return dict(zip(keys, padded, strict=True))
 
@@ -72,7 +76,9 @@ class PairsTask(PuzzleTask):
             return bytes(x for x in tokens - FIRST_VALUE if 0 <= x < 256).decode(errors="replace")
         lines = np.split(tokens, 1 + np.flatnonzero(tokens == LINE_END))
         values = [(line[line != LINE_END] - FIRST_VALUE).tolist() for line in lines]
-        return values[0] if len(values) == 1 else values[:-1] + values[-1:] * bool(values[-1])
+        if len(values) == 1:
+            return values[0]
+        return values if values[-1] else values[:-1]
 
     def drawn(self, answer: Cells, puzzle: Cells) -> str:
         if isinstance(value := self.written(answer, puzzle), str):
@@ -93,7 +99,7 @@ def _read(sources: Sequence[Origin]) -> list[_Pair]:
             pair = _Pair(place, tokens, [] if answer is None else _tokens(answer, place, "output"))
             first = pairs[0] if pairs else pair
             require(
-                all(x[-1] == first.given[-1] for x in pair[1:] if x),
+                all(x[-1] == first.given[-1] for x in (pair.given, pair.answer) if x),
                 f"{place}: text and lists of numbers are mixed, here or with {first.place}. Give "
                 "every input and output in the same form.",
             )
@@ -129,11 +135,11 @@ def _tokens(value: Any, place: str, name: str) -> list[int]:
 
 def _padded(pairs: Sequence[_Pair], length: int, limit: str) -> Puzzles:
     most, limit = (length, limit) if length <= MOST_LENGTH else (MOST_LENGTH, "the limit")
-    for place, *both in pairs:
+    for pair in pairs:
         require(
-            (needed := max(map(len, both))) <= most,
-            f"{place}: the example takes {needed:,} tokens with its marks, and {limit} is "
-            f"{most:,}. Shorten it, or train with a greater task.length.",
+            pair.length <= most,
+            f"{pair.place}: the example takes {pair.length:,} tokens with its marks, and {limit} "
+            f"is {most:,}. Shorten it, or train with a greater task.length.",
         )
     arrays = np.full((2, len(pairs), length), PADDING, np.uint16)
     for index, (_, given, answer) in enumerate(pairs):

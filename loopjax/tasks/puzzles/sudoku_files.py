@@ -33,9 +33,8 @@ def read_sudoku(sources: Sequence[Origin], side: int) -> tuple[np.ndarray, Grids
         for place, puzzle, solution in _rows(source, side):
             places.append(place)
             digits += _digits(puzzle, side, place, "puzzle")
-            digits += _digits(
-                "0" * cells if solution is None else solution, side, place, "solution"
-            )
+            is_unknown = solution is None
+            digits += bytes(cells) if is_unknown else _digits(solution, side, place, "solution")
     require(places, f"{', '.join(map(str, sources))} holds no puzzle.")
     grids, solutions = np.frombuffer(digits, np.uint8).reshape(-1, 2, cells).swapaxes(0, 1)
 

@@ -96,7 +96,8 @@ def _search(
         depth[own] += 1
 
         ended = dead & ((depth[active] == 0) | (found[active] >= wanted))
-        own = active[back := dead & ~ended]
+        back = dead & ~ended
+        own = active[back]
         depth[own] -= 1
         cells[:, back] = stack[depth[own], own].T
         if ended.any():

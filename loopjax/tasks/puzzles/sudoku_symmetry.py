@@ -20,9 +20,10 @@ def shuffled(
     def order(*shape: int) -> np.ndarray:
         return rng.random((count, *shape)).argsort(-1)
 
-    rows, columns = (
-        (box * order(box)[..., None] + order(box, box)).reshape(-1, side) for _ in "rc"
-    )
+    def lines() -> np.ndarray:
+        return (box * order(box)[..., None] + order(box, box)).reshape(-1, side)
+
+    rows, columns = lines(), lines()
     places = side * rows[:, :, None] + columns[:, None]
     places = np.where(rng.random((count, 1, 1)) < 0.5, places, places.swapaxes(1, 2))
     digits = np.concatenate([np.zeros((count, 1), int), 1 + order(side)], 1).astype(grids.dtype)
@@ -52,9 +53,10 @@ def small_repeats(
     repeats = np.zeros(len(clues), bool)
     for solution, exact in taken.items():
         more = fewer = exact.reshape((2,) * 16)
-        for cell in range(16) if reveals else ():
-            more = np.logical_or.accumulate(more, cell)
-            fewer = np.flip(np.logical_or.accumulate(np.flip(fewer, cell), cell), cell)
+        if reveals:
+            for cell in range(16):
+                more = np.logical_or.accumulate(more, cell)
+                fewer = np.flip(np.logical_or.accumulate(np.flip(fewer, cell), cell), cell)
         repeats |= (solutions == solution) & (more | fewer).ravel()[clues]
     return repeats
 
@@ -91,9 +93,8 @@ def _of_rows(grids: Int[np.ndarray, "puzzles 9 9"]) -> UInt64[np.ndarray, " puzz
     places = grids.argsort(-1).astype(np.uint8)
     turn = power = np.take_along_axis(places[:, second], grids[:, first] - 1, -1)
     cycles = (first // 3 == second // 3).astype(np.uint64)
-    for _ in range(
-        3
-    ):  # How many digits come back after two, three and four turns tells them apart.
+    # How many digits come back after two, three and four turns tells them apart.
+    for _ in range(3):
         power = np.take_along_axis(turn, power, -1)
         cycles = np.uint64(10) * cycles + (power == np.arange(9)).sum(-1, dtype=np.uint64)
     pairs = np.zeros((len(grids), 9, 9), np.uint64)

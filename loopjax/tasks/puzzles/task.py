@@ -17,7 +17,7 @@ from loopjax.model.config import ModelConfig
 from loopjax.settings import Settings
 from loopjax.tasks.held_out import Codes, codes_of, count_left_out, digest_of, held_out_mask
 from loopjax.tasks.puzzles.origins import Origin
-from loopjax.tasks.task import Batch, Task
+from loopjax.tasks.task import Batch, Rows, Task, padded
 
 log = logging.getLogger("loopjax")
 
@@ -42,29 +42,33 @@ class Puzzles(NamedTuple):
     def size(self) -> int:
         return len(self.inputs)
 
-    def take(self, which: Any) -> "Puzzles":
+    def take(self, which: slice | np.ndarray | list[int]) -> "Puzzles":
         return Puzzles(*(None if part is None else part[which] for part in self))  # type: ignore[arg-type]
+
+    def digest(self) -> str:
+        return digest_of(self.inputs, self.targets)
 
     def require_answers(self) -> "Puzzles":
         if (unknown := ~self.targets.any(1)).any():
             raise UserError(f"{self.places[unknown.argmax()]}: the answer is missing. Add it.")
         return self
 
-    def batch(self, size: int | None = None) -> dict[str, np.ndarray]:
-        """Each puzzle's weights sum to 1. Rows that only fill it up to `size` have none."""
+    def batch(self) -> Rows:
+        """Each puzzle's weights sum to 1."""
         scored = self.targets != PADDING
+        weights = scored / np.maximum(scored.sum(1, keepdims=True), 1)
         arrays = {"inputs": self.inputs, "targets": self.targets, "identifiers": self.identifiers}
-        batch: dict[str, np.ndarray]
-        batch = {name: x.astype(np.int32) for name, x in arrays.items() if x is not None}
-        batch["weights"] = (scored / np.maximum(scored.sum(1, keepdims=True), 1)).astype(np.float32)
-        if not (spare := (size or self.size) - self.size):
-            return batch
-        return {name: np.pad(x, [(0, spare), (0, 0)][: x.ndim]) for name, x in batch.items()}
+        ids = {name: x.astype(np.int32) for name, x in arrays.items() if x is not None}
+        return {**ids, "weights": weights.astype(np.float32)}
+
+
+class Parts(NamedTuple):
+    training: Puzzles
+    held_out: Puzzles
 
 
 class _Prepared(NamedTuple):
-    training: Puzzles
-    held_out: Puzzles
+    parts: Parts
     files_digest: str
 
 
@@ -163,34 +167,34 @@ class PuzzleTask(Settings, Task):
             "Every puzzle to train on is also held out, or is a held-out one in another form. "
             + ("Give data.train others." if self.data.train else "Raise task.size or task.count."),
         )
-        digests = (f"{key}:{digest_of(x.inputs, x.targets)}" for key, x in files.items())
-        return _Prepared(training, held_out, " ".join(digests))
+        digests = (f"{key}:{x.digest()}" for key, x in files.items())
+        return _Prepared(Parts(training, held_out), " ".join(digests))
 
     @functools.cached_property
-    def parts(self) -> tuple[Puzzles, Puzzles]:
+    def parts(self) -> Parts:
         """Those that are trained on, and those that are validated on."""
-        return self._prepared.training, self._prepared.held_out
+        return self._prepared.parts
 
     def validate_apart(self) -> None:
-        training, apart = self.set_apart(self._prepared.training)
+        training, apart = self.set_apart(self._prepared.parts.training)
         require(
             training.size and apart.size,
             "There are too few training puzzles to set any apart for a search over the rate. Give "
             "more, or set the rate yourself.",
         )
-        self.parts = training, apart
+        self.parts = Parts(training, apart)
 
     @property
     def model_sizes(self) -> dict[str, int]:
-        return {"vocab_size": self.vocab_size, "context": self.parts[0].inputs.shape[1]}
+        return {"vocab_size": self.vocab_size, "context": self.parts.training.inputs.shape[1]}
 
     @property
     def fingerprint(self) -> str:  # type: ignore[override]
-        return digest_of(self.parts[0].inputs, self.parts[0].targets)
+        return self.parts.training.digest()
 
     @property
     def valid_fingerprint(self) -> str:  # type: ignore[override]
-        return digest_of(self.parts[1].inputs, self.parts[1].targets)
+        return self.parts.held_out.digest()
 
     @property
     def files_fingerprint(self) -> str:  # type: ignore[override]
@@ -201,19 +205,19 @@ class PuzzleTask(Settings, Task):
         return find_sources(names, validation=key == "valid", format=self.data.format)
 
     def batch(self, step: int) -> Batch:
-        training, rng = self.parts[0], np.random.default_rng([self.seed, int(step)])
+        training, rng = self.parts.training, np.random.default_rng([self.seed, int(step)])
         chosen = training.take(rng.integers(training.size, size=self.batch_size))
         return self.varied(chosen, rng).batch()
 
     def validation_batches(self, batch_size: int) -> Iterator[Batch]:
-        puzzles = self.parts[1].take(slice(MOST_VALIDATED))
+        puzzles = self.parts.held_out.take(slice(MOST_VALIDATED))
         shares = np.pad(_shares(self.groups(puzzles)), (0, -puzzles.size % batch_size))
         batches = in_batches(puzzles, batch_size)
         for batch, own in zip(batches, shares.reshape(-1, batch_size), strict=True):
             yield batch | {"scored_whole": np.ones(batch_size, bool), "shares": own}
 
     def diagnosis_batches(self, batch_size: int) -> Iterator[Batch]:
-        return in_batches(self.parts[1], batch_size)
+        return in_batches(self.parts.held_out, batch_size)
 
 
 def _shares(groups: Int[np.ndarray, " puzzles"]) -> Float[np.ndarray, " puzzles"]:
@@ -222,6 +226,6 @@ def _shares(groups: Int[np.ndarray, " puzzles"]) -> Float[np.ndarray, " puzzles"
     return (len(groups) / (len(sizes) * sizes[groups])).astype(np.float32)
 
 
-def in_batches(puzzles: Puzzles, size: int) -> Iterator[dict[str, np.ndarray]]:
+def in_batches(puzzles: Puzzles, size: int) -> Iterator[Rows]:
     for start in range(0, puzzles.size, size):
-        yield puzzles.take(slice(start, start + size)).batch(size)
+        yield padded(puzzles.take(slice(start, start + size)).batch(), size)
