@@ -32,6 +32,7 @@ with epy.lazy_api_imports(globals()):
     from loopjax.errors import UserError as UserError
     from loopjax.evaluation.evaluate import evaluate as evaluate
     from loopjax.evaluation.solve import solve as solve
+    from loopjax.generation.engine import Engine as Engine
     from loopjax.generation.generate import generate as generate
     from loopjax.halting.gates import (
         exit_distribution as exit_distribution,

@@ -27,8 +27,7 @@ from loopjax.evaluation.benchmarks.metrics import Estimate, mean, ratio
 from loopjax.evaluation.numbers import GSM8K_NEW_TOKENS, GSM8K_STOPS, harness_matches
 from loopjax.evaluation.replies import ReplyReader
 from loopjax.evaluation.scoring import Scorer
-from loopjax.generation.batching import NotFinite
-from loopjax.generation.generate import generate
+from loopjax.generation.generate import NotFinite, generate
 from loopjax.generation.prompting import prompt_ids
 from loopjax.generation.settings import LENGTHS, SettingsLike, require_given_once, settings_for
 from loopjax.generation.thinking import (

@@ -1,163 +1,98 @@
-"""Keeps the decoder's rows busy: a row that has finished takes the next prompt that is waiting."""
+"""Requests on their way to the decoder's rows: as arrays, and read ahead of need in groups."""
 
 import itertools
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import UInt32
+from jaxtyping import ArrayLike, PyTree
 
-from loopjax.device_memory import held_bytes, require_memory
-from loopjax.errors import UserError
-from loopjax.generation.decoding import admit, advance, prefill, vacant
-from loopjax.generation.depth_batching import mixes_depths
-from loopjax.generation.state import Decoder, Decoding
+from loopjax.generation.decoding import Prompts, prefill
+from loopjax.generation.request import Request
+from loopjax.generation.state import DecodeSettings, DecodeState, FirstState, RowSettings
 from loopjax.model.transformer import LoopedTransformer
-from loopjax.parallel.batch_size import decoding_row_bytes, decoding_rows, free_bytes
-from loopjax.parallel.mesh import row_shards
-from loopjax.parallel.placement import bucket, length_bucket, mesh_of
+from loopjax.parallel.placement import length_bucket
 
 SHORTEST_PREFILL = 16
 SMALLEST_CACHE = 64
-LESS_MEMORY = "Lower --loops, --max-new-tokens or the batch, or add --param-dtype bfloat16."
 # Prompts that wait for a row take at most this share of the memory of the rows' caches.
 WAITING_SHARE = 0.25
-# The decoder is left for the host once this share of its rows has finished.
-REFILL_SHARE = 1 / 16
-# A stream is read no more often than this, since each visit to the host leaves the device idle.
-STREAM_SECONDS = 0.05
-# A call that was quick because a row finished says little of how many rounds fit that time.
-MOST_GROWTH = 16
-UNTIL_DONE = 2**30
-
-# New tokens, and the depth of each.
-Written = tuple[list[int], list[float]]
-# Is given a prompt's index, its next token and whether that is the last. True ends the output.
-Report = Callable[[int, int, bool], bool]
-Prompts = Mapping[int, list[int]]
-Seeds = UInt32[np.ndarray, "prompts 2"]
-
-
-class NotFinite(UserError):
-    """Decoding met logits that are not finite."""
+# Prompts of one depth are looked for this many batches ahead.
+LOOKAHEAD_BATCHES = 4
 
 
 def cache_capacity(model: LoopedTransformer, length: int) -> int:
     return min(length_bucket(max(length, SMALLEST_CACHE)), model.config.context)
 
 
-def decode(
-    decoder: Decoder,
-    prompts: list[list[int]],
-    seeds: Seeds,
-    new: Sequence[int],
-    batch_size: int | None,
-    report: Report | None,
-) -> Iterator[tuple[int, Written]]:
-    """Each prompt's index and output, as it ends. `new` has the most tokens for each.
-
-    The longest prompts go first. Far shorter ones follow in batches with smaller caches.
-    """
-    model, mesh = decoder.model, mesh_of(decoder.model)
-    ends = [len(prompt) + count for prompt, count in zip(prompts, new, strict=True)]
-    waiting = sorted(range(len(prompts)), key=lambda index: -ends[index])
-    caches = [plan.max_loops for plan in decoder.cached_plans], decoder.probes
-    while waiting:
-        capacity, shards = cache_capacity(model, ends[waiting[0]]), row_shards(mesh)
-        free = free_bytes(model, mesh)
-        most = batch_size or decoding_rows(model.config, mesh, free, capacity, *caches)
-        alike = sum(4 * ends[index] > capacity for index in waiting)
-        count = 1 if most == 1 else len(waiting) if capacity <= SMALLEST_CACHE else max(most, alike)
-        pool, waiting = {index: prompts[index] for index in waiting[:count]}, waiting[count:]
-        rows = shards * min(bucket(-(-len(pool) // shards)), -(-most // shards))
-        width = _width(model, pool)
-        row_bytes = decoding_row_bytes(model.config, mesh, capacity, *caches, width)
-        needed = rows // shards * row_bytes + held_bytes(model)
-        require_memory(needed, mesh, f"decoding {rows} x {capacity:,} tokens", LESS_MEMORY)
-        yield from _decode_pool(decoder, mesh, pool, seeds, new, rows, capacity, report)
+def prompt_width(requests: Sequence[Request], capacity: int) -> int:
+    longest = max(len(request.prompt) for request in requests)
+    return min(length_bucket(max(longest, SHORTEST_PREFILL)), capacity)
 
 
-def _width(model: LoopedTransformer, prompts: Prompts) -> int:
-    longest = max(map(len, prompts.values()))
-    return min(length_bucket(max(longest, SHORTEST_PREFILL)), model.config.context)
+def as_prompts(
+    settings: DecodeSettings, requests: Sequence[Request], rows: int, capacity: int
+) -> Prompts:
+    """Spare rows hold one token, with the first request's settings."""
+    tokens = np.zeros((rows, prompt_width(requests, capacity)), np.int32)
+    for row, request in enumerate(requests):
+        tokens[row, : len(request.prompt)] = request.prompt
+    own = [_row_settings(settings, request) for request in requests]
+    own += [own[0]._replace(prompt_length=1)] * (rows - len(requests))  # type: ignore[arg-type]
+
+    states = [request.first_state for request in requests] + [None] * (rows - len(requests))
+    first, given = None, [state for state in states if state is not None]
+    if given:
+        restarts = np.array([state is None for state in states])
+        first = FirstState(_stacked([given[0] if x is None else x for x in states]), restarts)
+    return Prompts(tokens, _stacked(own), first)  # type: ignore[arg-type]
 
 
-def _prefilled(
-    decoder: Decoder, prompts: Prompts, seeds: Seeds, rows: int, capacity: int | None, for_rows: int
-) -> Decoding:
-    """Spare rows hold one token."""
-    width = _width(decoder.model, prompts)
-    padded, row_seeds = np.zeros((rows, width), np.int32), np.zeros((rows, 2), np.uint32)
-    lengths = np.ones(rows, np.int32)
-    for row, (index, prompt) in enumerate(prompts.items()):
-        padded[row, : len(prompt)], lengths[row], row_seeds[row] = prompt, len(prompt), seeds[index]
-    return prefill(decoder, padded, lengths, row_seeds, capacity or width, for_rows)
+def _row_settings(settings: DecodeSettings, request: Request) -> RowSettings:
+    options, is_stop = request.options, np.zeros(settings.model.config.vocab_size, bool)
+    is_stop[options.stop_tokens] = True
+    depth = options.depth.as_row(settings.max_loops, settings.readouts)
+    values = len(request.prompt), request.key, options.sampling, is_stop, depth, options.warm_start
+    return RowSettings(*values)  # type: ignore[arg-type]
 
 
-def _queue(
-    decoder: Decoder, mesh: Mesh, pool: Prompts, seeds: Seeds, rows: int, capacity: int
-) -> Iterator[tuple[int, Decoding, int]]:
-    """Each prompt's index, and its place among those that were read together, ahead of need."""
-    shards, items = row_shards(mesh), iter(pool.items())
-    fitting = max(1, int(WAITING_SHARE * rows * capacity / _width(decoder.model, pool)) // shards)
+def _stacked(rows: Sequence[PyTree]) -> PyTree:
+    def stack(*values: ArrayLike) -> np.ndarray:
+        array = np.stack(values)
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+    return jax.tree.map(stack, *rows)
+
+
+def read_prompts(
+    settings: DecodeSettings, requests: Sequence[Request], rows: int, capacity: int
+) -> DecodeState:
+    """They have one depth."""
+    depth, prompts = requests[0].options.depth, as_prompts(settings, requests, rows, capacity)
+    return prefill(settings, prompts, depth.plan(settings.max_loops), depth.exit, capacity)
+
+
+class Prefilled(NamedTuple):
+    request: Request
+    # Of those that were read together, and its own row among them.
+    state: DecodeState
+    row: int
+
+
+def read_ahead(
+    settings: DecodeSettings, waiting: deque[Request], rows: int, capacity: int, shards: int
+) -> list[Prefilled]:
+    """Takes the first of the `waiting`, and others of its depth that can be read with it."""
+    near = itertools.islice(waiting, LOOKAHEAD_BATCHES * rows)
+    alike = [each for each in near if each.options.depth == waiting[0].options.depth][:rows]
+    fitting = max(1, int(WAITING_SHARE * rows * capacity / prompt_width(alike, capacity)) // shards)
     size = min(rows, shards << (fitting.bit_length() - 1))
-    while together := dict(itertools.islice(items, size)):
-        prefilled = _prefilled(decoder, together, seeds, size, None, rows)
-        yield from ((index, prefilled, row) for row, index in enumerate(together))
-
-
-def _decode_pool(
-    decoder: Decoder,
-    mesh: Mesh,
-    pool: Prompts,
-    seeds: Seeds,
-    new: Sequence[int],
-    rows: int,
-    capacity: int,
-    report: Report | None,
-) -> Iterator[tuple[int, Written]]:
-    held: dict[int, int] = {}  # Each busy row's prompt.
-    queue, left = _queue(decoder, mesh, pool, seeds, rows, capacity), len(pool)
-    with jax.set_mesh(mesh):
-        if len(pool) <= rows and not mixes_depths(decoder, rows):
-            state, held = _prefilled(decoder, pool, seeds, rows, capacity, 1), dict(enumerate(pool))
-        else:
-            state = vacant(decoder, rows, capacity)
-    reported, rounds = dict.fromkeys(pool, 0), 1 if report else UNTIL_DONE
-    while left:
-        with jax.set_mesh(mesh):
-            free = [row for row in range(rows) if row not in held]
-            for row in free[: left - len(held)]:
-                held[row], *place = next(queue)
-                state = admit(state, row, *place)
-            limits = np.zeros(rows, np.int32)
-            limits[list(held)] = [len(pool[index]) + new[index] for index in held.values()]
-            refills = len(held) < left
-            busy = rows - max(1, int(REFILL_SHARE * rows)) if refills else 0
-            began = time.perf_counter()
-            state = advance(decoder, state, limits, rounds, busy)
-        # Copies, since a view would keep the next call from reusing these buffers.
-        tokens, lengths, stopped, _, depths, failed = map(np.array, state[:6])
-        if failed.any():
-            raise NotFinite(
-                "The model's logits are not finite, so no token can be chosen. Its weights are "
-                "damaged, or its state overflows: try fewer loops, or an earlier checkpoint."
-            )
-        # Hosts must make the same calls, and their clocks differ.
-        if report and not mesh.is_multi_process:
-            growth = min(STREAM_SECONDS / (time.perf_counter() - began), MOST_GROWTH)
-            rounds = int(np.clip(rounds * growth, 1, capacity))
-        for row, index in list(held.items()):
-            output = tokens[row, len(pool[index]) : lengths[row]]
-            finished = bool(stopped[row]) or len(output) >= new[index]
-            for count in range(reported[index] + 1, len(output) + 1) if report else ():
-                reported[index], is_last = count, finished and count == len(output)
-                if report(index, int(output[count - 1]), is_last):  # type: ignore[misc]
-                    output, finished = output[:count], True
-                    break
-            if finished:
-                left -= 1
-                own = depths[row, len(pool[index]) :][: len(output)].tolist()
-                yield held.pop(row), (output.tolist(), own)
+    if 4 * len(alike) <= size:  # Two sizes are few to compile, and waste little.
+        size = shards
+    together = alike[:size]
+    state = read_prompts(settings, together, size, prompt_width(together, capacity))
+    for request in together:
+        waiting.remove(request)
+    return [Prefilled(request, state, row) for row, request in enumerate(together)]

@@ -1,124 +1,178 @@
 """The one decoder, as compiled programs: it reads prompts, puts them in rows, and adds tokens."""
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Bool, Int, PyTree
 
 from loopjax.backend import BATCH_AXES, TENSOR_AXIS
-from loopjax.generation.depth_batching import grounded, mixed_round, mixes_depths
-from loopjax.generation.lockstep import draft, verify
-from loopjax.generation.state import Decoder, Decoding, PerRow
-from loopjax.layers.cache import LayerCache
-from loopjax.model.controls import Controls
+from loopjax.generation.depth_batching import mixed_round
+from loopjax.generation.hooks import token_state
+from loopjax.generation.lockstep import draft, run_tokens, verify
+from loopjax.generation.sampling import Sampler
+from loopjax.generation.state import (
+    DecodeSettings,
+    DecodeState,
+    FirstState,
+    PerRow,
+    RowSettings,
+    TokenRecord,
+)
+from loopjax.halting.readouts import Exit
+from loopjax.layers.cache import Cache, LayerCache
 from loopjax.model.cost import empty_cache
+from loopjax.recurrence.loop import first_carry
 from loopjax.recurrence.plan import Plan
 
 
-def _empty(decoder: Decoder, rows: int, capacity: int) -> Decoding:
-    config, no = decoder.model.config, jnp.zeros(rows, bool)
-    cache, *own = (
-        empty_cache(config, rows, capacity, plan.max_loops, decoder.probes)
-        for plan in decoder.cached_plans
+class Prompts(NamedTuple):
+    """Requests that are read together. `first` is None unless one of them gives a state."""
+
+    tokens: Int[Array, "batch width"]
+    rows: RowSettings
+    first: FirstState | None
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def empty_state(settings: DecodeSettings, prompts: Prompts, capacity: int) -> DecodeState:
+    """Rows that hold these prompts, none of which has been read."""
+    model, (rows, width) = settings.model, prompts.tokens.shape
+    cache, *draft_caches = (
+        empty_cache(model.config, rows, capacity, loops, settings.reads_logits)
+        for loops in settings.cached_loops
     )
-    tokens, seeds = jnp.zeros((rows, capacity), jnp.int32), jnp.zeros((rows, 2), jnp.uint32)
-    depths, lengths = jnp.zeros(tokens.shape), jnp.ones(rows, jnp.int32)
-    state = Decoding(tokens, lengths, no, seeds, depths, no, cache, own[0] if own else None)
-    return _starting(decoder, state)
+    token = jax.tree.map(jnp.zeros_like, token_state(model))
+    observed = first_carry(settings.observe, token, Plan.fixed(settings.max_loops))
+    zero, no = jnp.zeros(()), jnp.zeros(rows, bool)
+    state = DecodeState(
+        tokens=jnp.pad(prompts.tokens, ((0, 0), (0, capacity - width))),
+        lengths=prompts.rows.prompt_length,
+        stopped=no,
+        failed=no,
+        record=_repeated(TokenRecord(zero, zero, zero, observed), rows, capacity),
+        rows=prompts.rows,
+        first=prompts.first or FirstState(_repeated(token, rows, 1), restarts=~no),
+        cache=cache,
+        draft_cache=draft_caches[0] if draft_caches else None,
+    )
+    return _laid_out(state)
 
 
-def _starting(decoder: Decoder, state: Decoding) -> Decoding:
-    return state if decoder.rules is None else state._replace(starts=state.lengths)
+def _repeated(tree: PyTree, *counts: int) -> PyTree:
+    return jax.tree.map(lambda x: jnp.zeros(counts + jnp.shape(x), jnp.result_type(x)), tree)
 
 
-@functools.partial(jax.jit, static_argnames=("rows", "capacity"))
-def vacant(decoder: Decoder, rows: int, capacity: int) -> Decoding:
-    """Rows for `admit` to fill."""
-    state = _empty(decoder, rows, capacity)
-    return _laid_out(grounded(decoder, state) if mixes_depths(decoder, rows) else state)
-
-
-@functools.partial(jax.jit, static_argnames=("capacity", "for_rows"))
+@functools.partial(jax.jit, static_argnames="capacity")
 def prefill(
-    decoder: Decoder,
-    prompts: Int[Array, "batch width"],
-    lengths: PerRow,
-    seeds: UInt32[Array, "batch 2"],
-    capacity: int,
-    for_rows: int = 1,
-) -> Decoding:
-    """The prompts may be on their way to a batch of `for_rows`, and then take its form."""
-    model, (rows, width) = decoder.model, prompts.shape
-    state, batch = _empty(decoder, rows, capacity), {"inputs": prompts, "prefix": lengths}
+    settings: DecodeSettings, prompts: Prompts, plan: Plan, exit: Exit | None, capacity: int
+) -> DecodeState:
+    state, lengths = empty_state(settings, prompts, capacity), prompts.rows.prompt_length
+    batch = {"inputs": prompts.tokens, "prefix": lengths}
     # The last token is fed when decoding starts, so it runs here only if the others can see it.
-    live = jnp.arange(width) < lengths[:, None] - (model.config.visibility == "causal")
-    _, cache, _ = model.extend(
-        batch, decoder.plan, state.cache, Controls(exit=decoder.exit, live=live)
-    )
-    tokens = state.tokens.at[:, :width].set(prompts)
-    state = state._replace(tokens=tokens, lengths=lengths, seeds=seeds, cache=cache)
-    state = _starting(decoder, state)
-    if state.draft_cache and decoder.draft_plan:
-        _, cache, _ = model.extend(batch, decoder.draft_plan, state.draft_cache, Controls())
+    is_causal = settings.model.config.visibility == "causal"
+    live = jnp.arange(prompts.tokens.shape[1]) < lengths[:, None] - is_causal
+    settings = dataclasses.replace(settings, observe=None)
+    cache = run_tokens(settings, state, batch, plan, state.cache, exit, live).cache
+    state = state._replace(cache=cache)
+    if state.draft_cache and settings.draft_plan:
+        cache = run_tokens(settings, state, batch, settings.draft_plan, state.draft_cache).cache
         state = state._replace(draft_cache=cache)
-    return _laid_out(grounded(decoder, state) if mixes_depths(decoder, for_rows) else state)
+    return _laid_out(state)
 
 
 @functools.partial(jax.jit, donate_argnames="state")
-def admit(state: Decoding, row: int, prefilled: Decoding, its_row: int) -> Decoding:
+def admit(state: DecodeState, row: int, prefilled: DecodeState, its_row: int) -> DecodeState:
     """A row goes on from one of those that were `prefilled`, whose capacity may be less."""
 
     def copy(into: Array, source: Array) -> Array:
         part = jax.lax.dynamic_slice_in_dim(source, its_row, 1)
+        # All of the row is written: a NaN that an earlier request left would survive any mask.
+        missing = (whole - own for whole, own in zip(into.shape[1:], part.shape[1:], strict=True))
+        part = jnp.pad(part, [(0, 0), *((0, count) for count in missing)])
         return jax.lax.dynamic_update_slice_in_dim(into, part, row, 0)
 
-    return _laid_out(jax.tree.map(copy, state, prefilled))
+    in_loop = jax.tree.map(lambda x: x.at[row].set(jnp.zeros((), x.dtype)), state.in_loop)
+    state = jax.tree.map(copy, state._replace(in_loop=None), prefilled)
+    return _laid_out(state._replace(in_loop=in_loop))
+
+
+class Until(NamedTuple):
+    """Decoding ends after `rounds`, or once no more than `busy` rows are short of their ends."""
+
+    limits: PerRow
+    rounds: int
+    busy: int
 
 
 @functools.partial(jax.jit, donate_argnames="state")
-def advance(decoder: Decoder, state: Decoding, limits: PerRow, rounds: int, busy: int) -> Decoding:
-    """Decodes for at most `rounds`, while more than `busy` rows are short of a stop or a limit."""
-    full, drafter = _serving(decoder, decoder.plan), _serving(decoder, decoder.draft_plan)
+def decode_in_lockstep(
+    settings: DecodeSettings,
+    sampler: Sampler,
+    plan: Plan,
+    exit: Exit | None,
+    state: DecodeState,
+    until: Until,
+) -> DecodeState:
+    """Rows of another depth than this must have a limit of 0."""
+    full, drafter = _prepared(settings, plan), _prepared(settings, settings.draft_plan)
+    drafter = dataclasses.replace(drafter, observe=None)
 
-    def goes_on(carry: tuple[int, Decoding]) -> Bool[Array, ""]:
-        return (carry[0] < rounds) & (carry[1].unfinished(limits).sum() > busy)
+    def one_round(state: DecodeState) -> DecodeState:
+        drafted = draft(drafter, sampler, state, until.limits)
+        return verify(full, sampler, plan, exit, drafted, until.limits)
 
-    def one_round(carry: tuple[int, Decoding]) -> tuple[int, Decoding]:
+    return _rounds(one_round, state, until)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def decode_at_own_depths(
+    settings: DecodeSettings, sampler: Sampler, state: DecodeState, until: Until
+) -> DecodeState:
+    if settings.model.shares_prefix:  # Then the deepest plan holds every row's.
+        settings = _prepared(settings, Plan.fixed(settings.max_loops))
+    return _rounds(lambda state: mixed_round(settings, sampler, state, until.limits), state, until)
+
+
+def _rounds(
+    one_round: Callable[[DecodeState], DecodeState], state: DecodeState, until: Until
+) -> DecodeState:
+    def goes_on(carry: tuple[int, DecodeState]) -> Bool[Array, ""]:
         done, state = carry
-        if state.flight is None:
-            return done + 1, verify(full, draft(drafter, state, limits), limits)
-        return done + 1, mixed_round(full, state, limits)
+        return (done < until.rounds) & (state.unfinished(until.limits).sum() > until.busy)
 
-    return _laid_out(jax.lax.while_loop(goes_on, one_round, (0, state))[1])
+    _, state = jax.lax.while_loop(goes_on, lambda x: (x[0] + 1, one_round(x[1])), (0, state))
+    return _laid_out(state)
 
 
-def _serving(decoder: Decoder, plan: Plan | None) -> Decoder:
+def _prepared(settings: DecodeSettings, plan: Plan | None) -> DecodeSettings:
     """A copy for `plan` alone, whose cells compute once what is the same for every token."""
-    decoder = jax.tree.map(lambda x: x, decoder)
-    for cell in decoder.model.groups if plan else ():
+    settings = jax.tree.map(lambda x: x, settings)
+    for cell in settings.model.groups if plan else ():
         cell.prepare(plan)
-    return decoder
+    return settings
 
 
-def _is_cache(part: Any) -> bool:
-    return isinstance(part, LayerCache)
-
-
-def layouts(state: Decoding, tensor: int) -> Decoding:
+def layouts(state: PyTree, tensor: int) -> PyTree:
     """Caches are split by row and head. The rest is whole on each device, for any host to read."""
 
-    def layout(part: Any) -> Any:
-        if not _is_cache(part):
+    def of_cached(part: LayerCache | Array) -> PyTree:
+        by_head = isinstance(part, LayerCache) and part.keys.shape[2] % tensor == 0
+        layout = PartitionSpec(BATCH_AXES, None, TENSOR_AXIS if by_head else None)
+        return jax.tree.map(lambda _: layout, part)
+
+    def of_part(part: Cache | Array) -> PyTree:
+        if not isinstance(part, Cache):
             return PartitionSpec()
-        heads = None if part.keys.shape[2] % tensor else TENSOR_AXIS
-        return LayerCache(*[PartitionSpec(BATCH_AXES, None, heads)] * 2)  # type: ignore[arg-type]
+        return jax.tree.map(of_cached, part, is_leaf=lambda x: isinstance(x, LayerCache))
 
-    return jax.tree.map(layout, state, is_leaf=_is_cache)
+    return jax.tree.map(of_part, state, is_leaf=lambda x: isinstance(x, Cache))
 
 
-def _laid_out(state: Decoding) -> Decoding:
+def _laid_out(state: DecodeState) -> DecodeState:
     tensor = jax.sharding.get_abstract_mesh().shape[TENSOR_AXIS]
     return jax.lax.with_sharding_constraint(state, layouts(state, tensor))

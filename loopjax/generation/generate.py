@@ -1,44 +1,40 @@
-"""Continues prompts: checks the call, and turns prompts into tokens and outputs into text."""
+"""Continues a list of prompts, with engines of the sizes that they need."""
 
-import hashlib
+import functools
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import UInt32
+from jaxtyping import PyTree
 from tqdm import tqdm
 
-from loopjax.data.arrow import plain
-from loopjax.data.chat import is_chat
-from loopjax.data.tokenizer_files import as_list
 from loopjax.device_memory import explaining_memory
-from loopjax.errors import require
-from loopjax.generation.batching import LESS_MEMORY, decode
-from loopjax.generation.language_model import language_model, tokenizer_of
-from loopjax.generation.outputs import Outputs
-from loopjax.generation.policy import asked_plan, with_policy
-from loopjax.generation.prompting import Prompt, as_trained, prompt_ids, stop_strings, stop_table
-from loopjax.generation.rules import rules_of
-from loopjax.generation.sampling import Sampler
-from loopjax.generation.settings import (
-    SettingsLike,
-    require_given_once,
-    settings_for,
-    usual_new_tokens,
-)
-from loopjax.generation.state import Decoder
-from loopjax.generation.thinking import end_of_thinking, require_read, template_arguments
-from loopjax.halting.readouts import ReadoutLike, make_exit
+from loopjax.errors import UserError, require
+from loopjax.generation.batching import SMALLEST_CACHE, cache_capacity
+from loopjax.generation.depth import Depth
+from loopjax.generation.engine import LESS_MEMORY, STREAM_SECONDS, Engine
+from loopjax.generation.hooks import first_states
+from loopjax.generation.language_model import language_model
+from loopjax.generation.options import checked_options
+from loopjax.generation.policy import with_policy
+from loopjax.generation.prompting import Prompt
+from loopjax.generation.request import Request
+from loopjax.generation.settings import SettingsLike
+from loopjax.halting.readouts import ReadoutLike
 from loopjax.limits import require_counts
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
-from loopjax.model.readout_scores import own_exit
+from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
-from loopjax.recurrence.plan import Plan
+from loopjax.parallel.mesh import row_shards
+from loopjax.parallel.placement import bucket, mesh_of
+from loopjax.recurrence.loop import Edit, Observer
 
-USUAL_LOOKAHEAD = 4
+
+class NotFinite(UserError):
+    """Decoding met logits that are not finite."""
 
 
 @without_mesh()
@@ -64,6 +60,11 @@ def generate(
     delay: int | None = None,
     policy: str | os.PathLike | None = None,
     return_depths: bool = False,
+    return_log_probs: bool = False,
+    edit: Edit | None = None,
+    observe: Observer | None = None,
+    state: PyTree = None,
+    warm_start: bool = False,
     dtype: Any = None,
     param_dtype: Any = None,
     stop: str | Sequence[str] | None = None,
@@ -92,7 +93,15 @@ def generate(
         readout, threshold, delay: Each token leaves the loop `delay` loops after the readout, such
             as "entropy", reaches the threshold, and after `loops` at the most.
         policy: A file from `diagnose`, which gives those three and `loops`.
-        return_depths: Whether each output comes inside a `Generated`, with each token's depth.
+        return_depths, return_log_probs: With either, each output comes inside a `Generated`. That
+            has each token's `depths`, its `log_probs` under the model's own softmax, and its
+            `sampling_log_probs` under the distribution that it was drawn from.
+        edit: Changes the state of every token, the prompt's too, after each iteration. It is given
+            one token's state, without axes of batch and length, and `at.position` says which.
+        observe: Is called likewise. Each output comes inside a `Generated`, whose `observed` has
+            the last carry of each position that chose a new token.
+        state: Where each token's loop starts, as [prompts or 1, 1, ...].
+        warm_start: Whether each new token starts from the last state of the token before it.
         dtype, param_dtype: As for `load`.
         enable_thinking, chat_template_args: Variables for the chat template.
         think_end_token: A text, such as "</think>", or an id. An output is what follows it, and
@@ -105,105 +114,86 @@ def generate(
     """
     model = with_dtypes(language_model(model), dtype, param_dtype)
     require(not isinstance(prompts, str), "prompts is a list: write [text] for a single prompt.")
-    sampler = Sampler.checked(temperature, top_k, top_p)
-    fields = settings_for(model, generation_config, samples=sampler.temperature is not None)
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    require_given_once(generation_config, max_new_tokens=max_new_tokens, **sampling)
-    if sampler.temperature is not None or "do_sample" in fields:
-        require(temperature != 0, "do_sample has no effect at temperature 0. Leave out one.")
-        sampler = Sampler.filled_in(fields, **sampling)
-    require(
-        seed is None or sampler.temperature is not None,
-        "seed has no effect on greedy decoding. Give a temperature above 0, or leave it out.",
-    )
-    require(
-        lookahead is None or speculate is not None,
-        "lookahead has no effect without speculate. Give a draft's depth, or leave it out.",
-    )
-    seed = 0 if seed is None else seed
-    lookahead = USUAL_LOOKAHEAD if lookahead is None else lookahead
-    require_counts(0, max_new_tokens=0 if max_new_tokens is None else max_new_tokens, seed=seed)
-    require_counts(1, lookahead=lookahead, batch_size=1 if batch_size is None else batch_size)
-    given = (loops, readout, threshold, delay)
-    loops, readout, threshold, delay = with_policy(policy, given, schedule)
-    plan = asked_plan(model, loops, schedule)
-    if exit := make_exit(readout, threshold, delay):
-        model.check_readout(exit.readout)
-    is_stop = stop_table(model, stop_tokens)
-    decoder = Decoder(
+    loops, readout, *rule = with_policy(policy, (loops, readout, threshold, delay), schedule)
+    depth = Depth.checked(model, loops, schedule, readout, *rule)
+    options = checked_options(
         model,
-        plan,
-        sampler,
-        is_stop,
-        _draft_plan(speculate, plan),
-        0 if speculate is None else lookahead,
-        exit or own_exit(model.config),
-        rules_of(fields, is_stop),
+        generation_config,
+        depth,
+        max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop_tokens=stop_tokens,
+        stop=stop,
+        enable_thinking=enable_thinking,
+        think_end_token=think_end_token,
+        chat_template_args=chat_template_args,
+        warm_start=warm_start,
     )
-    # pandas gives a chat as an array of messages.
-    prompts = [plain(x) if isinstance(x, np.ndarray) and x.dtype == object else x for x in prompts]
-    if arguments := template_arguments(enable_thinking, chat_template_args):
-        require(
-            all(is_chat(as_trained(model, prompt)) for prompt in prompts),
-            f"{next(iter(arguments))} is for the chat template, so it has no effect on a prompt "
-            "that is no chat. Give a list of messages (--chat), or leave it out.",
-        )
-        require_read(tokenizer_of(model), arguments)
-    ids = [prompt_ids(model, prompt, arguments) for prompt in prompts]
-    context = model.config.context
-    if max_new_tokens is None:
-        new = [usual_new_tokens(fields, len(tokens), context) for tokens in ids]
-    else:
-        new = [max_new_tokens] * len(ids)
-    for index, tokens in enumerate(ids):
-        name = f"Prompt {index}" if len(ids) > 1 else "The prompt"
-        _require_room(name, len(tokens), new[index], context)
-        model.check({"inputs": np.array([tokens])}, plan.max_loops)
+    require_counts(1, batch_size=1 if batch_size is None else batch_size)
 
-    if think_end_token is not None:
-        think_end_token = end_of_thinking(tokenizer_of(model), think_end_token)
-    stops = stop_strings(model, stop), as_list(fields.get("stop_strings"))
-    outputs = Outputs(model, prompts, ids, *stops, think_end_token, on_output)
-    report = outputs.report if outputs.are_followed else None
-    ended = decode(decoder, ids, _seeds(ids, seed), new, batch_size, report)
-    quiet = True if on_output or len(ids) == 1 else None  # None: unless there is a terminal.
-    bar = tqdm(ended, "Writing", len(ids), leave=False, disable=quiet, unit="prompt", delay=1)
-    results = {
-        index: outputs.with_depths(index, tokens, depths, plan.max_loops)
-        if return_depths
-        else outputs.plain(index, tokens)
-        for index, (tokens, depths) in bar
-    }
-    return [results[index] for index in range(len(ids))]
+    prompts, places, copies = list(prompts), dict[Request, int](), Counter[tuple[int, ...]]()
+    for index, first in enumerate(first_states(model, state, len(prompts))):
+        request = Request(model, prompts[index], options, first)
+        name = f"Prompt {index}" if len(prompts) > 1 else "The prompt"
+        request.check(model, name, model.config.context, "the model's context limit")
+        request.sample = copies[tuple(request.prompt)]
+        copies[tuple(request.prompt)] += 1
+        if on_output is not None:
+            request.on_output = functools.partial(on_output, index)
+        places[request] = index
 
-
-def _seeds(prompts: list[list[int]], seed: int) -> UInt32[np.ndarray, "prompts 2"]:
-    """From a prompt's tokens and not its place in the batch. Copies of a prompt count apart."""
-    copies: Counter[tuple[int, ...]] = Counter()
-    digests = []
-    for prompt in map(tuple, prompts):
-        identity = repr((int(seed), copies[prompt], prompt)).encode()
-        digests.append(hashlib.blake2b(identity, digest_size=8).digest())
-        copies[prompt] += 1
-    return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
-
-
-def _draft_plan(speculate: int | None, plan: Plan) -> Plan | None:
-    if speculate is None:
-        return None
-    require_counts(1, speculate=speculate)
-    require(
-        speculate < plan.max_loops,
-        f"speculate={speculate} is the draft's depth, and must be less than the "
-        f"{plan.max_loops} loop(s) that verify it. Lower it, raise loops, or leave it out.",
+    make_engine = functools.partial(
+        Engine,
+        model,
+        max_loops=depth.loops,
+        readouts=[] if readout is None else [readout],
+        speculate=speculate,
+        lookahead=lookahead,
+        edit=edit,
+        observe=observe,
+        generation_config=generation_config,
     )
-    return Plan.fixed(speculate)
+    ended = _by_length(model, make_engine, list(places), batch_size)
+    quiet = True if on_output or len(prompts) == 1 else None  # None: unless there is a terminal.
+    bar = tqdm(ended, "Writing", len(prompts), leave=False, disable=quiet, unit="prompt", delay=1)
+    in_detail = return_depths or return_log_probs or observe is not None
+    results = {places.pop(each): each.result() if in_detail else each.output for each in bar}
+    return [results[index] for index in range(len(prompts))]
 
 
-def _require_room(name: str, length: int, new: int, context: int) -> None:
-    remedy = f", or ask for at most {context - length} new tokens" if length < context else ""
-    require(
-        length + new <= context,
-        f"{name} has {length} tokens, and with {new} new ones would pass the model's context "
-        f"limit of {context}. Shorten it{remedy}.",
-    )
+def _by_length(
+    model: LoopedTransformer,
+    make_engine: Callable[..., Engine],
+    requests: list[Request],
+    batch_size: int | None,
+) -> Iterator[Request]:
+    """The longest go first. Far shorter ones follow in engines with smaller caches."""
+    requests.sort(key=lambda request: -request.limit)
+    shards = row_shards(mesh_of(model))
+    while requests:
+        capacity = cache_capacity(model, requests[0].limit)
+        most = batch_size or make_engine(max_length=capacity).batch_size
+        alike = sum(4 * request.limit > capacity for request in requests)
+        count = len(requests) if capacity <= SMALLEST_CACHE else max(most, alike)
+        count = 1 if most == 1 else count  # Its prompt is then read straight into its row.
+        pool, requests = requests[:count], requests[count:]
+        rows = min(most, shards * bucket(-(-len(pool) // shards)))
+        yield from _as_they_end(make_engine(max_length=capacity, batch_size=rows), pool)
+
+
+def _as_they_end(engine: Engine, requests: list[Request]) -> Iterator[Request]:
+    seconds = STREAM_SECONDS if requests[0].is_followed else None
+    for request in requests:
+        engine.enqueue(request)
+    while engine.unfinished:
+        for request in engine.step(seconds):
+            if request.finish_reason == "not_finite":
+                raise NotFinite(
+                    "The model's logits are not finite, so no token can be chosen. Its weights are "
+                    "damaged, or its state overflows: try fewer loops, or an earlier checkpoint."
+                )
+            if request.finished:
+                yield request

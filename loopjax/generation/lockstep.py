@@ -1,26 +1,74 @@
-"""A round in which all rows go through the model together, with any drafts that it confirms."""
+"""A round in which rows of one depth go through the model together, with any drafts to confirm."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
+from loopjax.generation.hooks import EachToken
+from loopjax.generation.sampling import Sampler
 from loopjax.generation.state import (
-    Decoder,
-    Decoding,
+    DecodeSettings,
+    DecodeState,
     Ids,
     PerRow,
+    Positions,
+    append_tokens,
     choose_tokens,
     read_at,
-    settle,
     write_at,
 )
+from loopjax.halting.readouts import Exit
 from loopjax.layers.cache import Cache
 from loopjax.model.controls import Controls
+from loopjax.recurrence.plan import Plan
 
 
-def draft(decoder: Decoder, state: Decoding, limits: PerRow) -> Decoding:
-    """Writes `lookahead` guesses after each row's settled tokens."""
-    plan, own_cache = decoder.draft_plan, state.draft_cache is not None
+def run_tokens(
+    settings: DecodeSettings,
+    state: DecodeState,
+    batch: dict[str, Array],
+    plan: Plan,
+    cache: Cache,
+    exit: Exit | None = None,
+    live: Bool[Array, "batch count"] | None = None,
+) -> Any:
+    """One pass, from each row's first state. Tokens with `positions` go on from the cache."""
+    rows, count = batch["inputs"].shape
+    continues = "positions" in batch
+    positions = batch["positions"] if continues else jnp.tile(jnp.arange(count), (rows, 1))
+    edit, observe = (
+        None if hook is None else EachToken(hook, positions, state.rows.prompt_length)
+        for hook in (settings.edit, settings.observe)
+    )
+    controls = Controls(
+        state=state.first.of_tokens(count),
+        restarts=state.first.restarts,
+        exit=exit,
+        live=live,
+        continues=continues,
+    )
+    model = settings.model
+    outcome, cache, _, depths = model.forward(batch, plan, controls, edit, observe, cache)
+    x = model.groups[-1].read(outcome.state)
+    features, coda = model.finish(x, model.context(batch, controls), cache.coda)
+    import types
+
+    return types.SimpleNamespace(
+        features=features, cache=cache._replace(coda=coda), exit_loops=depths, **outcome._asdict()
+    )
+
+
+def tokens_at(tokens: Ids, positions: Positions) -> dict[str, Array]:
+    return {"inputs": read_at(tokens, positions), "positions": positions}
+
+
+def draft(
+    settings: DecodeSettings, sampler: Sampler, state: DecodeState, limits: PerRow
+) -> DecodeState:
+    """Writes `lookahead` guesses after each row's final tokens."""
+    plan, own_cache = settings.draft_plan, state.draft_cache is not None
     if plan is None:
         return state
     # The last guess of a round is never fed, so a cache of the draft's own can be a token behind.
@@ -29,26 +77,32 @@ def draft(decoder: Decoder, state: Decoding, limits: PerRow) -> Decoding:
     def guess(ahead: Int[Array, ""], carry: tuple[Ids, Cache]) -> tuple[Ids, Cache]:
         tokens, cache = carry
         positions = jnp.maximum(state.lengths[:, None] + ahead + window, 0)
-        batch = {"inputs": read_at(tokens, positions), "positions": positions}
-        features, cache, _ = decoder.model.extend(batch, plan, cache, Controls(continues=True))
-        drafted = state._replace(tokens=tokens)
-        choice = choose_tokens(decoder, features[:, -1:], drafted, limits, positions[:, -1:])
-        return write_at(tokens, positions[:, -1:] + 1, choice.tokens), cache
+        output = run_tokens(settings, state, tokens_at(tokens, positions), plan, cache)
+        drafted, last = state._replace(tokens=tokens), positions[:, -1:]
+        chosen = choose_tokens(settings, sampler, output.features[:, -1:], drafted, limits, last)
+        return write_at(tokens, last + 1, chosen.tokens), output.cache
 
     start = state.tokens, state.draft_cache or state.cache
-    tokens, cache = jax.lax.fori_loop(0, decoder.lookahead, guess, start)
+    tokens, cache = jax.lax.fori_loop(0, settings.lookahead, guess, start)
     if own_cache:
         return state._replace(tokens=tokens, draft_cache=cache)
     return state._replace(tokens=tokens, cache=cache)
 
 
-def verify(decoder: Decoder, state: Decoding, limits: PerRow) -> Decoding:
-    """One full-depth pass over each row's last settled token and its guesses."""
-    positions = state.lengths[:, None] + jnp.arange(-1, decoder.lookahead)
+def verify(
+    settings: DecodeSettings,
+    sampler: Sampler,
+    plan: Plan,
+    exit: Exit | None,
+    state: DecodeState,
+    limits: PerRow,
+) -> DecodeState:
+    """One full-depth pass over each row's last final token and its guesses."""
+    positions = state.lengths[:, None] + jnp.arange(-1, settings.lookahead)
     wanted = (positions + 1 < limits[:, None]) & ~state.stopped[:, None]
-    batch = {"inputs": read_at(state.tokens, positions), "positions": positions}
-    controls = Controls(exit=decoder.exit, live=wanted, continues=True)
-    features, cache, exits = decoder.model.extend(batch, decoder.plan, state.cache, controls)
-    depths = jnp.full(wanted.shape, decoder.plan.loops, float) if exits is None else exits.mean(0)
-    choice = choose_tokens(decoder, features, state, limits, positions)
-    return settle(decoder, state._replace(cache=cache), choice, depths, wanted)
+    batch = tokens_at(state.tokens, positions)
+    output = run_tokens(settings, state, batch, plan, state.cache, exit, wanted)
+    depths = output.exit_loops.mean(0) if exit else jnp.full(wanted.shape, plan.loops, float)
+    chosen = choose_tokens(settings, sampler, output.features, state, limits, positions)
+    state = state._replace(cache=output.cache)
+    return append_tokens(state, chosen, wanted, depths, output.state, output.observed)

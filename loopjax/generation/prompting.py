@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool
 
 from loopjax.data.chat import FOR_PLAIN_TEXT, Message, is_chat
 from loopjax.data.generation_config import end_tokens
@@ -56,17 +55,16 @@ def prompt_ids(
     return tokens.tolist()
 
 
-def stop_table(
-    model: LoopedTransformer, stop_tokens: Sequence[int] | None
-) -> Bool[np.ndarray, " vocab"]:
+def stop_ids(model: LoopedTransformer, stop_tokens: Sequence[int] | None) -> list[int]:
     vocabulary = np.arange(model.config.vocab_size)
     if stop_tokens is None:
-        return np.isin(vocabulary, end_tokens(model.generation_config, model.tokenizer))
-    require(
-        np.isin(stop_tokens, vocabulary).all(),
-        f"stop_tokens must be ids from 0 to {vocabulary[-1]}, not {stop_tokens!r:.60}.",
-    )
-    return np.isin(vocabulary, stop_tokens)
+        stop_tokens = end_tokens(model.generation_config, model.tokenizer)
+    else:
+        require(
+            np.isin(stop_tokens, vocabulary).all(),
+            f"stop_tokens must be ids from 0 to {vocabulary[-1]}, not {stop_tokens!r:.60}.",
+        )
+    return vocabulary[np.isin(vocabulary, stop_tokens)].tolist()
 
 
 def stop_strings(model: LoopedTransformer, stop: str | Sequence[str] | None) -> list[str]:

@@ -1,7 +1,9 @@
-"""A generated text with the depth at which each of its tokens left the loop."""
+"""A generated text, with how each of its tokens was chosen."""
 
 import dataclasses
 from collections.abc import Sequence
+
+from jaxtyping import PyTree
 
 from loopjax.terminal import printable
 
@@ -11,12 +13,19 @@ SHADES = (153, 158, 193, 229, 222, 215, 209, 203)
 
 @dataclasses.dataclass(frozen=True)
 class Generated:
-    """`output` is what `generate` returns. `pieces` is each new token's text, or else its id."""
+    """`output` is what `generate` returns. `pieces` is each new token's text, or else its id.
+
+    The other sequences go with the pieces, and mean what they do in a `Request`.
+    """
 
     output: str | list[int]
     pieces: Sequence[str]
     depths: Sequence[float]
     loops: int
+    # These differ by rounding between batches whose outputs are the same.
+    log_probs: Sequence[float] = dataclasses.field(default=(), compare=False)
+    sampling_log_probs: Sequence[float] = dataclasses.field(default=(), compare=False)
+    observed: PyTree = dataclasses.field(default=None, compare=False)
 
     @property
     def mean_depth(self) -> float | None:

@@ -66,6 +66,7 @@ class Rules:
     """`None` turns one off and compiles it away. To transformers, the prompt is the "encoder"."""
 
     biases: Biases | None = None
+    bad_tokens: Table | None = None
     encoder_repetition_penalty: float | None = None
     repetition_penalty: float | None = None
     no_repeat_ngram_size: int | None = _static()
@@ -82,6 +83,8 @@ class Rules:
     def __call__(self, logits: Logits, history: History, is_stop: Table) -> Logits:
         if self.biases is not None:
             logits = self.biases.added_to(logits, history)
+        if self.bad_tokens is not None:  # An output must be able to end.
+            logits = _without(logits, self.bad_tokens & ~jnp.asarray(is_stop))
         logits = self._against_repeats(logits, history)
         logits = self._by_length(logits, history, jnp.asarray(is_stop))
         if self.suppress_tokens is not None:
@@ -137,17 +140,18 @@ def _penalised(logits: Logits, which: Table, penalty: float) -> Logits:
     return jnp.where(which, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
-def rules_of(fields: Fields, is_stop: Bool[np.ndarray, " vocab"]) -> Rules | None:
+def rules_of(fields: Fields, vocab: int) -> Rules | None:
     """None if no field changes the logits."""
     names = (field.name for field in dataclasses.fields(Rules))
     values = {name: fields[name] for name in names if name in fields}
     for name in values:
         if name.endswith(("_token_id", "suppress_tokens")):
-            values[name] = np.isin(np.arange(len(is_stop)), as_list(values[name]))
+            values[name] = np.isin(np.arange(vocab), as_list(values[name]))
     biases = {tuple(ids): bias for ids, bias in fields.get("sequence_bias", ())}
-    for ids in fields.get("bad_words_ids", ()):
-        if len(ids) > 1 or not is_stop[ids[0]]:  # An output must be able to end.
-            biases[tuple(ids)] = -np.inf
+    bad_words = fields.get("bad_words_ids", ())
+    biases |= {tuple(ids): -np.inf for ids in bad_words if len(ids) > 1}
+    if single := [ids[0] for ids in bad_words if len(ids) == 1]:
+        values["bad_tokens"] = np.isin(np.arange(vocab), single)
     if biases:
         longest = max(map(len, biases))
         padded = [(ANY_TOKEN,) * (longest - len(ids)) + ids for ids in biases]

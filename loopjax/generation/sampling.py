@@ -2,31 +2,34 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from loopjax.errors import require
+from loopjax.parallel.placement import bucket
+
+Logits = Float[Array, " vocab"]
+# Every top-k up to this shares one program.
+FEWEST_CANDIDATES = 64
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Sampler:
-    """`None` turns a part off and compiles it away; with no temperature the choice is greedy."""
+class Sampling(NamedTuple):
+    """One request's settings, which are data to the decoder. The defaults turn each part off."""
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = dataclasses.field(default=None, metadata={"static": True})
-    min_p: float | None = None
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
 
     @classmethod
     def checked(
         cls, temperature: float | None, top_k: int | None, top_p: float | None
-    ) -> "Sampler":
+    ) -> "Sampling":
         require(
             temperature is None or 0 <= temperature < math.inf,
             f"temperature must be 0 (greedy) or more, not {temperature}.",
@@ -47,30 +50,59 @@ class Sampler:
                     f"{name} has no effect at temperature 0, which is greedy. Leave out one.",
                 )
             return cls()
-        return cls(float(temperature), None if top_p == 1 else top_p, top_k)
+        return cls(float(temperature), min(int(top_k or 0), 2**31 - 1), float(top_p or 1))
 
     @classmethod
-    def filled_in(cls, fields: Mapping[str, Any], **given: Any) -> "Sampler":
+    def filled_in(cls, fields: Mapping[str, Any], **given: Any) -> "Sampling":
         """One that samples, by the `fields` of a generation_config.json for what is not `given`."""
         values = {name: fields.get(name) if x is None else x for name, x in given.items()}
         values["temperature"] = values["temperature"] or 1.0
-        return dataclasses.replace(cls.checked(**values), min_p=fields.get("min_p"))
+        return cls.checked(**values)._replace(min_p=float(fields.get("min_p", 0)))
 
-    def __call__(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Int[Array, ""]:
-        """The Gumbel-max draw: with one key, similar logits mostly give the same token."""
-        if self.temperature is None:
-            return logits.argmax()
-        logits = self._trimmed((logits - logits.max()) / self.temperature)
-        if self.min_p is not None:
-            logits = jnp.where(logits >= jnp.log(self.min_p), logits, -jnp.inf)
-        return (logits + jax.random.gumbel(key, logits.shape)).argmax()
+    def candidates(self, vocab: int) -> int:
+        """How many of the best tokens must be put in order."""
+        if self.top_k:
+            return min(vocab, bucket(max(self.top_k, FEWEST_CANDIDATES)))
+        return vocab if self.top_p < 1 else 0
 
-    def _trimmed(self, logits: Float[Array, " vocab"]) -> Float[Array, " vocab"]:
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """The parts of sampling that a program has, so that it pays for none that no row uses."""
+
+    draws: bool = False
+    candidates: int = 0
+
+    @classmethod
+    def serving(cls, rows: Iterable[Sampling], vocab: int) -> "Sampler":
+        drawn = [row for row in rows if row.temperature]
+        return cls(bool(drawn), max((row.candidates(vocab) for row in drawn), default=0))
+
+    def __call__(
+        self, logits: Logits, row: Sampling, key: PRNGKeyArray
+    ) -> tuple[Int[Array, ""], Float[Array, ""]]:
+        """A token, and the log of the chance that it had of being chosen.
+
+        It is the Gumbel-max draw: with one key, similar logits mostly give the same token.
+        """
+        if not self.draws:
+            return logits.argmax(), jnp.zeros(())
+        is_greedy = row.temperature == 0
+        scaled = (logits - logits.max()) / jnp.where(is_greedy, 1, row.temperature)
+        floor = jnp.maximum(self._least_kept(scaled, row), jnp.log(row.min_p))
+        scaled = jnp.where(scaled >= floor, scaled, -jnp.inf)
+        noise = jnp.where(is_greedy, 0, jax.random.gumbel(key, logits.shape))
+        token = (scaled + noise).argmax()
+        return token, jnp.where(is_greedy, 0, scaled[token] - jnp.log(jnp.exp(scaled).sum()))
+
+    def _least_kept(self, logits: Logits, row: Sampling) -> Float[Array, ""]:
         """Top-k, then top-p of what is left. Tokens tied with the last one kept are kept."""
-        if self.top_k is None and self.top_p is None:
-            return logits
-        best = jax.lax.top_k(logits, min(self.top_k or len(logits), len(logits)))[0]
-        if self.top_p is not None:
-            chances = jax.nn.softmax(best)
-            best = jnp.where(chances.cumsum() - chances < self.top_p, best, best[0])
-        return jnp.where(logits >= best.min(), logits, -jnp.inf)
+        if not self.candidates:
+            return jnp.array(-jnp.inf)
+        best = jax.lax.top_k(logits, self.candidates)[0]
+        kept = (jnp.arange(self.candidates) < row.top_k) | (row.top_k == 0)
+        chances = jax.nn.softmax(best, where=kept)
+        kept &= (chances.cumsum() - chances < row.top_p) | (row.top_p == 1)
+        trims = (row.top_k > 0) | (row.top_p < 1)
+        return jnp.where(trims, jnp.where(kept, best, best[0]).min(), -jnp.inf)

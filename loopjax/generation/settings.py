@@ -77,6 +77,15 @@ def require_settings(asked: SettingsLike) -> None:
             raise unknown("generation setting", name, NEUTRAL)
 
 
+def rule_fields(model: LoopedTransformer, asked: SettingsLike) -> Fields:
+    """The fields that have the same effect whether a request samples or not."""
+    require_settings(asked)
+    if asked is False:
+        return {}
+    given = dict(asked) if isinstance(asked, Mapping) else {}
+    return settings_for(model, given | dict.fromkeys((*SAMPLING, "penalty_alpha")))
+
+
 def settings_for(model: LoopedTransformer, asked: SettingsLike, samples: bool = False) -> Fields:
     """The fields that have an effect. `samples` says whether the call's other arguments do."""
     require_settings(asked)

@@ -5,130 +5,178 @@ speculation nor a prompt's companions can change the output.
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
+from loopjax.generation.depth import RowDepths
 from loopjax.generation.rules import History, Rules
-from loopjax.generation.sampling import Sampler
-from loopjax.halting.readouts import Exit
+from loopjax.generation.sampling import Sampler, Sampling
+from loopjax.halting.early_exit import Tokens
+from loopjax.halting.readouts import Readout
 from loopjax.layers.cache import Cache
 from loopjax.layers.linear import Hidden
 from loopjax.model.transformer import LoopedTransformer
+from loopjax.recurrence.loop import Edit, Observer
+from loopjax.recurrence.observers import choose
 from loopjax.recurrence.plan import Plan
 
 Ids = Int[Array, "batch capacity"]
 PerRow = Int[Array, " batch"]
+Positions = Int[Array, "batch count"]
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Decoder:
-    """What stays the same while decoding. With a `lookahead` of 0 nothing is drafted."""
+class DecodeSettings:
+    """What all of an engine's requests share. With a `lookahead` of 0 nothing is drafted."""
 
     model: LoopedTransformer
-    plan: Plan
-    sampler: Sampler
-    is_stop: Bool[ArrayLike, " vocab"]
-    draft_plan: Plan | None = None
-    lookahead: int = dataclasses.field(default=0, metadata={"static": True})
-    exit: Exit | None = None
+    max_loops: int = _static(1)
+    readouts: tuple[Readout, ...] = _static(())
     rules: Rules | None = None
+    draft_plan: Plan | None = None
+    lookahead: int = _static(0)
+    edit: Edit | None = None
+    observe: Observer | None = None
 
     @property
-    def probes(self) -> bool:
-        """Whether the coda runs after every iteration, and so has a slot for each."""
-        return self.exit is not None and self.exit.readout.reads_logits
+    def reads_logits(self) -> bool:
+        """Whether the coda may run after every iteration, and so has a slot for each."""
+        return any(readout.reads_logits for readout in self.readouts)
 
     @property
-    def cached_plans(self) -> list[Plan]:
+    def cached_loops(self) -> list[int]:
         """A draft needs no cache if its iterations are the first ones of the full run."""
-        own = self.draft_plan is not None and not self.model.shares_prefix
-        return [self.plan, self.draft_plan] if own else [self.plan]  # type: ignore[list-item]
+        if self.draft_plan is None or self.model.shares_prefix:
+            return [self.max_loops]
+        return [self.max_loops, self.draft_plan.max_loops]
 
 
-class Decoding(NamedTuple):
-    """A row's first `lengths` tokens are settled, and the caches are right for all but the last.
+class RowSettings(NamedTuple):
+    """Each row's own request. All are data, so that another request compiles nothing."""
 
-    Whatever lies beyond, such as padding, a refused draft or an earlier prompt, is overwritten
-    before anything attends to it.
+    prompt_length: PerRow
+    seed: UInt32[Array, "batch 2"]
+    sampling: Sampling
+    is_stop: Bool[Array, "batch vocab"]
+    depth: RowDepths
+    warm_start: Bool[Array, " batch"]
+
+
+class FirstState(NamedTuple):
+    """Where each row's next token starts, unless it `restarts` from the cell's own first state."""
+
+    state: PyTree  # [batch, 1, ...]
+    restarts: Bool[Array, " batch"]
+
+    def of_tokens(self, count: int) -> PyTree:
+        return jax.tree.map(lambda x: jnp.repeat(x, count, axis=1), self.state)
+
+
+class TokenRecord(NamedTuple):
+    """How tokens were chosen. `Request` says what each field means."""
+
+    depths: Float[Array, "batch count"]
+    log_probs: Float[Array, "batch count"]
+    sampling_log_probs: Float[Array, "batch count"]
+    observed: PyTree = None
+
+
+class DecodeState(NamedTuple):
+    """A row's first `lengths` tokens are final, and the caches are right for all but the last.
+
+    Whatever lies beyond, such as padding or a refused draft, is overwritten before anything attends
+    to it. Every array begins with [batch].
     """
 
     tokens: Ids
     lengths: PerRow
     stopped: Bool[Array, " batch"]
-    seeds: UInt32[Array, "batch 2"]
-    # The loops that it took to choose each token; in a model of several loops, their mean.
-    depths: Float[Array, "batch capacity"]
-    # Whether a row stopped because a token's logits were not finite.
+    # Whether a row stopped because its last token's logits were not finite.
     failed: Bool[Array, " batch"]
+    record: TokenRecord
+    rows: RowSettings
+    first: FirstState
     cache: Cache
     draft_cache: Cache | None = None
-    # Under depth batching, each row's token that is on its way through the loop.
-    flight: Any = None
-    # For the decoder's rules, if it has any: the length of each row's prompt.
-    starts: PerRow | None = None
+    # Under depth batching, each row's last token on its way through the loop.
+    in_loop: Tokens | None = None
 
     def unfinished(self, limits: PerRow) -> Bool[Array, " batch"]:
         return ~self.stopped & (self.lengths < limits)
 
 
-class Choice(NamedTuple):
+class Chosen(NamedTuple):
     tokens: Int[Array, "batch count"]
     finite: Bool[Array, "batch count"]
+    log_probs: Float[Array, "batch count"]
+    sampling_log_probs: Float[Array, "batch count"]
 
 
 def choose_tokens(
-    decoder: Decoder,
+    settings: DecodeSettings,
+    sampler: Sampler,
     features: Hidden,
-    state: Decoding,
+    state: DecodeState,
     limits: PerRow,
-    positions: Int[Array, "batch count"],
-) -> Choice:
+    positions: Positions,
+) -> Chosen:
     """What follows the tokens at `positions`."""
 
-    def choose(logits: Array, seed: Array, position: Array) -> Array:
-        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        return decoder.sampler(logits, jax.random.fold_in(key, position))
+    def of_token(
+        logits: Array, position: Array, row: RowSettings, tokens: Array, limit: Array
+    ) -> Chosen:
+        allowed = logits
+        if settings.rules is not None:
+            history = History(tokens, position + 1, row.prompt_length, limit)
+            allowed = settings.rules(logits, history, row.is_stop)
+        key = jax.random.fold_in(jax.random.wrap_key_data(row.seed, impl="threefry2x32"), position)
+        token, sampling_log_prob = sampler(allowed, row.sampling, key)
+        log_prob = logits[token] - jax.nn.logsumexp(logits)
+        return Chosen(token, jnp.isfinite(logits).all(), log_prob, sampling_log_prob)
 
-    logits = decoder.model.logits(features)
-    finite = jnp.isfinite(logits).all(-1)
-    if decoder.rules is not None:
-        ruled = functools.partial(decoder.rules, is_stop=decoder.is_stop)
-        history = History(state.tokens, positions + 1, state.starts, limits)  # type: ignore[arg-type]
-        by_position: Any = History(None, 0, None, None)  # type: ignore[arg-type]
-        logits = jax.vmap(jax.vmap(ruled, in_axes=(0, by_position)))(logits, history)
-    chosen = jax.vmap(jax.vmap(choose, in_axes=(0, None, 0)))(logits, state.seeds, positions)
-    return Choice(chosen.astype(jnp.int32), finite)
+    of_row = jax.vmap(of_token, in_axes=(0, 0, None, None, None))
+    logits = settings.model.logits(features)
+    return jax.vmap(of_row)(logits, positions, state.rows, state.tokens, limits)
 
 
-def settle(
-    decoder: Decoder,
-    state: Decoding,
-    choice: Choice,
-    depths: Float[Array, "batch count"],
+def append_tokens(
+    state: DecodeState,
+    chosen: Chosen,
     wanted: Bool[Array, "batch count"],
-) -> Decoding:
-    """Adds each row's wanted choices, up to the first that stops or differs from a guess."""
+    depths: Float[Array, "batch count"],
+    last_states: PyTree,
+    observed: PyTree = None,
+) -> DecodeState:
+    """Adds each row's wanted tokens, up to the first that stops or differs from a guess."""
     targets = state.lengths[:, None] + jnp.arange(wanted.shape[1])
-    stops = jnp.asarray(decoder.is_stop)[choice.tokens] | ~choice.finite
-    breaks = stops | (choice.tokens != read_at(state.tokens, targets))
+    stops = read_at(state.rows.is_stop, chosen.tokens) | ~chosen.finite
+    breaks = stops | (chosen.tokens != read_at(state.tokens, targets))
     kept = (breaks.cumsum(1) == breaks) & wanted
+    record = TokenRecord(depths, chosen.log_probs, chosen.sampling_log_probs, observed)
+    # A row with a warm start has no draft, so it adds one token at a time.
+    warm = state.rows.warm_start & kept[:, 0]
+    carried = choose(warm, jax.tree.map(lambda x: x[:, :1], last_states), state.first.state)
     return state._replace(
-        tokens=write_at(state.tokens, targets, choice.tokens),
+        tokens=write_at(state.tokens, targets, chosen.tokens),
         lengths=state.lengths + kept.sum(1),
         stopped=state.stopped | (kept & stops).any(1),
-        depths=write_at(state.depths, targets, depths),
-        failed=state.failed | (kept & ~choice.finite).any(1),
+        failed=state.failed | (kept & ~chosen.finite).any(1),
+        record=jax.tree.map(lambda rows, new: write_at(rows, targets, new), state.record, record),
+        first=FirstState(carried, state.first.restarts & ~warm),
     )
 
 
-def read_at(tokens: Ids, positions: Int[Array, "batch count"]) -> Int[Array, "batch count"]:
-    return jnp.take_along_axis(tokens, positions, axis=1, mode="clip")
+def read_at(rows: Array, positions: Positions) -> Array:
+    return jnp.take_along_axis(rows, positions, axis=1, mode="clip")
 
 
-def write_at(rows: Array, positions: Int[Array, "batch count"], values: Array) -> Array:
+def write_at(rows: Array, positions: Positions, values: Array) -> Array:
     return rows.at[jnp.arange(len(rows))[:, None], positions].set(values, mode="drop")

@@ -13,11 +13,14 @@ from loopjax.device_memory import held_bytes
 from loopjax.errors import require
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD, score_depths
 from loopjax.evaluation.windows import PackedRow
-from loopjax.generation.batching import cache_capacity
-from loopjax.generation.decoding import advance, layouts, prefill
+from loopjax.generation.batching import as_prompts, cache_capacity
+from loopjax.generation.decoding import Until, decode_in_lockstep, layouts, prefill
+from loopjax.generation.depth import Depth
 from loopjax.generation.language_model import language_model, window_length
+from loopjax.generation.options import checked_options
+from loopjax.generation.request import Request
 from loopjax.generation.sampling import Sampler
-from loopjax.generation.state import Decoder
+from loopjax.generation.state import DecodeSettings
 from loopjax.layers.parameters import (
     count_parameters,
     skeleton_of,
@@ -85,27 +88,19 @@ def plan_inference(
 def _generation(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, plan: Plan) -> Job:
     """The longest prompts that the cache can hold. A step adds one token to every row."""
     config, loops = model.config, plan.max_loops
-    plan, is_stop, prompts, lengths, seeds, rounds = _shapes(
-        mesh,
-        PartitionSpec(),
-        (
-            plan,
-            np.zeros(config.vocab_size, bool),
-            jax.ShapeDtypeStruct((rows, length), np.int32),
-            jax.ShapeDtypeStruct((rows,), np.int32),
-            jax.ShapeDtypeStruct((rows, 2), np.uint32),
-            np.int32(1),
-        ),
-    )
-    decoder = Decoder(model, plan, Sampler(), is_stop)
+    settings, depth = DecodeSettings(model, loops), Depth(loops)
+    request = Request(model, [0] * length, checked_options(model, False, depth, 0))
+    prompts = as_prompts(settings, [request], rows, length)
+    until = Until(prompts.rows.prompt_length, np.int32(1), np.int32(0))  # type: ignore[arg-type]
+    plan, prompts, until = _shapes(mesh, PartitionSpec(), (plan, prompts, until))
     with jax.set_mesh(mesh):
-        filling = prefill.lower(decoder, prompts, lengths, seeds, length)
+        filling = prefill.lower(settings, prompts, plan, None, length)
         state = jax.tree.map(
             lambda x, spec: x.update(sharding=NamedSharding(mesh, spec)),
             filling.out_info,
             layouts(filling.out_info, mesh.shape[TENSOR_AXIS]),
         )
-        decoding = advance.lower(decoder, state, lengths, rounds, rounds)
+        decoding = decode_in_lockstep.lower(settings, Sampler(), plan, None, state, until)
 
     looped = held_bytes([group.blocks for group in model.groups])
     cache = rows // row_shards(mesh) * sizes.cache_bytes(config, mesh, length, loops)

@@ -46,16 +46,16 @@ def test_each_row_reads_its_own_blocks_of_keys(random_model, monkeypatch):
 
 
 def test_a_batch_costs_its_mean_depth_and_not_its_deepest_tokens(random_model, monkeypatch):
-    model, rows, iterate = random_model("ouro"), [], depth_batching._iterate
+    model, rows, iterate = random_model("ouro"), [], depth_batching._iterate_row
 
-    def counted(decoder, flight, context):
-        jax.debug.callback(rows.append, flight.tokens.depth)
-        return iterate(decoder, flight, context)
+    def counted(settings, carry, *rest):
+        jax.debug.callback(rows.append, carry[0].depth)
+        return iterate(settings, carry, *rest)
 
     def spread(now, before):
         return now.state[..., 0]
 
-    monkeypatch.setattr(depth_batching, "_iterate", counted)
+    monkeypatch.setattr(depth_batching, "_iterate_row", counted)
     monkeypatch.setattr(depth_batching, "_passes_in_a_round", lambda *_: 1)
     options = SAMPLED | {"loops": 8, "readout": spread, "threshold": 0.0, "batch_size": 4}
     written = loopjax.generate(model, PROMPTS * 6, 12, **options)

@@ -17,7 +17,7 @@ import loopjax
 from loopjax.cli import main
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.evaluation import scoring
-from loopjax.generation import batching
+from loopjax.generation import engine
 from loopjax.layers.parameters import named_parameters
 from loopjax.model.config import ModelConfig
 from loopjax.parallel.batch_size import decoding_rows, free_bytes
@@ -35,8 +35,10 @@ def model():
 @pytest.fixture
 def batch_rows(monkeypatch):
     """The rows of each batch that is decoded or scored."""
-    rows, advance, score = [], batching.advance, scoring.score_depths
-    monkeypatch.setattr(batching, "advance", lambda *x: rows.append(len(x[2])) or advance(*x))
+    rows, decode, score = [], engine.decode_in_lockstep, scoring.score_depths
+    monkeypatch.setattr(
+        engine, "decode_in_lockstep", lambda *x: rows.append(len(x[-1].limits)) or decode(*x)
+    )
     monkeypatch.setattr(
         scoring, "score_depths", lambda *x: rows.append(len(x[1]["inputs"])) or score(*x)
     )
@@ -109,7 +111,7 @@ def test_the_default_batch_follows_the_memory_and_changes_no_result(model, batch
     scores = loopjax.evaluate(model, {"text": TEXT}, limit=4)
     assert batch_rows == [16, 16, 128]
     batch_rows.clear()
-    for module in (batching, scoring):
+    for module in (engine, scoring):
         monkeypatch.setattr(module, "free_bytes", lambda model, mesh: 500_000)
     assert loopjax.generate(model, prompts, 3) == written
     [fewer, _] = loopjax.evaluate(model, {"text": TEXT}, limit=4)

@@ -4,9 +4,9 @@ import pytest
 from scipy import special, stats
 
 from loopjax import UserError, generate
-from loopjax.generation import batching, decoding
+from loopjax.generation import decoding, engine
 from loopjax.generation import generate as generation
-from loopjax.generation.sampling import Sampler
+from loopjax.generation.sampling import Sampler, Sampling
 from loopjax.model.controls import Controls
 from loopjax.model.cost import empty_cache
 from loopjax.recurrence.plan import Plan
@@ -71,9 +71,9 @@ def test_samples_differ_by_seed_and_between_copies_of_a_prompt(random_model):
 def test_new_prompts_and_lengths_compile_nothing(random_model):
     model = random_model("ouro")
     generate(model, PROMPTS, 12)
-    before = decoding.prefill._cache_size(), decoding.advance._cache_size()
+    before = decoding.prefill._cache_size(), decoding.decode_in_lockstep._cache_size()
     generate(model, [[3] * 14, [8, 1], [2]], 7, stop_tokens=[4], on_output=lambda *_: None)
-    assert (decoding.prefill._cache_size(), decoding.advance._cache_size()) == before
+    assert (decoding.prefill._cache_size(), decoding.decode_in_lockstep._cache_size()) == before
 
 
 @pytest.mark.parametrize("speculate", [None, 2])
@@ -98,11 +98,14 @@ def test_end_of_text_stops_by_default(random_model):
 @pytest.fixture
 def rounds(monkeypatch):
     """The rows' lengths before each round of a streamed call."""
-    lengths, advance = [], batching.advance
-    monkeypatch.setattr(batching, "STREAM_SECONDS", 0)
-    monkeypatch.setattr(
-        batching, "advance", lambda *x: lengths.append(np.array(x[1].lengths)) or advance(*x)
-    )
+    lengths, decode = [], engine.decode_in_lockstep
+
+    def noted(*arguments):
+        lengths.append(np.array(arguments[-2].lengths))
+        return decode(*arguments)
+
+    monkeypatch.setattr(generation, "STREAM_SECONDS", 0)
+    monkeypatch.setattr(engine, "decode_in_lockstep", noted)
     return lengths
 
 
@@ -119,8 +122,8 @@ def test_speculation_gives_the_plain_greedy_output(random_model, family, rounds)
 
 
 def test_a_perfect_draft_with_its_own_cache_is_always_kept(random_model, monkeypatch, rounds):
-    monkeypatch.setattr(generation, "_draft_plan", lambda speculate, plan: plan)
-    generate(random_model("loopformer"), PROMPTS, 20, stop_tokens=(), speculate=2, on_output=ignore)
+    monkeypatch.setattr(engine, "_require_shallower", lambda speculate, loops: None)
+    generate(random_model("loopformer"), PROMPTS, 20, stop_tokens=(), speculate=3, on_output=ignore)
     assert np.diff(rounds, axis=0).tolist() == [[5] * 4] * 3
 
 
@@ -172,11 +175,12 @@ def test_speculation_gives_the_plain_samples_for_a_seed(random_model):
     ],
 )
 def test_the_sampler_draws_from_the_trimmed_distribution(temperature, top_k, top_p, weights):
-    sampler, logits = Sampler.checked(temperature, top_k, top_p), np.log([0.1, 0.4, 0.2, 0.3])
-    draw = jax.jit(jax.vmap(sampler, in_axes=(None, 0)))
-    shares = (
-        np.bincount(draw(logits, jax.random.split(jax.random.key(0), 8000)), minlength=4) / 8000
-    )
+    row, logits = Sampling.checked(temperature, top_k, top_p), np.log([0.1, 0.4, 0.2, 0.3])
+    # With every part, as when other rows need them.
+    draw = jax.jit(jax.vmap(Sampler(draws=True, candidates=4), in_axes=(None, None, 0)))
+    tokens, log_probs = draw(logits, row, jax.random.split(jax.random.key(0), 8000))
+    np.testing.assert_allclose(np.exp(log_probs), np.take(weights, tokens) / sum(weights), 1e-5)
+    shares = np.bincount(tokens, minlength=4) / 8000
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.02)
     assert ((shares == 0) == np.equal(weights, 0)).all()
 

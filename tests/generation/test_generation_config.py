@@ -12,7 +12,7 @@ import loopjax
 from loopjax import UserError, cli, generate
 from loopjax.data.generation_config import GenerationConfig
 from loopjax.generation.rules import History, rules_of
-from loopjax.generation.sampling import Sampler
+from loopjax.generation.sampling import Sampler, Sampling
 from loopjax.runs.migrations import run_generation_config
 
 PROMPTS = [[5], [9, 200, 31, 7, 7, 64, 120, 3, 88], [17, 4, 250], [1, 2, 3, 4, 5, 6]]
@@ -47,9 +47,7 @@ def test_what_each_field_does_to_the_logits(fields, expected):
     """After the prompt 0 1 and the output 0 2 0, with room for one more. The end token is 4."""
     history = History(np.array([0, 1, 0, 2, 0, 3, 3]), 5, 2, 6)
     is_stop, logits = np.arange(5) == 4, np.array([4.0, -2, 4, 4, 4])
-    found = jax.jit(lambda rules, *x: rules(*x))(
-        rules_of(fields, is_stop), logits, history, is_stop
-    )
+    found = jax.jit(lambda rules, *x: rules(*x))(rules_of(fields, 5), logits, history, is_stop)
     assert found.tolist() == expected
 
 
@@ -82,9 +80,10 @@ def test_sampling_settings_fill_in_only_a_sampled_call(random_model):
 
 
 def test_min_p_keeps_the_tokens_near_the_best():
-    sampler = Sampler.filled_in({"min_p": 0.6}, temperature=None, top_k=None, top_p=None)
+    row = Sampling.filled_in({"min_p": 0.6}, temperature=None, top_k=None, top_p=None)
     logits, keys = np.log([0.1, 0.4, 0.2, 0.3]), jax.random.split(jax.random.key(0), 99)
-    assert set(jax.vmap(sampler, (None, 0))(logits, keys).tolist()) == {1, 3}
+    tokens, _ = jax.vmap(Sampler(draws=True), (None, None, 0))(logits, row, keys)
+    assert set(tokens.tolist()) == {1, 3}
 
 
 def test_lengths_and_stop_strings(random_model):
@@ -153,19 +152,11 @@ def test_the_command_has_the_ways_round(tmp_path, capsys):
     assert capsys.readouterr().out == short
 
 
-def test_the_usual_length_fits_the_context_and_a_chat_may_be_an_array(monkeypatch):
-    model, asked = loopjax.load(LLAMA2), []
-
-    def decode(decoder, ids, seeds, new, *_):
-        asked.append((ids, new))
-        return [(index, ([5], [1])) for index in range(len(ids))]
-
-    monkeypatch.setattr("loopjax.generation.generate.decode", decode)
-    generate(model, [[5] * (model.config.context - 3)], generation_config=False)
-    assert asked.pop()[1] == [3]
+def test_the_usual_length_fits_the_context_and_a_chat_may_be_an_array():
+    model = loopjax.load(LLAMA2)
+    engine = loopjax.Engine(model, generation_config=False)
+    assert engine.submit([5] * (model.config.context - 3)).max_new_tokens == 3
     chat = [{"role": "user", "content": "a"}]
-    generate(model, [chat, np.array(chat)], 1)
-    [(ids, _)] = asked
-    assert ids[0] == ids[1]
+    assert engine.submit(chat, 1).prompt == engine.submit(np.array(chat), 1).prompt
     with pytest.raises(UserError, match="stop_tokens"):
         generate(model, [[5]], generation_config={"eos_token_id": 5})

@@ -1,13 +1,8 @@
 import re
 
 import jax
-import numpy as np
 import pytest
-from flax import nnx
 
-import loopjax
-from loopjax.generation.decoding import Decoder, advance, prefill
-from loopjax.generation.sampling import Sampler
 from loopjax_experiments.speed.abstract import lower_step, make_learner
 
 BATCH, LENGTH, WIDTH = 8, 32, 32
@@ -39,15 +34,3 @@ def test_keeping_products_multiplies_no_weight_again_and_holds_less_than_keeping
     again = re.compile(r"rematted_computation/\.\.\.i,io->\.\.\.o/dot_general")
     assert again.search(steps["loop"].as_text())
     assert not again.search(steps["products"].as_text())
-
-
-def test_decoding_one_stream_never_copies_its_cache():
-    config = loopjax.ModelConfig(vocab_size=9, width=16, heads=2, blocks=2, loops=1)
-    model = loopjax.LoopedTransformer(config, nnx.Rngs(0))
-    decoder = Decoder(model, loopjax.Plan.fixed(1), Sampler(), np.zeros(9, bool))
-    one = np.ones(1, np.int32)
-    with jax.set_mesh(loopjax.make_mesh((1, 1, 1))):
-        state = prefill(decoder, np.zeros((1, 4), np.int32), one, np.zeros((1, 2), np.uint32), 256)
-        program = advance.lower(decoder, state, 9 * one, 8, 0).compile().as_text()
-    assert "f32[1,1,2,256,8]" in program
-    assert not re.search(r"f32\[1,1,2,256,8\]\S* copy\(", program)

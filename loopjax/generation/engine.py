@@ -1,0 +1,399 @@
+"""Keeps the decoder's rows busy: a row that has finished takes the next request that is waiting."""
+
+import dataclasses
+import math
+import operator
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from loopjax.device_memory import explaining_memory, held_bytes, require_memory
+from loopjax.errors import require
+from loopjax.generation.batching import (
+    Prefilled,
+    as_prompts,
+    cache_capacity,
+    prompt_width,
+    read_ahead,
+    read_prompts,
+)
+from loopjax.generation.decoding import (
+    Until,
+    admit,
+    decode_at_own_depths,
+    decode_in_lockstep,
+    empty_state,
+)
+from loopjax.generation.depth import Depth
+from loopjax.generation.depth_batching import can_mix_depths, nothing_in_loop
+from loopjax.generation.hooks import check_hooks, first_states
+from loopjax.generation.language_model import language_model, window_length
+from loopjax.generation.options import checked_options
+from loopjax.generation.policy import with_policy
+from loopjax.generation.prompting import Prompt
+from loopjax.generation.request import FinishReason, Request
+from loopjax.generation.rules import rules_of
+from loopjax.generation.sampling import Sampler
+from loopjax.generation.settings import SettingsLike, rule_fields
+from loopjax.generation.state import DecodeSettings, DecodeState
+from loopjax.halting.readouts import ReadoutLike, find_readout
+from loopjax.limits import require_counts
+from loopjax.model.dtypes import with_dtypes
+from loopjax.model.network import Network
+from loopjax.model.readout_scores import own_exit
+from loopjax.model.transformer import LoopedTransformer
+from loopjax.model.weights_mesh import holding_mesh, without_mesh
+from loopjax.parallel.batch_size import decoding_row_bytes, decoding_rows, free_bytes
+from loopjax.parallel.mesh import row_shards
+from loopjax.parallel.placement import mesh_of, whole_shards
+from loopjax.recurrence.loop import Edit, Observer
+from loopjax.recurrence.observers import as_pytree
+from loopjax.recurrence.plan import Plan
+
+LESS_MEMORY = "Lower --loops, --max-new-tokens or the batch, or add --param-dtype bfloat16."
+USUAL_LOOKAHEAD = 4
+# The decoder is left for the host once this share of its rows has finished.
+REFILL_SHARE = 1 / 16
+# A stream is read no more often than this, since each visit to the host leaves the device idle.
+STREAM_SECONDS = 0.05
+# A call that was quick because a row finished says little of how many rounds fit that time.
+MOST_GROWTH = 16
+UNTIL_DONE = 2**30
+
+
+class Engine:
+    """Decodes requests that arrive at any time, each with its own sampling, depth and readout.
+
+    `submit` adds one, and `step` decodes for a moment. No output depends on the other requests.
+    Call it from one thread, and on several hosts make the same calls on each.
+
+    Args:
+        model: A language model.
+        batch_size: Requests at a time. By default it follows the devices' memory.
+        max_length: The most tokens in a prompt and its output together. By default it is the
+            model's context, up to 4,096.
+        max_loops: The greatest depth that a request may have, by default the trained one.
+        readouts: Those that a request may choose from.
+        speculate, lookahead, edit, observe, generation_config: As for `generate`. They hold for
+            every request.
+    """
+
+    @without_mesh()
+    def __init__(
+        self,
+        model: Network,
+        *,
+        batch_size: int | None = None,
+        max_length: int | None = None,
+        max_loops: int | None = None,
+        readouts: Sequence[ReadoutLike] = (),
+        speculate: int | None = None,
+        lookahead: int | None = None,
+        edit: Edit | None = None,
+        observe: Observer | None = None,
+        generation_config: SettingsLike = True,
+    ) -> None:
+        model = language_model(model)
+        self._mesh = mesh = mesh_of(model)
+        if holding_mesh(model) is None:  # Or the first weights would have programs of their own.
+            model = jax.device_put(model, NamedSharding(mesh, PartitionSpec()))
+        self.max_length = window_length(model, max_length)
+        self._capacity = cache_capacity(model, self.max_length)
+        self._generation_config = generation_config
+
+        max_loops = model.loops if max_loops is None else max_loops
+        require_counts(1, max_loops=max_loops, batch_size=1 if batch_size is None else batch_size)
+        model.check({"inputs": np.zeros((1, 1), np.int32)}, max_loops)
+        settings = DecodeSettings(
+            model,
+            max_loops,
+            _readouts(model, readouts),
+            rules_of(rule_fields(model, generation_config), model.config.vocab_size),
+            *_drafting(speculate, lookahead, max_loops),
+            as_pytree(edit),
+            as_pytree(observe),
+        )
+        if edit is not None or observe is not None:
+            require(
+                not settings.readouts,
+                "A run whose tokens leave the loop, by a readout or by a router, takes no edit or "
+                "observer.",
+            )
+            check_hooks(model, Plan.fixed(max_loops), edit, observe)
+        self._settings = settings
+        if batch_size is None:
+            free, caches = free_bytes(model, mesh), (settings.cached_loops, settings.reads_logits)
+            batch_size = decoding_rows(model.config, mesh, free, self._capacity, *caches)
+        self.batch_size = whole_shards(mesh, batch_size)
+
+        # A request waits, then has its prompt read, and then takes a row.
+        self._waiting: deque[Request] = deque()
+        self._read: deque[Prefilled] = deque()
+        self._rows: dict[int, Request] = {}
+        self._state: DecodeState | None = None
+        self._last_rounds, self._last_seconds, self._turn = 1, math.inf, 0
+
+    @property
+    def unfinished(self) -> int:
+        """How many requests are waiting or running."""
+        return len(self._waiting) + len(self._read) + len(self._rows)
+
+    @without_mesh()
+    def submit(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int | None = None,
+        *,
+        loops: int | None = None,
+        schedule: Sequence[float] | None = None,
+        readout: ReadoutLike | None = None,
+        threshold: float | None = None,
+        delay: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_tokens: Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
+        state: PyTree = None,
+        warm_start: bool = False,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
+    ) -> Request:
+        """Adds a request for one prompt, with the options of `generate`. It decodes nothing.
+
+        A sampled request needs a `seed`. The same prompt and seed give the same output.
+        """
+        model = self._settings.model
+        loops, *exit = with_policy(None, (loops, readout, threshold, delay), schedule)
+        options = checked_options(
+            model,
+            self._generation_config,
+            Depth.checked(model, loops, schedule, *exit),
+            max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop_tokens=stop_tokens,
+            stop=stop,
+            enable_thinking=enable_thinking,
+            think_end_token=think_end_token,
+            chat_template_args=chat_template_args,
+            warm_start=warm_start,
+        )
+        require(
+            seed is not None or not options.sampling.temperature,
+            "A sampled request needs a seed. Give each sample of a prompt another one.",
+        )
+        request = Request(model, prompt, options, *first_states(model, state, 1))
+        if max_new_tokens is None:
+            room = max(1, self.max_length - len(request.prompt))
+            request.max_new_tokens = min(request.max_new_tokens, room)
+        request.check(model, "The prompt", self.max_length, "the engine's max_length")
+        self.enqueue(request)
+        return request
+
+    def enqueue(self, request: Request) -> None:
+        """`submit`, for a request that has been built and checked."""
+        settings, depth = self._settings, request.options.depth
+        require(
+            depth.loops <= settings.max_loops,
+            f"The request has {depth.loops} loops, and the engine has room for "
+            f"{settings.max_loops}. Ask for fewer, or raise the engine's max_loops.",
+        )
+        require(
+            depth.readout is None or depth.readout in settings.readouts,
+            "The engine was not made for this readout. Add it to the engine's readouts.",
+        )
+        if settings.draft_plan is not None:
+            _require_shallower(settings.draft_plan.max_loops, depth.loops)
+            require(
+                not request.options.warm_start,
+                "With warm_start each token needs the last one's state, so no draft can be checked "
+                "in one pass. Leave out speculate or warm_start.",
+            )
+        self._waiting.append(request)
+
+    def cancel(self, request: Request) -> None:
+        """Ends a request where it stands, and frees its row. One that has finished is left so."""
+        if request.finished:
+            return
+        before = self.unfinished
+        self._waiting = deque(each for each in self._waiting if each is not request)
+        self._read = deque(each for each in self._read if each.request is not request)
+        self._rows = {row: each for row, each in self._rows.items() if each is not request}
+        require(self.unfinished < before, "This request was submitted to another engine.")
+        request.finish_reason = "cancelled"
+
+    @without_mesh()
+    def use_weights(self, model: Network) -> None:
+        """Decodes from now on with the weights of a model of the same config. Nothing compiles."""
+        require(
+            not (self._rows or self._read),
+            "Requests are running, and their caches come from the present weights. Call step until "
+            "they have finished, or cancel them.",
+        )
+        old = self._settings.model
+        new = with_dtypes(language_model(model), old.config.dtype)
+        require(new.config == old.config, "This model has another config. Make a new Engine.")
+        weights = [
+            jax.device_put(own.astype(like.dtype), like.sharding)
+            for own, like in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+        ]
+        model = jax.tree.unflatten(jax.tree.structure(old), weights)
+        self._settings = dataclasses.replace(self._settings, model=model)
+
+    @explaining_memory(LESS_MEMORY)
+    def step(self, seconds: float | None = STREAM_SECONDS) -> list[Request]:
+        """Gives free rows to waiting requests, decodes, and returns those that grew or finished.
+
+        It decodes for about `seconds`, or with None until rows are free for waiting requests or
+        all have finished. That is faster, but stop strings are then found late.
+        """
+        require(
+            seconds is None or 0 <= seconds < math.inf,
+            f"seconds must be 0 or more, not {seconds!r}.",
+        )
+        with jax.set_mesh(self._mesh):
+            self._fill_rows()
+            if not self._rows:
+                return []
+            rounds, began = self._rounds_for(seconds), time.perf_counter()
+            self._decode(rounds)
+            jax.block_until_ready(self._state)
+        if seconds is not None:
+            self._last_rounds, self._last_seconds = rounds, time.perf_counter() - began
+        return self._collect()
+
+    def _rounds_for(self, seconds: float | None) -> int:
+        if seconds is None:
+            return UNTIL_DONE
+        if self._mesh.is_multi_process:  # Hosts must make the same calls, and their clocks differ.
+            return 1
+        growth = min(seconds / self._last_seconds, MOST_GROWTH)
+        return int(np.clip(self._last_rounds * growth, 1, self._capacity))
+
+    def _fill_rows(self) -> None:
+        settings, waiting, rows = self._settings, self._waiting, self.batch_size
+        capacity, shards = self._capacity, row_shards(self._mesh)
+        if waiting and self._state is None:
+            self._require_memory()
+        is_idle = not (self._rows or self._read)
+        fill_most = rows // 2 < whole_shards(self._mesh, len(waiting)) <= rows
+        if is_idle and fill_most and len({request.options.depth for request in waiting}) == 1:
+            self._state = None  # The prompts are read straight into new rows, in place of these.
+            self._state = read_prompts(settings, list(waiting), rows, capacity)
+            self._rows = dict(enumerate(waiting))
+            waiting.clear()
+        for row in range(rows):
+            if row in self._rows or not (waiting or self._read):
+                continue
+            if self._state is None:
+                prompts = as_prompts(settings, [waiting[0]], rows, capacity)
+                self._state = empty_state(settings, prompts, capacity)
+            if not self._read:
+                self._read.extend(read_ahead(settings, waiting, rows, capacity, shards))
+            read = self._read.popleft()
+            self._state = admit(self._state, row, read.state, read.row)
+            self._rows[row] = read.request
+
+    def _require_memory(self) -> None:
+        settings, mesh, rows, capacity = self._settings, self._mesh, self.batch_size, self._capacity
+        caches = settings.cached_loops, settings.reads_logits
+        width = prompt_width(self._waiting, capacity)
+        row_bytes = decoding_row_bytes(settings.model.config, mesh, capacity, *caches, width)
+        needed = rows // row_shards(mesh) * row_bytes + held_bytes(settings.model)
+        require_memory(needed, mesh, f"decoding {rows} x {capacity:,} tokens", LESS_MEMORY)
+
+    def _decode(self, rounds: int) -> None:
+        settings, state, served = self._settings, self._state, self._rows
+        assert state is not None
+        depths = list(dict.fromkeys(request.options.depth for request in served.values()))
+        differ = len(depths) > 1 or (depths[0].readout is not None and self.batch_size > 1)
+        mixes = differ and can_mix_depths(settings)
+        if not mixes:  # The depths take turns.
+            self._turn += 1
+            depth = depths[self._turn % len(depths)]
+            served = {row: each for row, each in served.items() if each.options.depth == depth}
+
+        limits = np.zeros(self.batch_size, np.int32)
+        limits[list(served)] = [request.limit for request in served.values()]
+        refill = max(1, int(REFILL_SHARE * self.batch_size))
+        busy = max(0, len(served) - refill) if self._waiting or self._read else 0
+        until = Until(limits, rounds, busy)  # type: ignore[arg-type]
+        samplings = (request.options.sampling for request in served.values())
+        sampler = Sampler.serving(samplings, settings.model.config.vocab_size)
+        if mixes:
+            state = state._replace(in_loop=state.in_loop or nothing_in_loop(settings, state))
+            self._state = decode_at_own_depths(settings, sampler, state, until)
+        else:  # A token that was part of the way through the loop starts again.
+            plan, state = depth.plan(settings.max_loops), state._replace(in_loop=None)
+            self._state = decode_in_lockstep(settings, sampler, plan, depth.exit, state, until)
+
+    def _collect(self) -> list[Request]:
+        state = self._state
+        assert state is not None
+        # Copies, since a view would keep the next call from reusing these buffers.
+        tokens, lengths = np.array(state.tokens), np.array(state.lengths)
+        stopped, failed = np.array(state.stopped), np.array(state.failed)
+        records = jax.tree.map(np.array, state.record._replace(observed=None))
+        changed = []
+        for row, request in list(self._rows.items()):
+            reason: FinishReason | None = "length" if lengths[row] >= request.limit else None
+            if stopped[row]:
+                reason = "not_finite" if failed[row] else "stop"
+            written, count = tokens[row, : lengths[row] - failed[row]], len(request.tokens)
+            request.take(written, jax.tree.map(operator.itemgetter(row), records), reason)
+            if request.finished:
+                del self._rows[row]
+                request.observed = _of_new_tokens(state.record.observed, row, request)
+            if request.finished or len(request.tokens) > count:
+                changed.append(request)
+        return changed
+
+
+def _of_new_tokens(rows: PyTree, row: int, request: Request) -> PyTree:
+    start, count = len(request.prompt), len(request.tokens)
+    return jax.tree.map(lambda x: np.asarray(x[row])[start : start + count].copy(), rows)
+
+
+def _readouts(model: LoopedTransformer, asked: Sequence[ReadoutLike]) -> tuple:
+    require(
+        isinstance(asked, list | tuple), f"readouts is a list, such as ['entropy'], not {asked!r}."
+    )
+    readouts = [find_readout(readout) for readout in asked]
+    for readout in readouts:
+        model.check_readout(readout)
+    if router := own_exit(model.config):
+        readouts.append(router.readout)
+    return tuple(dict.fromkeys(readouts))
+
+
+def _drafting(speculate: int | None, lookahead: int | None, loops: int) -> tuple[Plan | None, int]:
+    """The draft's plan, and how many tokens it writes."""
+    if speculate is None:
+        require(
+            lookahead is None,
+            "lookahead has no effect without speculate. Give a draft's depth, or leave it out.",
+        )
+        return None, 0
+    lookahead = USUAL_LOOKAHEAD if lookahead is None else lookahead
+    require_counts(1, speculate=speculate, lookahead=lookahead)
+    _require_shallower(speculate, loops)
+    return Plan.fixed(speculate), lookahead
+
+
+def _require_shallower(speculate: int, loops: int) -> None:
+    require(
+        speculate < loops,
+        f"speculate={speculate} is the draft's depth, and must be less than the {loops} loop(s) "
+        "that verify it. Lower it, raise loops, or leave it out.",
+    )
