@@ -1,7 +1,9 @@
 import atexit
+import dataclasses
 import functools
 import gc
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,8 +13,9 @@ import numpy as np
 import pytest
 from flax import nnx
 from hypothesis import settings
+from jax._src.cudnn import fused_attention_stablehlo
 
-from loopjax import LoopedTransformer, ModelConfig
+from loopjax import LoopedTransformer, ModelConfig, backend
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.parallel.mesh import make_mesh
@@ -139,3 +142,62 @@ def room_for_compiled_programs():
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
         gc.collect()
+
+
+TARGETS = {"tpu": "tpu", "cuda": "gpu"}
+# JAX keeps traces apart by this, so none made for another platform reaches other tests.
+PRETENDED = jax.make_user_context(default_value=None)
+
+
+@dataclasses.dataclass
+class Program:
+    """A function as it would be on a TPU or under CUDA."""
+
+    name: str
+    target: str
+    traced: jax.stages.Traced
+
+    @functools.cached_property
+    def text(self):
+        with PRETENDED(TARGETS[self.target]):
+            return self.traced.lower(lowering_platforms=(self.target,)).as_text()
+
+    @property
+    def devices(self):
+        return int(re.search(r"mhlo.num_partitions = (\d+)", self.text)[1])
+
+    @property
+    def is_fused(self):
+        """On several devices, cuDNN's call is made when the program is partitioned."""
+        return bool(re.search(r'"splash_|__cudnn\$fmha|CustomSPMDPartitioning', self.text))
+
+    @property
+    def rounded_matmuls(self):
+        """Those of float32 that an accelerator would round to fewer bits."""
+        lines = re.findall(r"stablehlo\.(?:dot_general|convolution).*", self.text)
+        # Splash attention's gradient takes one sum for each row, of values that were bfloat16.
+        lines = [x for x in lines if "[0, 1, 2] x [0, 1, 2], contracting_dims = [3]" not in x]
+        return [x for x in lines if "f32>" in x.rpartition("->")[0] and "HIGHEST" not in x]
+
+
+@pytest.fixture
+def pretending(monkeypatch):
+    """A context in which the model's code takes its devices for a `tpu` or a `gpu`."""
+    real = backend.platform
+    monkeypatch.setattr(backend, "platform", lambda: PRETENDED.value or real())
+    monkeypatch.setattr(backend, "is_ampere_or_later", lambda: True)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    return PRETENDED
+
+
+@pytest.fixture
+def lower(pretending):
+    """From a jitted function and its arguments to a `Program` for each target. Nothing compiles."""
+
+    def programs(jitted, *arguments, **options):
+        for target, platform in TARGETS.items():
+            with pretending(platform):
+                traced = jitted.trace(*arguments, **options)
+            yield Program(jitted.__name__, target, traced)
+
+    return programs

@@ -72,3 +72,4 @@ class GPT2(CheckpointMapping):
 
 
 CHECKPOINTS = {"gpt2": GPT2()}
+EXAMPLES = {"gpt2": GPT2.fixed}

@@ -120,3 +120,4 @@ class HRMText(CheckpointMapping):
 
 
 CHECKPOINTS = {"hrm_text": HRMText()}
+EXAMPLES = {"hrm_text": HRMText.fixed | {"visibility": "prefix", "options": {"latent_steps": 1}}}

@@ -120,3 +120,4 @@ def _layers(key: str, block: str, config: ModelConfig) -> Iterator[Tensor]:
 
 
 CHECKPOINTS = {"huginn": Huginn()}
+EXAMPLES = {"huginn": Huginn.fixed | {"prelude": 1, "coda": 1, "embedding_scale": 4.0}}

@@ -104,3 +104,4 @@ def layer(key: str, block: str) -> Iterator[Tensor]:
 
 
 CHECKPOINTS = {"llama": Llama()}
+EXAMPLES = {"llama": Llama.fixed | {"kv_heads": 1, "rotary_scaling": (8, 1, 4, 8)}}

@@ -129,3 +129,4 @@ class LoopFormer(CheckpointMapping):
 
 
 CHECKPOINTS = {"loopformer": LoopFormer()}
+EXAMPLES = {"loopformer": LoopFormer.fixed | {"loops": USUAL_LOOPS}}

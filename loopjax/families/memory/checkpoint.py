@@ -75,3 +75,6 @@ def _layer(key: str, group: str) -> Iterator[Tensor]:
 
 
 CHECKPOINTS = {"adaptive_memory": AdaptiveMemory()}
+EXAMPLES = {
+    "adaptive_memory": AdaptiveMemory.fixed | {"groups": 2, "local_slots": 4, "global_slots": 4}
+}

@@ -121,3 +121,4 @@ def _capacities(fields: Fields) -> tuple[float, ...]:
 
 
 CHECKPOINTS = {"mor": MixtureOfRecursions()}
+EXAMPLES = {"mor:expert": {"cell": "mor_expert"}, "mor:token": {"cell": "mor_token"}}

@@ -38,3 +38,4 @@ class Nanbeige(Llama):
 
 
 CHECKPOINTS = {"nanbeige": Nanbeige()}
+EXAMPLES = {"nanbeige": Nanbeige.fixed | {"loops": 2, "loop_norm": True}}

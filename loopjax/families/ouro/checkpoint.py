@@ -47,3 +47,4 @@ class Ouro(Llama):
 
 
 CHECKPOINTS = {"ouro": Ouro()}
+EXAMPLES = {"ouro": Ouro.fixed}

@@ -109,3 +109,4 @@ def _layers_with_tables(config: ModelConfig, gradient_loops: int) -> tuple[int, 
 
 
 CHECKPOINTS = {"parcae": Parcae()}
+EXAMPLES = {"parcae": Parcae.fixed | {"coda": 1, "value_tables": (0, 1), "state_std": 0.1}}

@@ -48,3 +48,4 @@ class Qwen3(Qwen2):
 
 
 CHECKPOINTS = {"qwen2": Qwen2(), "qwen3": Qwen3()}
+EXAMPLES = {"qwen2": Qwen2.fixed | {"attention_bias": "qkv"}, "qwen3": Qwen3.fixed}

@@ -45,3 +45,4 @@ class Retrofit(Huginn):
 
 
 CHECKPOINTS = {"retrofit": Retrofit()}
+EXAMPLES = {"retrofit": Retrofit.fixed | {"state_std": 0.1}}

@@ -125,3 +125,10 @@ class HRM(TRM):
 
 
 CHECKPOINTS = {"trm": TRM(), "hrm": HRM()}
+_CYCLE = {"cycles": 1, "latent_steps": 1}
+_EXAMPLE = TRM.fixed | {"ffn_width": 256, "embedding_scale": 4.0, "options": _CYCLE}
+EXAMPLES = {
+    "trm": _EXAMPLE | {"cell": "trm", "registers": 2, "identifiers": 3},
+    "trm:mixer": _EXAMPLE | {"cell": "trm", "block": "mixer", "positions": "none"},
+    "hrm": _EXAMPLE | {"cell": "hrm", "options": _CYCLE | {"answer_blocks": 1}},
+}
