@@ -17,7 +17,7 @@ from loopjax.data.files import read_json
 from loopjax.data.prepare import bpe_size, prepare_sources
 from loopjax.data.sources import Source, by_file
 from loopjax.data.store import StoredTokens, TokenStore, open_bin
-from loopjax.data.stream import TokenStream
+from loopjax.data.stream import Span, TokenStream
 from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
 from loopjax.errors import UserError, require
 from loopjax.storage.formats import json_digest
@@ -82,15 +82,15 @@ class CorpusCache:
                     learn().save(folder)
         return Tokenizer.load(folder)
 
-    def remembered(self, kind: str, key: object, find: Callable[[], Any]) -> Any:
-        """What `find` gives, as JSON. `key` holds no path or time, so every host has the same."""
-        file = self._entry(kind, key).with_suffix(".json")
+    def copies(self, key: object, find: Callable[[], list[list[Span]]]) -> list[list[Span]]:
+        """What `find` once gave. `key` holds no path or time, so every host has the same."""
+        file = self._entry("overlap", key).with_suffix(".json")
         if self.read_only:
             self._left_by_first_host(file.name)
         elif not file.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
-            write_whole(file, json.dumps({kind: find()}))
-        return read_json(file)[kind]
+            write_whole(file, json.dumps({"overlap": find()}))
+        return read_json(file)["overlap"]
 
     def as_stored(self, tokenizer: Tokenizer, sources: Sequence[Source]) -> Tokenizer:
         """With the end of text of a run or store whose files were read otherwise."""

@@ -104,7 +104,7 @@ class Division:
         content = [[corpus.digests, corpus.sources] for corpus in (*self.corpora, *scored)]
         asked = hashlib.sha256(repr(list(questions)).encode()).hexdigest()
         key = [content, places, self.tails, asked, tokenizer.fingerprint]
-        copies = cache.remembered("overlap", key, search)
+        copies = cache.copies(key, search)
         parts = [p._replace(spans=without(p.spans, copies[p.corpus])) for p in self.parts]
         every = [*self.copies, *(span for own in copies for span in own)]
         return replace(self, parts=parts, copies=every)

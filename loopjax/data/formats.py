@@ -80,7 +80,7 @@ def require_format(format: str) -> None:
         raise unknown("format", format, FORMATS)
 
 
-def require_used(
+def require_options_apply(
     kinds: Collection[str], field: str, separator: str | None, format: str | None, caller: Caller
 ) -> None:
     """Refuses an option that no source of these kinds would heed."""

@@ -12,7 +12,7 @@ from typing import Any
 from loopjax.data.bpe import SMALLEST_VOCABULARY
 from loopjax.data.bpe_sample import Sample, learn_tokenizer
 from loopjax.data.documents import TextOptions, read_pieces, report_skipped
-from loopjax.data.formats import DEFAULT_FIELD, TypedField, require_format, require_used
+from loopjax.data.formats import DEFAULT_FIELD, TypedField, require_format, require_options_apply
 from loopjax.data.sources import Names, Source, by_file, find_sources
 from loopjax.data.store import TokenStore, claim, marked_unfinished, write_store
 from loopjax.data.tokenizer import Tokenizer
@@ -53,7 +53,7 @@ def prepare(
     require_format(format or "")
     found = find_sources(sources, format=format or "", caller="prepare")
     require(found, "There is nothing to prepare. Name a file, a folder, a glob or a dataset.")
-    require_used([source.kind for source in found], field, separator, format, "prepare")
+    require_options_apply([source.kind for source in found], field, separator, format, "prepare")
     options = TextOptions(field, separator or "", special_tokens)
     return prepare_sources(by_file(found), out, tokenizer, options, workers)
 

@@ -22,9 +22,9 @@ def read_records(source: Source, choose: Choose = list) -> Iterator[tuple[str, R
     elif source.kind in ("parquet", "arrow"):
         unit, rows = "row", enumerate(arrow_rows(source, choose), start=1)
     elif source.kind == "tfds":
-        from loopjax.data.tfds import read_examples
+        from loopjax.data.tfds import read_split
 
-        examples = enumerate(read_examples(source.path, source.split), start=1)
+        examples = enumerate(read_split(source.path, source.split), start=1)
         chosen = _chosen(examples, choose, source, "example")
         unit, rows = "example", ((number, plain(row)) for number, row in chosen)
     else:

@@ -12,7 +12,7 @@ from loopjax.data.config import DataConfig
 from loopjax.data.corpus import Corpus, CorpusCache
 from loopjax.data.division import Division
 from loopjax.data.documents import TextOptions
-from loopjax.data.formats import require_used
+from loopjax.data.formats import require_options_apply
 from loopjax.data.prepare import bpe_size, stamp_inputs
 from loopjax.data.scored import Scored
 from loopjax.data.sources import (
@@ -67,7 +67,7 @@ class RunText:
         _require_apart((*self.names, *self._valid_names), cache)
         every = _joined([*train, *self._valid])
         kinds = [source.kind for source in every]
-        require_used(kinds, config.field, config.separator, config.format, "train")
+        require_options_apply(kinds, config.field, config.separator, config.format, "train")
         require(
             not (config.special_tokens and all(source.is_tokenized for source in every)),
             "data.special_tokens would be ignored: the sources are already tokens. Leave it out, "

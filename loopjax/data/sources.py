@@ -292,16 +292,16 @@ def _tfds_splits(name: str) -> tuple[Path, Splits]:
 
     dataset = name.removeprefix(TFDS)
     folder = as_path(dataset) if _is_tfds(as_path(dataset)) else tfds.prepared_folder(dataset)
-    return folder, {split: [] for split in tfds.split_names(folder)}
+    return folder, {split: [] for split in tfds.splits_in(folder)}
 
 
 def _is_tfds(folder: Path) -> bool:
     return all((folder / name).exists() for name in _TFDS_FILES)
 
 
-def scored_sources(names: Names, format: str = "") -> list[Source]:
+def scored_sources(names: Names) -> list[Source]:
     """A folder, a dataset or a glob gives a held-out split. A file or FOLDER@SPLIT is as given."""
-    return Finder("scoring", format).find_all(names)
+    return Finder("scoring").find_all(names)
 
 
 def training_split_beside(name: str, format: str = "") -> str | None:

@@ -69,11 +69,11 @@ def prepared_folder(dataset: str) -> Path:
     return as_path(builder.data_dir)
 
 
-def split_names(folder: Path) -> list[str]:
+def splits_in(folder: Path) -> list[str]:
     return list(_builder(folder).info.splits)
 
 
-def read_examples(folder: Path, split: str) -> Iterator[dict[str, Any]]:
+def read_split(folder: Path, split: str) -> Iterator[dict[str, Any]]:
     builder = _builder(folder)
     files = [as_path(file) for file in builder.info.splits[split].filepaths]
     for file in files:

@@ -233,7 +233,7 @@ def _writing(config: EvalConfig) -> Writing:
 
 
 def tasks_of(config: EvalConfig, data: DataConfig | None) -> list[EvalTask]:
-    return read_tasks(config.tasks, config.format, config.shots, (), config.limit, None, data)
+    return read_tasks(config.tasks, config.format, config.shots, limit=config.limit, data=data)
 
 
 def _results(

@@ -38,7 +38,7 @@ from loopjax.parallel.placement import mesh_of
 from loopjax.recurrence.plan import Plan
 from loopjax.storage.paths import as_path
 from loopjax.tasks.puzzles import ArcTask
-from loopjax.tasks.puzzles.arc_files import read_tasks
+from loopjax.tasks.puzzles.arc_files import read_arc_tasks
 from loopjax.tasks.puzzles.task import Puzzles
 
 
@@ -93,7 +93,7 @@ def solve(
         if not isinstance(task, ArcTask):
             raise UserError("submission (--submission) is for ARC. Leave it out.")
         require(limit is None, "A submission must hold every task. Leave out limit (--limit).")
-        named = read_tasks(sources, task.size)
+        named = read_arc_tasks(sources, task.size)
         require_writable(as_path(submission), named)
     views = task.views if isinstance(task, ArcTask) else 1
     runner = _Runner(network, loops or network.loops, batch_size, draw, views)

@@ -68,11 +68,11 @@ def require_used(tasks: NamedPaths, options: Mapping[str, Any], section: str = "
 
 def read_tasks(
     tasks: NamedPaths,
-    format: str | None,
-    shots: int | None,
-    examples: NamedPaths,
-    limit: int | None,
-    seed: int | None,
+    format: str | None = None,
+    shots: int | None = None,
+    examples: NamedPaths = (),
+    limit: int | None = None,
+    seed: int | None = None,
     data: DataConfig | None = None,
 ) -> list[EvalTask]:
     """`data` is that of the run whose own tasks these are."""
@@ -133,7 +133,7 @@ def scored_digests(tasks: Sequence[str], data: DataConfig, shots: int = 0) -> di
     for position, entry in enumerate(tasks):
         # A limit leaves a text on its disk until it is asked for, where a benchmark must be whole.
         limit = 1 if entry.startswith("text=") else None
-        [task] = read_tasks([entry], None, shots, (), limit, None, data)
+        [task] = read_tasks([entry], shots=shots, limit=limit, data=data)
         digest = hashlib.sha256()
         for part in _content(task):
             digest.update(part)

@@ -23,7 +23,7 @@ from loopjax.runs.checkpoints import array_names, holds, read, restore
 from loopjax.storage.paths import as_path, in_bucket, matching
 from loopjax.tasks.held_out import HeldOut, digest_of
 from loopjax.tasks.puzzles import ArcTask
-from loopjax.tasks.puzzles.arc_files import GridPair, read_tasks
+from loopjax.tasks.puzzles.arc_files import GridPair, read_arc_tasks
 from loopjax.tasks.puzzles.arc_identifiers import FILE as ARC_FILE
 from loopjax.tasks.puzzles.arc_identifiers import ArcIdentifiers
 from loopjax.tasks.task import Task
@@ -331,7 +331,7 @@ def _numbered_by_files(task: ArcTask) -> tuple[ArcIdentifiers, list[GridPair]]:
         paths = [path for name in names for path in [*map(str, matching(as_path(name)))] or [name]]
         format, is_valid = task.data.format, key == "valid"
         sources = find_sources(paths, validation=is_valid, format=format, quiet=True)
-        tasks = read_tasks(sources, task.size, solutions=False)
+        tasks = read_arc_tasks(sources, task.size, solutions=False)
         return [example for each in tasks for example in each.examples]
 
     training, other = examples("train"), examples("valid")

@@ -15,7 +15,7 @@ from loopjax.evaluation import puzzles as scoring
 from loopjax.evaluation.submission import require_writable, write_submission
 from loopjax.runs import migrations
 from loopjax.tasks.puzzles import ArcTask
-from loopjax.tasks.puzzles.arc_files import read_tasks
+from loopjax.tasks.puzzles.arc_files import read_arc_tasks
 from loopjax.tasks.puzzles.arc_identifiers import ArcIdentifiers
 
 
@@ -112,7 +112,7 @@ def test_scores_are_averaged_by_task(monkeypatch):
 
 def test_a_submission_has_every_task_and_replaces_no_other_file():
     sources = scoring.puzzle_sources(arc("a"), {"a": task(1), "b": task(2, tests=0)})
-    tasks, path = read_tasks(sources, 2), Path("submission.json")
+    tasks, path = read_arc_tasks(sources, 2), Path("submission.json")
     result = {"place": tasks[0].examples[-1].place, "answer": [[7]], "second_answer": []}
     write_submission(path, tasks, [result])
     assert json.loads(path.read_text()) == {

@@ -22,7 +22,7 @@ from loopjax.tasks.puzzles.arc_files import (
     Grid,
     GridPair,
     kaggle_split,
-    read_tasks,
+    read_arc_tasks,
     task_place,
 )
 from loopjax.tasks.puzzles.arc_identifiers import ArcIdentifiers
@@ -221,7 +221,7 @@ class ArcTask(PuzzleTask):
 
 
 def _examples_in(sources: Sequence[Origin], size: int) -> list[GridPair]:
-    return [example for task in read_tasks(sources, size) for example in task.examples]
+    return [example for task in read_arc_tasks(sources, size) for example in task.examples]
 
 
 def _form(example: GridPair, turn: int, recolours: bool) -> Int[np.ndarray, " numbers"]:

@@ -71,7 +71,7 @@ def _of_split(name: str, held_out: bool) -> list[str]:
     return chosen
 
 
-def read_tasks(sources: Sequence[Origin], size: int, solutions: bool = True) -> list[NamedTask]:
+def read_arc_tasks(sources: Sequence[Origin], size: int, solutions: bool = True) -> list[NamedTask]:
     """With `solutions`, each of Kaggle's files of challenges takes those that belong to it."""
     tasks: list[NamedTask] = []
     named = [source.path for source in sources if isinstance(source, Source)]
