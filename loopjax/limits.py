@@ -10,25 +10,25 @@ MOST_LOOPS = 2**16
 MOST_BLOCKS = 2**10
 MOST_ROWS = 2**20
 MOST_POSITIONS = 2**24
+MOST_SIDE = 2**10 + 1
 
 # By config key, or by the name of an argument.
 LIMITS = {
-    **dict.fromkeys(("loops", "model.loops", "init.loops", "eval.loops"), MOST_LOOPS),
-    **dict.fromkeys(("depth.extra", "depth.jitter", "depth.max_loops"), MOST_LOOPS),
-    **dict.fromkeys(("task.read_extra", "task.length", "task.difficulty"), MOST_LOOPS),
+    **dict.fromkeys(
+        (
+            "loops",
+            "model.loops",
+        ),
+        MOST_LOOPS,
+    ),
     **dict.fromkeys(("model.prelude", "model.groups", "model.blocks", "model.coda"), MOST_BLOCKS),
-    **dict.fromkeys(("batch_size", "max_batch_size", "train.batch_size"), MOST_ROWS),
+    **dict.fromkeys(("batch_size", "max_batch_size"), MOST_ROWS),
     **dict.fromkeys(("model.context", "model.vocab_size", "model.outputs"), MOST_POSITIONS),
     **dict.fromkeys(("model.ffn_width", "model.local_slots", "model.global_slots"), 2**20),
     **dict.fromkeys(("model.heads", "model.kv_heads", "model.head_size"), 2**12),
-    **dict.fromkeys(("model.lora_loops", "init.fold"), MOST_BLOCKS),
-    **dict.fromkeys(("objective.teacher_loops", "objective.segments"), MOST_LOOPS),
-    "task.views": 2**16,
-    **dict.fromkeys(("model.identifiers", "task.count"), MOST_POSITIONS),
+    **dict.fromkeys(("model.lora_loops",), MOST_BLOCKS),
+    **dict.fromkeys(("model.identifiers",), MOST_POSITIONS),
     **dict.fromkeys(("model.width", "model.registers", "model.identifier_width"), 2**16),
-    "task.size": 2**10 + 1,
-    "train.steps": 2**31 - 1,
-    "config.seeds": 2**10,
     "lookahead": 2**10,
 }
 

@@ -26,3 +26,9 @@ def registered(file: str, table: str) -> dict[str, Any]:
         assert not offered.keys() & entries.keys(), f"{path} repeats a name in {table}."
         entries |= offered
     return entries
+
+
+def shipped_objectives() -> dict[str, type]:
+    """The trainer's own and the families'. A config asks them which of its keys they read."""
+    general = importlib.import_module("loopjax.training.objectives").GENERAL
+    return general | registered("objective", "OBJECTIVES")

@@ -54,7 +54,8 @@ class Settings:
     def unread(cls, values: Mapping[str, Any]) -> Unread:
         """Says which keys have no effect, and why.
 
-        `values` is the whole config by dotted key, with its defaults. It is not yet validated.
+        `values` is the whole config by dotted key, with its defaults. It is not yet validated. It
+        has no `model.` keys if the network is the user's own, or until `init.source` is read.
         """
         yield from ()
 
@@ -65,6 +66,12 @@ class Settings:
                 value is None or value >= least,
                 f"{self.section}.{name} must be at least {least}, not {value}.",
             )
+
+
+def keys_in(values: Mapping[str, Any], section: str, but: Iterable[str] = ()) -> list[str]:
+    """The dotted keys of one section, other than those that `but` names."""
+    spared = {f"{section}.{name}" for name in but}
+    return [key for key in values if key.startswith(f"{section}.") and key not in spared]
 
 
 def build(cls: type[T], section: str, values: Mapping[str, Any]) -> T:

@@ -18,7 +18,7 @@ from loopjax.model.network import Batch
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.placement import mesh_of
 from loopjax.report.results import Row
-from loopjax.settings import Settings, build
+from loopjax.settings import AtLeastOne, Settings, build
 from loopjax.training.objectives.last_loop import last_loop_terms
 from loopjax_experiments.common.benchmarks import benchmark_rows, check_benchmarks, task_name
 from loopjax_experiments.common.text import guess_rows, validation_batches
@@ -43,15 +43,12 @@ class Options(Settings):
     section = "measure"
 
     budgets: tuple[int, ...]
-    schedule_tokens: int
-    geometry_tokens: int
+    schedule_tokens: AtLeastOne
+    geometry_tokens: AtLeastOne
 
     @classmethod
     def of(cls, options: ConfigDict) -> "Options":
         return build(cls, cls.section, {key: options[key] for key in cls.__annotations__})
-
-    def check(self) -> None:
-        self.at_least(1, "schedule_tokens", "geometry_tokens")
 
     def schedule_budgets(self, loops: int) -> list[int]:
         usual = (b for b in headline_budgets(loops) if 1 < _choices(loops, b) <= MOST_SCHEDULES)

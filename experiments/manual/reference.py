@@ -11,7 +11,7 @@ from typing import Any, Literal
 import loopjax
 from loopjax.cli import make_parsers
 from loopjax.config.run import SECTIONS, TASKS
-from loopjax.training.objectives import shipped_objectives
+from loopjax.registry import shipped_objectives
 
 NOTICE = "<!-- Written by `python -m loopjax_experiments.manual`. Edit the source instead. -->\n"
 # The trainer gives these to a task.

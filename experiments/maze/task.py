@@ -4,15 +4,18 @@ import dataclasses
 import functools
 import random
 from collections.abc import Iterator
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
-import loopjax
 from loopjax.errors import require
+from loopjax.limits import MOST_SIDE
 from loopjax.model.network import Batch
+from loopjax.settings import AtLeastOne
 from loopjax.tasks.held_out import HeldOut, joined
 from loopjax.tasks.mazes import draw_maze, maze_codes
-from loopjax.tasks.task import Rows
+from loopjax.tasks.task import Rows, ShippedTask
 
 DIAGNOSIS_DRAWS, DIAGNOSIS_MAZES_A_DRAW = 2, 64
 # From this size on, fewer than one draw in a billion is a held-out maze.
@@ -28,18 +31,15 @@ def draw_mazes(name: str, count: int, size: int) -> Rows:
 
 
 @dataclasses.dataclass
-class MazeTask(loopjax.Task):
+class MazeTask(ShippedTask):
     """Fresh mazes at every step. None is a held-out one, however it is turned or flipped."""
 
     batch_size: int
     seed: int
-    size: int = 9
-    test_mazes: int = 128
+    size: Annotated[int, Field(ge=3, le=MOST_SIDE)] = 9
+    test_mazes: AtLeastOne = 128
 
     scored_whole = True
-
-    def __post_init__(self) -> None:
-        require(self.test_mazes >= 1, "task.test_mazes must be at least 1.")
 
     @functools.cached_property
     def held_out(self) -> HeldOut:

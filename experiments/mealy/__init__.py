@@ -1,24 +1,30 @@
 """Compute, retain, reuse (arXiv 2610.19768): seven ways to train a looped Mealy-machine runner."""
 
 import loopjax
-from loopjax.config import pick_variant
+from loopjax.config import Condition, pick_variant
 from loopjax.tasks.mealy import HELD_OUT_MACHINES, HELD_OUT_TRACES
 from loopjax_experiments.mealy.measure import measure
 from loopjax_experiments.mealy.report import report
 
 # Both random-exit conditions draw from 1 to H + 8 loops, the upper end of the jittered range.
-RANDOM_EXIT = {"depth.extra": 8, "task.read_extra": 8, "task.probe_early": 7}
-# Probed at its trained exit, the curriculum runs ahead of what the shallow draws can do.
-JITTER = {"depth.kind": "jitter", "depth.jitter": 8, "task.read_extra": 4, "task.probe_early": 4}
+RANDOM_EXIT = {"depth.extra": 8, "task.read_extra": 8}
+JITTER = {"depth.kind": "jitter", "depth.jitter": 8, "task.read_extra": 4}
 
-CONDITIONS: dict[str, dict] = {
+
+def _probed_early(loops: int, keys: dict) -> Condition:
+    """Probed at its trained exit, a curriculum runs ahead of what the shallow draws can do."""
+    probed = keys | {"task.probe_early": loops}
+    return lambda config: keys if config.task.get("pass_accuracy") == 0 else probed
+
+
+CONDITIONS: dict[str, Condition] = {
     "final_only": {"task.supervise": "final"},
     "all_prefix": {"task.supervise": "all"},
     "sampled_prefix": {"task.supervise": "sampled"},
     "slack": {"depth.extra": 4, "task.read_extra": 4},
-    "jitter": JITTER,
-    "progressive": {"depth.kind": "progressive", **RANDOM_EXIT},
-    "matched_random_exit": {"depth.kind": "random_exit", **RANDOM_EXIT},
+    "jitter": _probed_early(4, JITTER),
+    "progressive": _probed_early(7, {"depth.kind": "progressive", **RANDOM_EXIT}),
+    "matched_random_exit": _probed_early(7, {"depth.kind": "random_exit", **RANDOM_EXIT}),
 }
 HEADLINE = ("final_only", "sampled_prefix")
 

@@ -59,6 +59,8 @@ SIZES: dict[str, tuple[int, str, int, tuple[str, ...]]] = {
 def _on_machines(size: str, changes: dict[str, Any], config: ConfigDict) -> dict[str, Any]:
     """The Mealy recipe in place of the language model's. Only the mesh stays the study's."""
     recipe = override(mealy.get_config(size), {"task.supervise": "all", **changes})
+    if not recipe.task.pass_accuracy:  # Its stages pass by the clock.
+        del recipe.task.probe
     if recipe.reuse.share:  # stops from the first step hold up the curriculum
         recipe.reuse.start_step = recipe.train.steps // 3
     return {name: value for name, value in recipe.items() if name not in ("seed", "mesh")}

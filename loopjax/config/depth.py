@@ -1,18 +1,28 @@
 """The distribution that a training step's depth is drawn from."""
 
 import dataclasses
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from loopjax.errors import require
 from loopjax.limits import MOST_LOOPS
-from loopjax.settings import AtLeastOne, Loops, Settings
+from loopjax.settings import AtLeastOne, Loops, Settings, Unread
 
 POISSON_REACH = 4
+POISSON = ("poisson", "plain_poisson")
 Kind = Literal[
     "fixed", "uniform", "jitter", "poisson", "plain_poisson", "progressive", "random_exit"
 ]
+# The kinds that read each key.
+_READ_BY = {
+    "min_loops": ("uniform",),
+    "jitter": ("jitter",),
+    "sigma": ("poisson",),
+    "max_loops": POISSON,
+    "by_row": ("uniform", "jitter", *POISSON, "random_exit"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +55,23 @@ class DepthConfig(Settings):
 
     @property
     def is_unbounded(self) -> bool:
-        return self.kind in ("poisson", "plain_poisson")
+        return self.kind in POISSON
 
     def check(self) -> None:
         require(self.jitter or self.kind != "jitter", "depth.kind='jitter' needs depth.jitter.")
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        kind, extra, kept = (values[f"depth.{key}"] for key in ("kind", "extra", "gradient_loops"))
+        for name, kinds in _READ_BY.items():
+            if kind not in kinds:
+                yield [f"depth.{name}"], f"unless depth.kind is {' or '.join(map(repr, kinds))}"
+        if kind == "progressive":
+            yield ["depth.gradient_loops"], "with depth.kind='progressive', which draws its own"
+        elif kind not in ("jitter", *POISSON) and not callable(values.get("model.cell")):
+            loops = values.get("model.loops")
+            if all(type(x) is int for x in (loops, extra, kept)) and kept > loops + extra:
+                yield ["depth.gradient_loops"], f"when no step runs more than {loops + extra} loops"
 
     def deepest(self, loops: int) -> int:
         """The greatest depth that can be drawn for a model of `loops` loops."""

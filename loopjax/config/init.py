@@ -1,10 +1,14 @@
 """The model that a run starts from, and how its layers are regrouped."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt
 
 from loopjax.errors import require
-from loopjax.settings import Settings
+from loopjax.limits import MOST_BLOCKS
+from loopjax.settings import Loops, Settings, Unread, keys_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,29 +35,25 @@ class InitConfig(Settings):
 
     source: str = ""
     loop_layers: tuple[int, ...] = ()
-    loops: int | None = None
+    loops: Loops | None = None
     gate: Literal["linear", "mlp"] | None = None
-    prelude: int | None = None
-    coda: int | None = None
-    fold: int | None = None
+    prelude: NonNegativeInt | None = None
+    coda: NonNegativeInt | None = None
+    fold: Annotated[int | None, Field(ge=2, le=MOST_BLOCKS)] = None
     fold_by: Literal["mean", "stride", "lowest"] = "mean"
-    rank: int = 0
+    rank: NonNegativeInt = 0
 
     def check(self) -> None:
-        self.at_least(1, "loops")
-        self.at_least(2, "fold")
-        self.at_least(0, "prelude", "coda", "rank")
         require(len(self.loop_layers) in (0, 2), "init.loop_layers must be (first, last).")
-        for keys, needed in (
-            (("prelude", "coda"), "loop_layers"),
-            (("fold_by", "rank"), "fold"),
-            (self.changes, "source"),
-        ):
-            given = [f"init.{key}" for key in keys if key in self.changes]
-            require(
-                getattr(self, needed) or not given,
-                f"Without init.{needed}, {' and '.join(given)} would have no effect.",
-            )
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        if not values["init.loop_layers"]:
+            yield ["init.prelude", "init.coda"], "without init.loop_layers"
+        if not values["init.fold"]:
+            yield ["init.fold_by", "init.rank"], "without init.fold"
+        if not values["init.source"]:
+            yield keys_in(values, "init", but=["source"]), "without init.source"
 
     @property
     def changes(self) -> list[str]:

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from loopjax.errors import UserError
-from loopjax.settings import Settings, Share
+from loopjax.settings import Settings, Share, Unread
 
 # A named kind is given those of these settings that it has arguments for.
 HYPERPARAMETERS = ("b1", "b2", "eps", "muon_momentum", "muon_except", "weight_decay")
@@ -83,8 +83,22 @@ class OptimizerConfig(Settings):
         for rate in self.rates:
             _multiplier(rate)
 
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        if values["optimizer.schedule"] != "wsd":
+            yield ["optimizer.decay_share"], "unless optimizer.schedule is 'wsd'"
+        elif values["optimizer.final_share"] == 1:
+            yield ["optimizer.decay_share"], "with optimizer.final_share=1, as the rate never falls"
+        kind = values["optimizer.kind"]
+        read, name = _hyperparameters_of(kind), getattr(kind, "__name__", kind)
+        others = [f"optimizer.{key}" for key in HYPERPARAMETERS if key not in read]
+        yield others, f"with optimizer.kind={name}, which does not read it"
+        has_own_code = any(callable(values.get(key)) for key in ("model.cell", "model.block"))
+        if "model.step_scale" in values and values["model.step_scale"] is None and not has_own_code:
+            yield ["optimizer.step_scale_boost"], "without model.step_scale"
 
-def hyperparameters_of(kind: Any) -> Collection[str]:
+
+def _hyperparameters_of(kind: Any) -> Collection[str]:
     """Those that an optimizer reads. An unknown kind is refused later, for its name."""
     if not isinstance(kind, str):
         return ()

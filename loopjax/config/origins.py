@@ -89,6 +89,7 @@ def as_recipe(values: Values, name: str = "") -> Config:
 
 
 def _entries(section: Values, prefix: str = "") -> Iterator[tuple[str, Any, Origin]]:
+    is_listing = not isinstance(section, Config) and _is_listing(section, prefix)
     for name, value in section.items():
         key = f"{prefix}{name}"
         is_section = isinstance(value, Mapping | ConfigDict) and len(value) > 0
@@ -100,7 +101,7 @@ def _entries(section: Values, prefix: str = "") -> Iterator[tuple[str, Any, Orig
         value = value.to_dict() if isinstance(value, ConfigDict) else value
         if isinstance(section, Config):
             yield key, value, section._origins.get(name, Origin.USER)
-        elif _is_default(key, value) and _is_listing(section, prefix):
+        elif is_listing and _is_default(key, value):
             yield key, value, Origin.LISTED
         else:
             yield key, value, Origin.USER

@@ -1,11 +1,14 @@
 """The settings of reuse-aware training."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt
 
 from loopjax.errors import require
 from loopjax.model.config import ModelConfig
-from loopjax.settings import Settings
+from loopjax.settings import Loops, Settings, Share, Unread, keys_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,22 +30,27 @@ class ReuseConfig(Settings):
 
     section = "reuse"
 
-    share: float = 0.0
-    sequences: float = 1.0
+    share: Share = 0.0
+    sequences: Share = 1.0
     kind: Literal["exit", "freeze"] = "exit"
     at: Literal["random", "arrival", "confidence"] = "random"
-    start_step: int = 0
-    jitter: int = 0
-    min_loops: int = 1
-    max_loops: int | None = None
+    start_step: NonNegativeInt = 0
+    jitter: NonNegativeInt = 0
+    min_loops: Loops = 1
+    max_loops: Loops | None = None
 
     def check(self) -> None:
-        self.at_least(0, "start_step", "jitter")
-        self.at_least(1, "min_loops")
-        self.at_least(self.min_loops, "max_loops")
-        for key in ("share", "sequences"):
-            value = getattr(self, key)
-            require(0 <= value <= 1, f"reuse.{key} must lie in [0, 1], not {value}.")
+        require(
+            self.max_loops is None or self.max_loops >= self.min_loops,
+            f"reuse.max_loops must be at least reuse.min_loops={self.min_loops}.",
+        )
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        if not values["reuse.share"]:
+            yield keys_in(values, "reuse", but=["share"]), "without reuse.share"
+        elif values["reuse.sequences"] == 0:
+            yield keys_in(values, "reuse", but=["sequences"]), "with reuse.sequences=0"
 
     def check_model(self, model: ModelConfig | None) -> None:
         if not self.share:

@@ -1,7 +1,10 @@
 """The sections of a config, and each key's default."""
 
 import dataclasses
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt
 
 from loopjax.config.depth import DepthConfig
 from loopjax.config.init import InitConfig
@@ -9,10 +12,10 @@ from loopjax.config.optimizer import OptimizerConfig
 from loopjax.config.reuse import ReuseConfig
 from loopjax.data.config import DataConfig
 from loopjax.errors import require
-from loopjax.limits import MOST_LOOPS
+from loopjax.limits import MOST_ROWS
 from loopjax.model.config import ModelConfig
 from loopjax.parallel.mesh import MeshConfig
-from loopjax.settings import Settings
+from loopjax.settings import AtLeastOne, Loops, Settings, Unread, keys_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,29 +47,23 @@ class TrainConfig(Settings):
 
     section = "train"
 
-    steps: int = 1000
-    batch_size: int = 16
-    length: int | None = None
-    micro_batches: int = 1
-    log_every: int = 50
-    validate_every: int | None = None
-    checkpoint_every: int = 500
-    keep_checkpoints: int | None = 3
+    steps: Annotated[int, Field(ge=1, le=2**31 - 1)] = 1000
+    batch_size: Annotated[int, Field(ge=1, le=MOST_ROWS)] = 16
+    length: AtLeastOne | None = None
+    micro_batches: AtLeastOne = 1
+    log_every: AtLeastOne = 50
+    validate_every: AtLeastOne | None = None
+    checkpoint_every: AtLeastOne = 500
+    keep_checkpoints: AtLeastOne | None = 3
     keep_best: str = ""
-    validate_loops: tuple[int, ...] = ()
+    validate_loops: tuple[Loops, ...] = ()
     teacher: str = ""
     profile_steps: tuple[int, ...] = ()
-    memory_budget: float | None = None
+    memory_budget: Annotated[float | None, Field(ge=1e-6)] = None
     needs_data: bool = False
     for_search: bool = False
 
     def check(self) -> None:
-        self.at_least(1, *(name for name, value in vars(self).items() if type(value) is int))
-        self.at_least(1e-6, "memory_budget")
-        require(
-            all(1 <= depth <= MOST_LOOPS for depth in self.validate_loops),
-            f"train.validate_loops must be depths from 1 to {MOST_LOOPS:,}.",
-        )
         require(
             not self.keep_best or self.keep_best.startswith(("valid/", "eval/")),
             f"train.keep_best is a metric of validation, as 'valid/loss', not {self.keep_best!r}.",
@@ -97,22 +94,22 @@ class EvalConfig(Settings):
     section = "eval"
 
     tasks: tuple[str, ...] = ()
-    loops: tuple[int, ...] = ()
+    loops: tuple[Loops, ...] = ()
     format: Literal["harness", "olmes"] = "harness"
-    shots: int = 0
-    limit: int | None = None
-    max_new_tokens: int | None = None
+    shots: NonNegativeInt = 0
+    limit: AtLeastOne | None = None
+    max_new_tokens: AtLeastOne | None = None
     enable_thinking: bool | None = None
     think_end_token: str | None = None
     generation_config: bool = True
 
-    def check(self) -> None:
-        self.at_least(0, "shots")
-        self.at_least(1, "limit", "max_new_tokens")
-        require(all(depth >= 1 for depth in self.loops), "eval.loops must be depths from 1.")
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        if not values["eval.tasks"]:
+            yield keys_in(values, "eval", but=["tasks"]), "without eval.tasks"
 
 
-SECTIONS: dict[str, type] = {
+SECTIONS: dict[str, Any] = {
     "model": ModelConfig,
     "data": DataConfig,
     "depth": DepthConfig,

@@ -11,6 +11,7 @@ import jax
 from loopjax.config.init import InitConfig
 from loopjax.config.names import load_config
 from loopjax.config.run import parse_config
+from loopjax.config.unread import unread_keys
 from loopjax.errors import UserError, require
 from loopjax.layers.parameters import (
     Parameters,
@@ -72,12 +73,12 @@ def convert(
         For `before` and `after`: `parameters`, `block_parameters`, `loops`, and `flops_per_token`
         in a sequence of 1,024.
     """
-    folding = {"fold_by": fold_by, "rank": rank}
-    for name, value in folding.items():
-        require(value is None or fold, f"Without init.fold, init.{name} would have no effect.")
-    keys = {"loop_layers": loop_layers, "prelude": prelude, "coda": coda, "fold": fold, **folding}
+    keys = {"loop_layers": loop_layers, "prelude": prelude, "coda": coda, "fold": fold}
+    keys |= {"fold_by": fold_by, "rank": rank, "loops": loops, "source": os.fspath(source)}
     given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
-    init = InitConfig(os.fspath(source), loops=loops, **given)
+    init = InitConfig(**given)
+    for key, reason in unread_keys({f"init.{name}": x for name, x in given.items()}).items():
+        raise UserError(f"{key} has no effect {reason}. Leave it out.")
     theirs = None if config is None else load_config(config)
     own_code = (
         {key: theirs.model.get(key) for key in ("cell", "block", "options")} if theirs else {}

@@ -4,9 +4,10 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from ml_collections import ConfigDict
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from loopjax.config.names import Condition, find_module, load_config
 from loopjax.config.origins import Origin, as_config, dotted, origins_of
@@ -111,15 +112,10 @@ class Selection(Settings):
 
     section = "config"
 
-    seed: int
-    seeds: int
+    seed: NonNegativeInt
+    seeds: Annotated[int, Field(ge=1, le=2**10)]
     conditions: tuple[str, ...]
-    rate_factors: tuple[float, ...]
-
-    def check(self) -> None:
-        self.at_least(0, "seed")
-        self.at_least(1, "seeds")
-        require(all(x > 0 for x in self.rate_factors), "config.rate_factors must be above 0.")
+    rate_factors: tuple[PositiveFloat, ...]
 
 
 def find_study(source: Study | str | os.PathLike) -> Study:

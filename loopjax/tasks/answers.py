@@ -6,8 +6,9 @@ import functools
 import hashlib
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -18,13 +19,12 @@ from loopjax.data.scored import NOTHING_SCORED, Scored
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.data.turns import Marked, Marker, is_in_template
 from loopjax.errors import require
+from loopjax.settings import Unread
 from loopjax.tasks.answer_examples import RunExamples
 from loopjax.tasks.mixture import Mixture, quotas
 from loopjax.tasks.task import Batch, Task
 
 logger = logging.getLogger("loopjax")
-
-UNUSED_KEYS = ("weights", "separator", "mask_documents", "special_tokens")
 
 # Rows are this long, unless an example needs more. They then grow by whole blocks of attention.
 USUAL_LENGTH, LENGTH_STEP = 512, 128
@@ -34,6 +34,11 @@ class AnswerData(Task):
     """Any fault in the data is raised on construction. All of it is held in memory, as tokens."""
 
     tokenizer: Tokenizer
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        names = ("weights", "separator", "mask_documents", "special_tokens")
+        yield [f"data.{name}" for name in names], "on task.kind='answers'"
 
     def __init__(
         self,
@@ -55,8 +60,6 @@ class AnswerData(Task):
         require(
             config.train, "task.kind='answers' needs data.train: prompts and answers, or chats."
         )
-        for key in UNUSED_KEYS:
-            require(not getattr(config, key), f"data.{key} has no effect on task.kind='answers'.")
         require(
             bpe_size(config.tokenizer) is None,
             f"data.tokenizer={config.tokenizer} is trained on text. Make it with loopjax prepare, "

@@ -8,14 +8,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
+from typing import Annotated
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
+from pydantic import Field
 
 from loopjax.errors import require
+from loopjax.limits import MOST_LOOPS
 from loopjax.tasks.held_out import HeldOut, codes_of
-from loopjax.tasks.task import Batch, Rows, Task
+from loopjax.tasks.task import Batch, Rows, ShippedTask
 
 TRAIN_STREAM, VALIDATION_STREAM, TEST_STREAM = 0, 1, 2
 # The ids below these are the digits.
@@ -26,7 +29,7 @@ Text = Int[np.ndarray, "rows length+1"]
 
 
 @dataclasses.dataclass
-class ArithmeticTask(Task):
+class ArithmeticTask(ShippedTask):
     """Sums modulo 10, each followed by its running totals. The vocabulary has 13 ids.
 
     Args:
@@ -37,16 +40,14 @@ class ArithmeticTask(Task):
 
     batch_size: int
     seed: int
-    length: int = 64
-    terms: int = 9
-    valid_rows: int = 512
+    length: Annotated[int, Field(ge=2, le=MOST_LOOPS)] = 64
+    terms: Annotated[int, Field(ge=1, le=32)] = 9
+    valid_rows: Annotated[int, Field(ge=2)] = 512
 
-    def __post_init__(self) -> None:
-        require(1 <= self.terms <= 32, "task.terms must be 1 to 32.")
+    def check(self) -> None:
         require(
-            self.length >= 2 and 2 <= self.valid_rows <= MOST_TOKENS // self.length,
-            "task.length and task.valid_rows must each be at least 2, and their product at most "
-            f"{MOST_TOKENS:,}.",
+            self.length * self.valid_rows <= MOST_TOKENS,
+            f"task.length times task.valid_rows must be at most {MOST_TOKENS:,}. Lower one.",
         )
 
     @functools.cached_property

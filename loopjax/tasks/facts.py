@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Iterable
+from typing import Annotated
 
 import numpy as np
 from jaxtyping import Int
+from pydantic import Field
 
-from loopjax.errors import require
-from loopjax.tasks.task import Batch, Task
+from loopjax.tasks.task import Batch, ShippedTask
 
 TABLE_STREAM, BATCH_STREAM = 0, 1
 MOST_FACTS = 2**24
@@ -20,7 +21,7 @@ def name_tokens(facts: int) -> int:
 
 
 @dataclasses.dataclass
-class FactsTask(Task):
+class FactsTask(ShippedTask):
     """Pairs of names have random answers, which are drawn from the seed.
 
     A pair is one position, the sum of two embeddings. Nothing can be inferred, so nothing is held
@@ -33,12 +34,11 @@ class FactsTask(Task):
 
     batch_size: int
     seed: int
-    facts: int = 4096
-    answers: int = 64
+    facts: Annotated[int, Field(ge=1, le=MOST_FACTS)] = 4096
+    answers: Annotated[int, Field(ge=2)] = 64
 
     def __post_init__(self) -> None:
-        require(1 <= self.facts <= MOST_FACTS, f"task.facts must be 1 to {MOST_FACTS:,}.")
-        require(self.answers >= 2, "task.answers must be at least 2.")
+        super().__post_init__()
         draws = np.random.default_rng((self.seed, TABLE_STREAM))
         self._table = draws.integers(self.answers, size=self.facts, dtype=np.int32)
 

@@ -1,5 +1,6 @@
 """The shipped tasks, by the names that `task.kind` takes."""
 
+from loopjax.tasks.answers import AnswerData
 from loopjax.tasks.arithmetic import ArithmeticTask
 from loopjax.tasks.facts import FactsTask
 from loopjax.tasks.mano import ManoTask
@@ -7,6 +8,7 @@ from loopjax.tasks.mealy import MealyTask
 from loopjax.tasks.parity import ParityTask
 from loopjax.tasks.permutations import PermutationsTask
 from loopjax.tasks.puzzles import PUZZLES
+from loopjax.tasks.text import TextData
 
 TASKS = {
     "mealy": MealyTask,
@@ -18,4 +20,5 @@ TASKS = {
     **PUZZLES,
 }
 # These read the section `data`, as puzzles do.
-TEXT_TASKS = ("text", "answers")
+TEXT_KINDS = {"text": TextData, "answers": AnswerData}
+TEXT_TASKS = tuple(TEXT_KINDS)

@@ -4,6 +4,9 @@ import dataclasses
 import operator
 import random
 from collections.abc import Callable, Iterator
+from typing import Annotated
+
+from pydantic import Field
 
 from loopjax.errors import require
 from loopjax.model.network import Network
@@ -20,11 +23,7 @@ class ManoTask(QuestionTask):
 
     easiest_held_out = 2
 
-    modulus: int = 23
-
-    def __post_init__(self) -> None:
-        require(2 <= self.modulus <= 251, f"task.modulus must be 2 to 251, not {self.modulus}.")
-        super().__post_init__()
+    modulus: Annotated[int, Field(ge=2, le=251)] = 23
 
     @property
     def easiest_tested(self) -> int:

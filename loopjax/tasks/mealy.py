@@ -7,17 +7,20 @@ action. A token is four ids whose embeddings are summed.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
+from pydantic import Field, NonNegativeInt
 
 from loopjax.errors import require
+from loopjax.limits import MOST_LOOPS
 from loopjax.model.network import Network
-from loopjax.tasks.task import Batch, Task
+from loopjax.settings import AtLeastOne, Loops, Share, Unread
+from loopjax.tasks.task import Batch, ShippedTask
 
 MAX_STATES, MAX_INPUTS, OUTPUTS = 8, 4, 2
 # Every condition and seed is scored on the same examples.
@@ -212,7 +215,7 @@ def _in_use(machine: Machine) -> Bool[Array, "max_states max_inputs"]:
 
 
 @dataclasses.dataclass
-class MealyTask(Task):
+class MealyTask(ShippedTask):
     """The model reads a Mealy machine's table, a start state and H actions, and runs H loops.
 
     Args:
@@ -233,37 +236,40 @@ class MealyTask(Task):
 
     batch_size: int
     seed: int
-    states: tuple[int, ...] = (4,)
-    inputs: tuple[int, ...] = (2,)
-    length: int = 8
+    states: tuple[Annotated[int, Field(ge=2, le=MAX_STATES)], ...] = (4,)
+    inputs: tuple[Annotated[int, Field(ge=2, le=MAX_INPUTS)], ...] = (2,)
+    length: Loops = 8
     supervise: Literal["final", "all", "sampled"] = "final"
-    shorter_share: float = 0.4
-    stages: tuple[int, ...] = ()
-    stage_steps: int = 25
+    shorter_share: Share = 0.4
+    stages: tuple[AtLeastOne, ...] = ()
+    stage_steps: AtLeastOne = 25
     pass_accuracy: float = 0.95
-    read_extra: int = 0
+    read_extra: Annotated[int, Field(ge=0, le=MOST_LOOPS)] = 0
     transitions: Transitions = "permutation"
     probe: Literal["last", "supervised"] = "last"
-    probe_early: int = 0
+    probe_early: NonNegativeInt = 0
 
-    def __post_init__(self) -> None:
-        for name, most in (("states", MAX_STATES), ("inputs", MAX_INPUTS)):
-            sizes = getattr(self, name)
-            require(
-                sizes and 2 <= min(sizes) <= max(sizes) <= most, f"task.{name} must be 2 to {most}."
-            )
+    def check(self) -> None:
+        require(self.states and self.inputs, "task.states and task.inputs each need a size.")
         require(
-            min(self.length, self.stage_steps) >= 1, "task.length and task.stage_steps start at 1."
-        )
-        require(
-            0 <= self.probe_early <= max(0, self.read_extra),
+            self.probe_early <= self.read_extra,
             f"task.probe_early must be 0 to task.read_extra={self.read_extra}.",
         )
         self.stages = self.stages or tuple(range(1, self.length + 1))
         require(
-            min(self.stages) >= 1 and max(self.stages) == self.stages[-1] == self.length,
+            max(self.stages) == self.stages[-1] == self.length,
             f"task.stages must be lengths from 1 up that end at task.length={self.length}.",
         )
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        yield from super().unread(values)
+        length, probe = values["task.length"], ["task.probe", "task.probe_early"]
+        if values["task.stages"] in (length, (length,), [length]):
+            keys = ["task.stage_steps", "task.pass_accuracy", *probe]
+            yield keys, "with one length in task.stages, which is no curriculum"
+        elif values["task.pass_accuracy"] == 0:
+            yield probe, "with task.pass_accuracy=0, as every stage then passes"
 
     def batch(self, step: int) -> Batch:
         longest = self.stages[self.stage]

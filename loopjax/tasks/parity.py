@@ -14,9 +14,9 @@ class ParityTask(QuestionTask):
 
     easiest_held_out = 6
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         require(self.modulus == 2, f"Parity has a task.modulus of 2, not {self.modulus}.")
-        super().__post_init__()
+        super().check()
 
     @property
     def longest(self) -> int:

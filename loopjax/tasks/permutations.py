@@ -4,12 +4,15 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from loopjax.errors import require
+from loopjax.settings import Loops
 from loopjax.tasks.held_out import HeldOut, codes_of, digest_of, joined
-from loopjax.tasks.task import Batch, Rows, Task
+from loopjax.tasks.task import Batch, Rows, ShippedTask
 
 TRAIN_STREAM, VALIDATION_STREAM, TEST_STREAM = 0, 1, 2
 MOST_ITEMS, TEST_ROWS = 6, 2048
@@ -17,7 +20,7 @@ VALIDATION_DRAWS, VALIDATION_ROWS_A_DRAW = 8, 64
 
 
 @dataclasses.dataclass
-class PermutationsTask(Task):
+class PermutationsTask(ShippedTask):
     """A row is a sequence of shuffles, and each target is the order so far.
 
     Tokens and targets number the permutations in lexicographic order. No held-out row is trained
@@ -30,12 +33,11 @@ class PermutationsTask(Task):
 
     batch_size: int
     seed: int
-    items: int = 3
-    length: int = 16
+    items: Annotated[int, Field(ge=2, le=MOST_ITEMS)] = 3
+    length: Loops = 16
 
     def __post_init__(self) -> None:
-        require(2 <= self.items <= MOST_ITEMS, f"task.items must be 2 to {MOST_ITEMS}.")
-        require(self.length >= 1, "task.length must be at least 1.")
+        super().__post_init__()
         orders = np.array(list(itertools.permutations(range(self.items))))
         digits = self.items ** np.arange(self.items)[::-1]
         # Row: the order so far. Column: the shuffle.

@@ -4,17 +4,19 @@ import dataclasses
 import hashlib
 import math
 import random
-from collections.abc import Callable, Iterable
-from typing import ClassVar, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+from pydantic import Field, NonNegativeInt
 
 from loopjax.errors import UserError, require
 from loopjax.halting.readouts import READOUTS
 from loopjax.model.network import Network
 from loopjax.model.readout_scores import refusal
 from loopjax.model.transformer import LoopedTransformer
-from loopjax.tasks.task import Batch, Rows, Task, batches_of
+from loopjax.settings import Loops, Unread
+from loopjax.tasks.task import Batch, Rows, ShippedTask, batches_of
 
 # A sequence is START, the question, then ASK, which is also the padding.
 ASK, START, FIRST_OPERATOR, FIRST_DIGIT = 0, 1, 2, 5
@@ -38,7 +40,7 @@ class Subquestion(NamedTuple):
 
 
 @dataclasses.dataclass
-class QuestionTask(Task):
+class QuestionTask(ShippedTask):
     """Questions whose difficulty rises in training.
 
     Args:
@@ -59,22 +61,30 @@ class QuestionTask(Task):
 
     batch_size: int
     seed: int
-    difficulty: int = 8
-    stage_steps: int = 25
+    difficulty: Loops = 8
+    stage_steps: NonNegativeInt = 25
     pass_accuracy: float = 0.9
-    modulus: int = 2
+    modulus: Annotated[int, Field(ge=2, le=251)] = 2
     split_by: Literal["tokens", "equivalents"] = "equivalents"
     labels: Literal["answer", "parts"] = "answer"
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         require(
             self.difficulty >= self.easiest_tested,
             f"task.difficulty must be at least {self.easiest_tested}, to leave examples to test.",
         )
-        require(self.stage_steps >= 0, "task.stage_steps must be at least 0.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.stage = 0 if self.stage_steps else self.difficulty - 1
         self._validated: Split = "validation"
         self._require_questions("test", "validation", "train")
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        yield from super().unread(values)
+        if values["task.stage_steps"] == 0:
+            yield ["task.pass_accuracy"], "with task.stage_steps=0, which has no curriculum"
 
     @property
     def easiest_tested(self) -> int:

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, require
+from loopjax.settings import Settings, Unread, keys_in
 
 if TYPE_CHECKING:  # Reading text needs no JAX.
     from loopjax.model.network import Network
@@ -60,6 +61,20 @@ class Task:
     # Whether a diagnosis counts an example as right only if all its scored positions are.
     scored_whole: bool = False
 
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        # As `Settings.unread`: the config's keys that have no effect beside this task.
+        yield ["train.length"], "unless task.kind is 'text' or 'answers'"
+        # `Task` itself is asked about a task that a function makes, which may be of any class.
+        if cls is not Task and cls.validation_batches is Task.validation_batches:
+            reason = "on a task that holds no examples out for validation"
+            yield ["train.validate_loops"], reason
+            if not values["eval.tasks"]:
+                yield ["train.validate_every", "train.keep_best"], reason
+        if callable(values["task.kind"]):
+            keys = [*keys_in(values, "data", but=["tokenizer"]), "train.needs_data"]
+            yield keys, "on a task of your own, which reads its own data"
+
     def batch(self, step: int) -> Batch:
         """Batch number `step`, from 0. It must depend on nothing but the seed, step and stage."""
         raise NotImplementedError
@@ -89,3 +104,21 @@ class Task:
 
     def advance(self, step: int, model: Callable[[], "Network"]) -> None:
         """Called with the count of finished steps and a function that gives the current model."""
+
+
+class ShippedTask(Task, Settings):
+    """A dataclass whose fields are the keys under `task.`."""
+
+    section = "task"
+    # The keys under `data.` that it reads.
+    data_keys: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        yield from super().unread(values)
+        if isinstance(kind := values["task.kind"], str):
+            why = "as it is for text" if cls.data_keys else "which makes its own examples"
+            reason = f"on task.kind={kind!r}, {why}"
+            yield keys_in(values, "data", but=cls.data_keys), reason
+            if not cls.data_keys:
+                yield ["train.needs_data"], reason

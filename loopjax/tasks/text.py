@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from loopjax.data.store import BucketTokens
 from loopjax.data.stream import TokenStream, document_layout, size_of, with_starts
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import import_for, require
+from loopjax.settings import Unread
 from loopjax.storage.formats import json_digest
 from loopjax.storage.paths import as_path, map_overlapping
 from loopjax.tasks.mixture import Mixture, quotas
@@ -32,6 +33,10 @@ class TextData(Task):
     """Training and validation batches. Any fault in the data is raised on construction."""
 
     tokenizer: Tokenizer
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        yield ["data.date"], "on task.kind='text', which has no chat template"
 
     def __init__(
         self,

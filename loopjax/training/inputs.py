@@ -6,10 +6,10 @@ from typing import Any
 from loopjax.config.run import Component, RunConfig
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.pretrained.digests import model_digest, settings_digest
+from loopjax.registry import shipped_objectives
 from loopjax.runs.inputs import FILES, READ_ONCE, TEACHER_SETTINGS
 from loopjax.tasks.kinds import TASKS
 from loopjax.tasks.task import Task
-from loopjax.training.objectives import shipped_objectives
 
 
 def digests_of(

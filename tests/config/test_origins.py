@@ -72,6 +72,24 @@ def test_a_config_that_is_written_out_in_full_chooses_only_what_differs():
         ("arithmetic:demo", {"data.tokenizer": "bpe:300"}),
         ("arithmetic:demo", {"data.mask_documents": True}),
         ("maze:smoke", {"data.train": "a.txt"}),
+        ("lm:smoke", {"init.source": "a", "init.prelude": 0}),
+        ("lm:smoke", {"eval.enable_thinking": False}),
+        ("lm:smoke", {"reuse.sequences": 0, "reuse.share": 0.5}),
+        ("lm:smoke", {"objective.kind": "progressive", "objective.alpha": 0.5}),
+        (
+            "lm:smoke",
+            {"objective.kind": "distill", "objective.alpha": 0, "objective.temperature": 2},
+        ),
+        (
+            "memory:smoke",
+            {"optimizer.schedule": "wsd", "optimizer.final_share": 1, "optimizer.decay_share": 0.5},
+        ),
+        ("mealy:smoke", {"train.validate_every": 2}),
+        ("mealy:smoke", {"train.needs_data": True}),
+        ("mealy:smoke", {"task.pass_accuracy": 0, "task.probe": "last"}),
+        ("mealy:smoke", {"task.stages": 3, "task.stage_steps": 5}),
+        ("trm:smoke", {"data.train": "a.csv", "task.clues": 5}),
+        ("trm:smoke", {"task.kind": "maze", "data.train": "a.csv", "task.count": 5}),
     ],
 )
 def test_a_key_that_nothing_reads_is_refused_by_name(config, keys):
@@ -108,6 +126,11 @@ def test_switching_a_key_off_and_overriding_ones_own_config_are_no_mistakes():
     parsed("lm:smoke", {"optimizer.kind": "sgd", "optimizer.weight_decay": 0})
     mine = load_config("lm:smoke", {"depth.kind": "uniform", "depth.min_loops": 2})
     assert parsed(mine, loopjax.same_flops(mine)).depth.min_loops == 1
+
+
+def test_a_task_that_a_function_makes_may_hold_examples_out():
+    keys = {"task.kind": lambda **_: loopjax.Task(), "train.validate_every": 2}
+    assert parsed("mealy:smoke", keys).train.validate_every == 2
 
 
 def test_an_option_of_another_objective_is_refused_if_the_user_set_it():

@@ -221,9 +221,9 @@ def test_the_command_reads_model_keys_as_a_config_does(sources, tmp_path, capsys
     [
         ({}, "Nothing was asked for"),
         ({"fold": 4}, "does not divide the 6 layers"),
-        ({"rank": 2}, "Without init.fold, init.rank would have no effect"),
-        ({"loop_layers": (2, 3), "rank": 0}, "init.rank would have no effect"),
-        ({"loop_layers": (2, 3), "fold_by": "mean"}, "init.fold_by would have no effect"),
+        ({"rank": 2}, "init.rank has no effect without init.fold"),
+        ({"loop_layers": (2, 3), "rank": 0}, "init.rank has no effect"),
+        ({"loop_layers": (2, 3), "fold_by": "mean"}, "init.fold_by has no effect"),
         ({"fold": 2, "seed": 0}, "draws no weights"),
         ({"fold": 2, "injection": "adapter", "seed": 1}, "draws no weights"),
         ({"fold": 2, "config": "lm:smoke"}, "only its cell or block is read"),

@@ -84,7 +84,7 @@ def test_stopping_every_position_trains_as_a_shallower_model_does(tmp_path, smal
 @pytest.mark.parametrize(
     ("config", "changes", "message"),
     [
-        ("lm:smoke", {"reuse.share": 1.5}, "must lie in"),
+        ("lm:smoke", {"reuse.share": 1.5}, "past the limit of 1"),
         ("maze:smoke", {"reuse.share": 0.5}, "needs the transformer"),
         ("loopformer:smoke", {"reuse.share": 0.5}, "plans its steps"),
         ("memory:smoke", {"reuse.share": 0.5, "reuse.at": "arrival"}, "only at the end"),
@@ -97,7 +97,7 @@ def test_settings_without_meaning_are_refused(tmp_path, config, changes, message
 
 @pytest.mark.parametrize("name", ["prior", "gate", "shortcut", "progressive"])
 def test_every_objective_obeys_the_stops(name):
-    from loopjax.training.objectives import shipped_objectives
+    from loopjax.registry import shipped_objectives
 
     config = dataclasses.replace(CONFIG, gate="linear", loops=2)
     model = jax.eval_shape(lambda: loopjax.LoopedTransformer(config, nnx.Rngs(0)))

@@ -1,13 +1,15 @@
 """LoopFormer's objective: a full pass, a shorter one, and the distance between where they end."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from pydantic import NonNegativeFloat, NonNegativeInt
 
+from loopjax.config.unread import class_in
 from loopjax.errors import UserError, require
 from loopjax.layers.linear import Hidden
 from loopjax.model.chunks import in_chunks
@@ -16,7 +18,7 @@ from loopjax.model.network import Batch, Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.observers import Capture
 from loopjax.recurrence.plan import Count, Plan
-from loopjax.settings import Settings
+from loopjax.settings import Settings, Unread
 from loopjax.training.objectives.terms import Terms, run
 
 Sampler = Literal["sequential", "uniform"]
@@ -102,6 +104,13 @@ class Shortcut(Settings):
     consistency: Literal["hidden", "logits"] = "hidden"
     sampler: Sampler = "sequential"
     group_rows: NonNegativeInt = 1
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        cell = class_in(values, "model.cell")
+        by_cell = getattr(cell, "mixes_states", False) or getattr(cell, "reads_schedule", False)
+        if values.get("model.gate") == "router" or by_cell:
+            yield ["objective.group_rows"], "with a router, or a cell that reads step.tick"
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
         if not isinstance(model, LoopedTransformer):

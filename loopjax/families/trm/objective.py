@@ -1,6 +1,7 @@
 """Deep supervision (Wang et al. 2025): a row keeps its example and state until it halts."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +11,14 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from pydantic import NonNegativeFloat
 
+from loopjax.config.depth import POISSON
 from loopjax.errors import require
 from loopjax.model.controls import Batch, controlled, controls_of
 from loopjax.model.network import Network
 from loopjax.model.predictions import predict
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.observers import choose
-from loopjax.settings import Loops, Settings, Share
+from loopjax.settings import Loops, Settings, Share, Unread, keys_in
 from loopjax.training.objectives.terms import Terms, run
 
 
@@ -47,6 +49,14 @@ class DeepSupervision(Settings):
     segments: Loops | None = None
     halt_weight: NonNegativeFloat = 0.5
     exploration: Share = 0.1
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        kind = values["depth.kind"]
+        if not (values["depth.extra"] or kind in ("jitter", *POISSON)):
+            spared = ["extra", "kind"] if kind == "fixed" else ["extra"]
+            keys = keys_in(values, "depth", but=spared)
+            yield keys, "under deep supervision, where a step runs one loop"
 
     def initial_carry(self, model: Network, batch: Batch) -> Rows:
         require(

@@ -9,12 +9,15 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Annotated
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from pydantic import Field
 
 from loopjax.data.sources import Names
 from loopjax.errors import require
+from loopjax.limits import MOST_SIDE
 from loopjax.model.config import ModelConfig
 from loopjax.tasks.held_out import Codes, codes_of, count_left_out, digest_of, held_out_mask
 from loopjax.tasks.puzzles.arc_files import (
@@ -45,12 +48,11 @@ class ArcTask(PuzzleTask):
             and has an identifier of its own.
     """
 
-    size: int = 30
-    views: int = 1000
+    size: Annotated[int, Field(ge=1, le=MOST_SIDE)] = 30
+    views: Annotated[int, Field(ge=1, le=2**16)] = 1000
 
-    def check(self) -> None:
-        super().check()
-        self.at_least(1, "size", "views")
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._known: ArcIdentifiers | None = None
 
     @property

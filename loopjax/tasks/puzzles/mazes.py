@@ -5,15 +5,18 @@ import math
 import random
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
+from pydantic import Field
 
 from loopjax.errors import require
+from loopjax.limits import MOST_POSITIONS, MOST_SIDE
 from loopjax.model.config import ModelConfig
+from loopjax.settings import Unread
 from loopjax.tasks.held_out import Codes
 from loopjax.tasks.mazes import GOAL, START, draw_maze, maze_codes
 from loopjax.tasks.puzzles.origins import Origin, read_pairs
@@ -39,18 +42,15 @@ class MazeTask(PuzzleTask):
 
     spelling = re.compile(r"[# SGo\n]{4,}")
 
-    size: int | None = None
-    count: int | None = None
+    size: Annotated[int | None, Field(ge=3, le=MOST_SIDE)] = None
+    count: Annotated[int | None, Field(ge=1, le=MOST_POSITIONS)] = None
     symmetries: bool = True
 
-    def check(self) -> None:
-        super().check()
-        self.at_least(1, "count")
-        require(
-            not self.data.train or (self.size, self.count) == (None, None),
-            "task.size and task.count are for generated mazes, and have no effect with "
-            "data.train. Set them to None.",
-        )
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        yield from super().unread(values)
+        if values["data.train"]:
+            yield ["task.size", "task.count"], "with data.train, as it is for generated mazes"
 
     @property
     def vocab_size(self) -> int:

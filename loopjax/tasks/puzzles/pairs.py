@@ -7,9 +7,10 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from loopjax.errors import require
 from loopjax.model.config import ModelConfig
@@ -40,11 +41,7 @@ class PairsTask(PuzzleTask):
             leave room for longer inputs later.
     """
 
-    length: int | None = None
-
-    def check(self) -> None:
-        super().check()
-        self.at_least(1, "length")
+    length: Annotated[int | None, Field(ge=1, le=MOST_LENGTH)] = None
 
     @property
     def vocab_size(self) -> int:

@@ -5,13 +5,16 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from jaxtyping import Bool
+from pydantic import Field
 
 from loopjax.errors import require
+from loopjax.limits import MOST_POSITIONS
 from loopjax.model.config import ModelConfig
+from loopjax.settings import AtLeastOne, Unread
 from loopjax.tasks.held_out import Codes, codes_of, count_left_out
 from loopjax.tasks.puzzles.origins import Origin
 from loopjax.tasks.puzzles.sudoku_files import read_sudoku
@@ -48,21 +51,20 @@ class SudokuTask(PuzzleTask):
     spelling = re.compile(r"[\d\s._*xX?-]{16,}")
 
     size: Literal[4, 9] = 9
-    clues: int | None = None
+    clues: AtLeastOne | None = None
     grade: Literal["any", "easy", "medium", "hard"] = "any"
-    count: int | None = None
-    reveal: float = 0.0
+    count: Annotated[int | None, Field(ge=1, le=MOST_POSITIONS)] = None
+    reveal: Annotated[float, Field(ge=0, lt=1)] = 0.0
     symmetries: bool = True
 
-    def check(self) -> None:
-        super().check()
-        self.at_least(1, "count", "clues")
-        require(0 <= self.reveal < 1, "task.reveal must be a share from 0 to below 1.")
-        require(
-            not self.data.train or (self.clues, self.grade) == (None, "any"),
-            "task.clues and task.grade are for generated puzzles, and have no effect with "
-            "data.train. Set them to None and 'any'.",
-        )
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        yield from super().unread(values)
+        if values["data.train"]:
+            reason = "with data.train, as it is for generated puzzles"
+            yield ["task.clues"], reason
+            if values["task.grade"] != "any":
+                yield ["task.grade"], reason
 
     @property
     def vocab_size(self) -> int:

@@ -14,10 +14,9 @@ from loopjax.data.config import DataConfig
 from loopjax.data.sources import Names, Source, find_sources
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
-from loopjax.settings import Settings
 from loopjax.tasks.held_out import Codes, codes_of, count_left_out, digest_of, held_out_mask
 from loopjax.tasks.puzzles.origins import Origin
-from loopjax.tasks.task import Batch, Rows, Task, padded
+from loopjax.tasks.task import Batch, Rows, ShippedTask, padded
 
 log = logging.getLogger("loopjax")
 
@@ -73,25 +72,17 @@ class _Prepared(NamedTuple):
 
 
 @dataclasses.dataclass
-class PuzzleTask(Settings, Task):
+class PuzzleTask(ShippedTask):
     """A kind of puzzle. Its files are read only when they are first needed."""
 
-    section = "task"
+    data_keys = ("train", "valid", "format")
     scored_whole = True
     # What tells a puzzle that is given as a string from the name of a file.
     spelling: ClassVar[re.Pattern | None] = None
 
     batch_size: int = 1
     seed: int = 0
-    data: Any = None
-
-    def check(self) -> None:
-        self.data = self.data or DataConfig()
-        for key, default in vars(DataConfig()).items():
-            require(
-                key in ("train", "valid", "format") or getattr(self.data, key) == default,
-                f"data.{key} is for text, and has no effect on puzzles. Leave it out.",
-            )
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
 
     def read_files(self) -> dict[str, Puzzles]:
         """Those of `data.train` and of `data.valid`, by key, where it is set."""

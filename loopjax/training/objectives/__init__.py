@@ -3,7 +3,7 @@
 import functools
 
 from loopjax.config.run import Component
-from loopjax.registry import registered
+from loopjax.registry import shipped_objectives
 from loopjax.training.objectives.distill import Distill
 from loopjax.training.objectives.halting import DepthPrior, Gated
 from loopjax.training.objectives.last_loop import LastLoop, Progressive
@@ -16,10 +16,6 @@ GENERAL = {
     "gate": Gated,
     "distill": Distill,
 }
-
-
-def shipped_objectives() -> dict[str, type]:
-    return GENERAL | registered("objective", "OBJECTIVES")
 
 
 def make_objective(section: Component) -> Objective:

@@ -1,7 +1,8 @@
 """Distillation from a frozen teacher, or from the model's own deeper run."""
 
 import dataclasses
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from loopjax.model.chunks import in_chunks
 from loopjax.model.network import Batch, Network, as_teacher, cross_entropy
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.plan import Plan
-from loopjax.settings import Loops, Settings, Share
+from loopjax.settings import Loops, Settings, Share, Unread
 from loopjax.training.objectives.terms import Terms, run
 
 
@@ -36,6 +37,11 @@ class Distill(Settings):
     alpha: Share = 0.5
     temperature: Annotated[float, Field(ge=1e-3)] = 1.0
     teacher_loops: Loops | None = None
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        if values["objective.alpha"] == 0:
+            yield ["objective.temperature"], "with objective.alpha=0"
 
     def __call__(
         self, model: Network, batch: Batch, key: PRNGKeyArray, teacher: Network | None = None

@@ -1,7 +1,8 @@
 """Objectives that weight every loop's loss: by a fixed prior over depth, or by the model's gate."""
 
 import dataclasses
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -12,7 +13,7 @@ from loopjax.halting.gates import exit_distribution
 from loopjax.model.network import Batch, Network
 from loopjax.recurrence.observers import Trace
 from loopjax.recurrence.plan import Plan
-from loopjax.settings import Settings
+from loopjax.settings import Settings, Unread
 from loopjax.training.objectives.terms import Terms, run
 
 
@@ -29,6 +30,11 @@ class DepthPrior(Settings):
 
     prior: Literal["uniform", "geometric"] = "geometric"
     rate: Annotated[float, Field(gt=0, lt=1)] = 0.3
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        if values["objective.prior"] == "uniform":
+            yield ["objective.rate"], "with objective.prior='uniform'"
 
     def chances(self, plan: Plan) -> Float[Array, " iterations"]:
         """The prior, normalised over the iterations that run."""
@@ -63,6 +69,12 @@ class Gated(DepthPrior):
 
     penalty: Literal["entropy", "kl"] = "entropy"
     beta: NonNegativeFloat = 0.05
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        yield from super().unread(values)
+        if values["objective.penalty"] != "kl":
+            yield ["objective.prior", "objective.rate"], "unless objective.penalty is 'kl'"
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
         _require_one_trajectory(model)

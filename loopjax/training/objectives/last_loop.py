@@ -1,12 +1,14 @@
 """Cross-entropy after the last loop, of one plan or of two."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from jaxtyping import PRNGKeyArray
 
 from loopjax.model.network import Batch, Network
 from loopjax.recurrence.plan import Plan
-from loopjax.settings import Settings, Share
+from loopjax.settings import Settings, Share, Unread
 from loopjax.training.objectives.terms import Terms, run
 
 
@@ -37,6 +39,12 @@ class Progressive(Settings):
     section = "objective"
 
     alpha: Share = 0.01
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        varies = values["depth.ramp_steps"] or values["depth.gradient_loops"]
+        if values["depth.kind"] == "fixed" and not varies:
+            yield ["objective.alpha"], "with depth.kind='fixed', as both runs are then the same"
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
         plan = batch["plan"]
