@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import typing
 from pathlib import Path
 
 import jax
@@ -17,12 +18,15 @@ from flax import nnx
 
 import loopjax
 from loopjax import interrupts
-from loopjax.config.run import EvalConfig
+from loopjax.config.sections import SECTIONS, EvalConfig
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.device_memory import explaining_memory
 from loopjax.evaluation import windows
 from loopjax.evaluation.evaluate import TrainingEvaluator
 from loopjax.limits import LIMITS
+from loopjax.registry import shipped_objectives
+from loopjax.studies.definition import Selection
+from loopjax.tasks.kinds import TASKS
 
 STORED = Path(__file__).parent / "released" / "703d8b1"
 RUN, TEXT = str(STORED / "adamw"), str(STORED / "text.txt")
@@ -48,12 +52,32 @@ def train(*changes, config="lm:smoke"):
     return ["train", config, "--workdir=out", *text, *(f"--config.{c}" for c in changes)]
 
 
+def upper_bounds(hint):
+    yield from (each.le for each in getattr(hint, "metadata", ()) if hasattr(each, "le"))
+    for part in typing.get_args(hint):
+        yield from upper_bounds(part)
+
+
+def limits_of(classes):
+    """By dotted key, the bounds that are sizes, as against the ends of a small range."""
+    return {
+        f"{cls.section}.{name}": most
+        for cls in classes
+        for name, hint in typing.get_type_hints(cls, include_extras=True).items()
+        for most in upper_bounds(hint)
+        if most >= 1000
+    }
+
+
+CONFIG_KEYS = limits_of(SECTIONS.values())
+OTHER_KEYS = limits_of([*TASKS.values(), *shipped_objectives().values(), Selection])
+
+
 def past(key):
-    return f"{key}={LIMITS[key] + 1}"
+    return f"{key}={(CONFIG_KEYS | OTHER_KEYS)[key] + 1}"
 
 
 GENERATE, EVAL = ["generate", RUN, "--prompt=The"], ["eval", RUN, f"--task=text={TEXT}"]
-CONFIG_KEYS = [key for key in LIMITS if re.match("model|train|depth|init|eval", key)]
 WHOLE = "train.micro_batches=1"  # Otherwise the trainer splits the batch until it fits.
 REFUSED = [
     *((train(past(key)), f"{past(key)} is past the limit") for key in CONFIG_KEYS),
@@ -105,7 +129,9 @@ def test_each_limit_under_a_cap_on_memory_and_time(tmp_path):
 
 def test_the_manual_states_every_limit():
     manual = (Path(__file__).parents[1] / "docs/reference/limits.md").read_text()
-    assert [limit for limit in LIMITS.values() if f"{limit:,}" not in manual] == []
+    limits = LIMITS | CONFIG_KEYS | OTHER_KEYS
+    assert {"train.steps", "task.count", "eval.loops"} <= limits.keys()
+    assert [key for key, limit in limits.items() if f"{limit:,}" not in manual] == []
 
 
 def test_a_devices_own_refusal_becomes_one_message_and_other_errors_do_not():

@@ -1,5 +1,6 @@
 """What an editor shows of `loopjax.NAME`: a real import, and a docstring with its arguments."""
 
+import dataclasses
 import inspect
 import re
 import subprocess
@@ -42,7 +43,9 @@ def test_every_argument_is_documented(name):
         taken = list(inspect.signature(public.__init__).parameters)[1:] if is_ours else []
     else:
         taken = list(inspect.signature(public).parameters)
-    section = inspect.cleandoc(public.__doc__).partition("Args:\n")[2].partition("\n\n")[0]
-    entries = re.findall(r"^    ([\w*]+(?:, [\w*]+)*):", section, re.MULTILINE)
+    entries = []
+    for owner in public.__mro__ if dataclasses.is_dataclass(public) else [public]:
+        section = inspect.cleandoc(owner.__doc__ or "").partition("Args:\n")[2].partition("\n\n")[0]
+        entries += re.findall(r"^    ([\w*]+(?:, [\w*]+)*):", section, re.MULTILINE)
     documented = [each.lstrip("*") for entry in entries for each in entry.split(", ")]
     assert sorted(documented) == sorted(taken)

@@ -160,7 +160,7 @@ def test_the_curriculum_reads_a_gated_model_where_it_stops(monkeypatch):
     [
         (ParityTask, {"difficulty": 5}, "at least 6"),
         (ParityTask, {"modulus": 3}, "modulus of 2"),
-        (ManoTask, {"modulus": 1}, "2 to 251"),
+        (ManoTask, {"modulus": 1}, "modulus must be at least 2"),
     ],
 )
 def test_bad_options_are_named(kind, options, message):
