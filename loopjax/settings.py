@@ -24,7 +24,7 @@ AtLeastOne: TypeAlias = Annotated[int, pydantic.Field(ge=1)]
 Loops: TypeAlias = Annotated[int, pydantic.Field(ge=1, le=MOST_LOOPS)]
 Share: TypeAlias = Annotated[float, pydantic.Field(ge=0, le=1)]
 
-# Pydantic's lax mode would take True or "4" for a number. `_convert` allows what is harmless.
+# Pydantic's lax mode would take True or "4" for a number. `convert` allows what is harmless.
 _RULES = pydantic.ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
 _PAST_BOUND = {
     "greater_than_equal": "{key} must be at least {ge:g}, not {value}.",
@@ -85,7 +85,7 @@ def _convert_fields(cls: Any, section: str, values: Mapping[str, Any]) -> dict[s
     for name, value in values.items():
         if name not in hints:
             raise unknown("config key", f"{section}.{name}", [f"{section}.{n}" for n in hints])
-        converted[name] = _convert(f"{section}.{name}", value, hints[name])
+        converted[name] = convert(f"{section}.{name}", value, hints[name])
     if cls.__module__.startswith(OUR_PACKAGES):  # A user's task may have keys of the same names.
         require_within_limits({f"{section}.{name}": value for name, value in converted.items()})
     return converted
@@ -103,7 +103,7 @@ def _adapter(hint: Any) -> pydantic.TypeAdapter:
     return pydantic.TypeAdapter(tuple[hint], config=_RULES)
 
 
-def _convert(key: str, value: Any, hint: Any) -> Any:
+def convert(key: str, value: Any, hint: Any) -> Any:
     """The value as it is, or else in plain types, or else as the one item of a tuple."""
     value = value.item() if isinstance(value, np.generic) else value
     plain = _plain(value)

@@ -41,7 +41,7 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
         # The options of a task, objective or cell depend on its kind, and are checked later.
         open_ended = parents[-1:] in (["task"], ["objective"], ["options"])
         if not isinstance(section, ConfigDict) or not (last in section or open_ended):
-            raise unknown("config key", key, _dotted_keys(config))
+            raise unknown("config key", key, dotted(config))
         if key.endswith("optimizer.rates") and isinstance(value, Mapping):
             value = tuple(f"{k}={v}" for k, v in value.items())  # A ConfigDict's keys have no dots.
         holds_text = isinstance(section.get(last), str) or key.endswith(TEXT_KEYS)
@@ -87,15 +87,3 @@ def _literal(text: str) -> Any:
     if "," in text:
         return tuple(_literal(part.strip()) for part in text.split(","))
     return {"true": True, "false": False, "none": None}.get(text.lower(), text)
-
-
-def _dotted_keys(config: ConfigDict) -> list[str]:
-    return [
-        key
-        for name, value in config.items()
-        for key in (
-            [f"{name}.{inner}" for inner in _dotted_keys(value)]
-            if isinstance(value, ConfigDict)
-            else [name]
-        )
-    ]

@@ -4,9 +4,10 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from flax import nnx
+from pydantic import Field
 
 from loopjax.config.depth import DepthConfig
 from loopjax.config.init import InitConfig
@@ -22,10 +23,12 @@ from loopjax.model.config import ModelConfig
 from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.mesh import MeshConfig, MeshShape, choose_shape
-from loopjax.settings import build
+from loopjax.settings import build, convert
 from loopjax.tasks.kinds import TASKS, TEXT_TASKS
 from loopjax.tasks.puzzles import PUZZLES
 from loopjax.tasks.puzzles.arc_identifiers import ArcIdentifiers
+
+Seed = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,11 +188,7 @@ def parse_config(config: Values) -> RunConfig:
     A key that nothing would read is refused if the user set it, and is otherwise dropped.
     """
     values, origins = dotted(config), origins_of(config)
-    seed = values.pop("seed", 0)
-    require(
-        type(seed) is int and 0 <= seed < 2**31,
-        f"seed must be a whole number from 0 to {2**31 - 1}, not {seed!r}.",
-    )
+    seed = convert("seed", values.pop("seed", 0), Seed)
     sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS | DEFAULT_KINDS}
     unread = unread_keys(values)
     for key, value in values.items():
