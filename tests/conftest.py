@@ -1,4 +1,5 @@
 import atexit
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -21,6 +22,8 @@ from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.sharding import layouts_like
 
+from .interpreter import interpreting
+
 jax.config.update("jax_num_cpu_devices", 8)
 # Tests spend their time compiling tiny programs, not running them.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -39,6 +42,16 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
+    parser.addoption("--compile-all", action="store_true", help="ignore the mark `interpreted`")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Not a fixture, so that it covers the fixtures of a whole module too."""
+    marks = (mark.name for mark in item.iter_markers() if mark.name in ("interpreted", "compiled"))
+    is_interpreted = next(marks, None) == "interpreted" and not item.config.option.compile_all
+    with interpreting() if is_interpreted else contextlib.nullcontext():
+        return (yield)
 
 
 def pytest_sessionfinish(session):
