@@ -69,7 +69,7 @@ def _model(values: Dotted) -> Unread:
         yield ["model.state_std"], "without injection"
     for switch, names in (
         ("qk_norm", ("qk_norm_order", "qk_norm_gains", "qk_norm_eps")),
-        ("lora_rank", ("lora_loops", "lora_blocks")),
+        ("lora_rank", ("lora_loops", "lora_blocks", "lora_layers")),
         ("registers", ("identifier_width",)),
     ):
         if not values[f"model.{switch}"]:

@@ -15,7 +15,7 @@ from loopjax.layers.cache import LayerCache, StackCache
 from loopjax.layers.context import Context
 from loopjax.layers.feed_forward import FeedForward
 from loopjax.layers.linear import Hidden
-from loopjax.layers.lora import add_adapters
+from loopjax.layers.lora import add_adapters, with_own_adapters
 from loopjax.layers.remat import BLOCK_INPUT, REMAT_ONCE
 from loopjax.layers.residual import Modulation, Residual, layer_norms
 from loopjax.model.config import ModelConfig
@@ -75,7 +75,7 @@ def apply_block(
     """The new stream, the layer's cache, and the block's side values."""
 
     def apply(block: Callable, x: Hidden, cache: Any) -> tuple:
-        return block(x, context, cache)
+        return with_own_adapters(block)(x, context, cache)
 
     x = checkpoint_name(shard_rows(x), BLOCK_INPUT)
     x, cache, *side = (remat(apply) if remat else apply)(block, x, cache)

@@ -8,11 +8,10 @@ import itertools
 import math
 from typing import Any, get_args
 
-import jax
 from flax import nnx
 
 from loopjax.errors import require, unknown
-from loopjax.layers.parameters import Axes, Role, named_parameters, parameter_name
+from loopjax.layers.parameters import Axes, Role, named_parameters, parts_by_name
 
 # Flax's layers declare nothing, but all of them call their weights by these names.
 FLAX_ROLES: dict[str, Role] = {
@@ -33,8 +32,8 @@ class Declaration:
 
 def declarations(network: Any) -> dict[str, Declaration]:
     """Those of `named_parameters`. The network may hold mere shapes."""
-    variables = _parts(network, nnx.Variable)
-    layers = _parts(network, nnx.LinearGeneral | nnx.Einsum)
+    variables = parts_by_name(network, nnx.Variable)
+    layers = parts_by_name(network, nnx.LinearGeneral | nnx.Einsum)
     found = {}
     for name, x in named_parameters(network).items():
         said = variables[name].get_metadata() if name in variables else {}
@@ -51,11 +50,6 @@ def declarations(network: Any) -> dict[str, Declaration]:
         )
         found[name] = Declaration(_axes(name, said.get("axes"), x.shape), role, matrices)
     return found
-
-
-def _parts(network: Any, kind: Any) -> dict[str, Any]:
-    parts = jax.tree.leaves_with_path(network, is_leaf=lambda x: isinstance(x, kind))
-    return {parameter_name(path): part for path, part in parts if isinstance(part, kind)}
 
 
 def _axes(name: str, axes: Any, shape: tuple[int, ...]) -> Axes | None:

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int
 
-from loopjax.errors import require
+from loopjax.errors import UserError, require
+from loopjax.layers.declarations import declarations
 from loopjax.layers.linear import Linear, normal
 from loopjax.layers.norms import Norm
+from loopjax.layers.parameters import named_parameters, parts_by_name, trainable, with_parameters
 from loopjax.model.config import ModelConfig
 
 # With an adapter for each iteration, these vectors have an offset for each too.
@@ -17,36 +19,90 @@ VECTORS = ("gain", "bias")
 
 
 def _adaptable(block: nnx.Module) -> list[Any]:
-    """Not modulation, which differs between iterations already."""
-    return [module for _, module in nnx.iter_modules(block) if type(module) in (Linear, Norm)]
+    """The layers that hold their own adapters. Modulation differs between iterations already."""
+    layers = (module for _, module in nnx.iter_modules(block) if type(module) in (Linear, Norm))
+    return [layer for layer in layers if not _is_stack(layer)]
+
+
+def _is_stack(layer: Any) -> bool:
+    """As `nnx.vmap` makes."""
+    return isinstance(layer, Linear) and layer.kernel.ndim > 2
 
 
 def _zeros(*shape: int) -> nnx.Param:
     return nnx.Param(jnp.zeros(shape), role="adapter")
 
 
-def add_adapters(block: nnx.Module, config: ModelConfig, rngs: nnx.Rngs, looped: bool) -> None:
+def _factors(shape: tuple[int, ...], rank: int, rngs: nnx.Rngs) -> dict[str, nnx.Param]:
+    *stack, inputs, outputs = shape
+    rank = min(rank, inputs, outputs)
+    first = normal(rngs, (*stack, inputs, rank), inputs**-0.5, role="adapter")
+    return {"lora_a": first, "lora_b": _zeros(*stack, rank, outputs)}
+
+
+def add_adapters(block: Any, config: ModelConfig, rngs: nnx.Rngs, looped: bool) -> None:
     """They start as no change."""
-    loops, modules = (config.lora_loops,) if looped and config.lora_loops else (), _adaptable(block)
-    require(
-        any(isinstance(module, Linear) for module in modules),
-        f"model.lora_rank adapts loopjax's own layers, and {type(block).__name__} has none.",
-    )
-    for module in modules:
-        if isinstance(module, Linear):
-            inputs, outputs = module.kernel.shape
-            rank = min(config.lora_rank, inputs, outputs)
-            module.lora_a = nnx.data(normal(rngs, (*loops, inputs, rank), inputs**-0.5))
-            module.lora_b = nnx.data(_zeros(*loops, rank, outputs))
+    loops = (config.lora_loops,) if looped and config.lora_loops else ()
+    for layer in _adaptable(block):
+        if isinstance(layer, Linear):
+            factors = _factors(loops + layer.kernel.shape, config.lora_rank, rngs)
+            layer.lora_a, layer.lora_b = map(nnx.data, factors.values())
         for name in VECTORS if loops else ():
-            if (vector := getattr(module, name, None)) is not None:
-                setattr(module, f"lora_{name}", _zeros(*loops, *vector.shape))
+            if (vector := getattr(layer, name, None)) is not None:
+                setattr(layer, f"lora_{name}", _zeros(*loops, *vector.shape))
+    if config.lora_layers == "all" and (own := _own_adapters(block, loops, config.lora_rank, rngs)):
+        block.lora_own = nnx.data(own)
+    require(
+        any(name.endswith(".lora_a") for name in named_parameters(block)),
+        f"{type(block).__name__} has no matrix that model.lora_rank could adapt, with "
+        f"model.lora_layers={config.lora_layers}.",
+    )
+
+
+def _own_adapters(
+    block: nnx.Module, loops: tuple[int, ...], rank: int, rngs: nnx.Rngs
+) -> dict[str, dict[str, nnx.Param]]:
+    """For the parameters that a user's code reads, by their names in the block."""
+    shipped = {name for name, x in parts_by_name(block, Linear | Norm).items() if not _is_stack(x)}
+    adapters, declared = {}, declarations(block)
+    for name, x in trainable(block).items():
+        is_real = jnp.issubdtype(x.dtype, jnp.floating)
+        if name.rpartition(".")[0] in shipped:
+            continue
+        if x.ndim >= 2 and declared[name].role in (None, "matrix", "readout"):
+            shape = declared[name].matrices
+            if not (shape and is_real):
+                raise UserError(
+                    f"model.lora_rank cannot adapt {name} of {type(block).__name__}, which is no "
+                    "floating-point matrix from inputs to outputs, nor a stack of them. Give it "
+                    "role='vectors' to leave it as it is."
+                )
+            adapters[name] = _factors(loops + shape, rank, rngs)
+        elif loops and x.ndim == 1 and is_real:
+            adapters[name] = {"lora_offset": _zeros(*loops, *x.shape)}
+    return adapters
+
+
+def with_own_adapters(block: Any) -> Any:
+    """A copy in which each is added to its parameter, as only the user's code knows its use."""
+    if not (adapters := getattr(block, "lora_own", None)):
+        return block
+    parameters = named_parameters(block)
+    for name, adapter in adapters.items():
+        if "lora_offset" in adapter:
+            change = adapter["lora_offset"][...]
+        else:  # With a batch axis, `remat="products"` does not keep it for every iteration.
+            a, b = adapter["lora_a"][...][None], adapter["lora_b"][...][None]
+            change = jax.lax.batch_matmul(a, b, precision="highest")
+        plain = parameters[name]
+        parameters[name] = plain + change.reshape(plain.shape).astype(plain.dtype)
+    return with_parameters(block, parameters)
 
 
 def at_iteration(block: Any, number: Int[Array, ""] | int) -> Any:
     """A copy with only the adapters of this iteration, from 1. Any later one has the last."""
 
-    def own(stacked: nnx.Param) -> Array:
+    def own(stacked: Any) -> Array:
         return stacked[...][jnp.minimum(number, len(stacked[...])) - 1]
 
     block = jax.tree.map(lambda x: x, block)
@@ -60,6 +116,8 @@ def at_iteration(block: Any, number: Int[Array, ""] | int) -> Any:
                 offset = own(getattr(module, f"lora_{name}"))
                 setattr(module, name, nnx.Param(getattr(module, name)[...] + offset))
                 delattr(module, f"lora_{name}")
+    if hasattr(block, "lora_own"):
+        block.lora_own = nnx.data(jax.tree.map(own, block.lora_own))
     return block
 
 

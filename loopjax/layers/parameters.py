@@ -36,14 +36,24 @@ def skeleton_of(make: Callable[..., Module], *arguments: Any) -> Module:
     return jax.eval_shape(lambda: make(*arguments, nnx.Rngs(0)))
 
 
+def _dotted(path: tuple) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
 def parameter_name(path: tuple) -> str:
     # Flax's wrapper around each array is not part of the name.
-    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+    return _dotted(path).removesuffix(".value")
 
 
 def named_parameters(network: Any) -> Parameters:
     """Names look like `groups.0.blocks.1.attention.query.kernel`."""
     return {parameter_name(path): leaf for path, leaf in jax.tree.leaves_with_path(network)}
+
+
+def parts_by_name(network: Any, kind: Any) -> dict[str, Any]:
+    """Its outermost variables or layers of this kind."""
+    parts = jax.tree.leaves_with_path(network, is_leaf=lambda x: isinstance(x, kind))
+    return {_dotted(path): part for path, part in parts if isinstance(part, kind)}
 
 
 def trainable(network: Any) -> Parameters:

@@ -100,6 +100,8 @@ class ModelConfig(Settings):
         lora_loops: The first N iterations each have adapters of their own, with offsets to gains
             and biases, and later ones use the last. With 0, all share one set.
         lora_blocks: With `loop`, the prelude and the coda have no adapters.
+        lora_layers: With `shipped`, a block of your own has adapters only in loopjax's layers, such
+            as `Attention`.
         init_std, embedding_std: The deviation of the first weights. For a matrix it is 1 /
             sqrt(inputs) by default.
         residual_init: Weights that write to the stream start smaller by sqrt(2n), where n counts
@@ -179,6 +181,7 @@ class ModelConfig(Settings):
     lora_rank: int = 0
     lora_loops: int = 0
     lora_blocks: Literal["all", "loop"] = "all"
+    lora_layers: Literal["all", "shipped"] = "all"
     norm_gains: bool = True
     softmax: Literal["softmax", "stablemax"] = "softmax"
     registers: int = 0

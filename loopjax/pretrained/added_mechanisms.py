@@ -23,7 +23,7 @@ MECHANISMS = {
     "loop_norm": (),
     "local_slots": _MEMORY,
     "global_slots": _MEMORY,
-    "lora_rank": ("lora_loops", "lora_blocks"),
+    "lora_rank": ("lora_loops", "lora_blocks", "lora_layers"),
     "cell": ("options",),
     "block": ("options",),
 }

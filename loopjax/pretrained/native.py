@@ -7,6 +7,7 @@ from loopjax.errors import UserError
 from loopjax.model.config import ModelConfig
 from loopjax.pretrained.mapping import CheckpointMapping, Fields
 from loopjax.pretrained.tensors import Tensor, same
+from loopjax.runs import migrations
 from loopjax.runs.code import model_code_changes, model_record
 from loopjax.runs.folder import as_json
 from loopjax.runs.saved import with_own_code
@@ -35,6 +36,7 @@ class Native(CheckpointMapping):
         FORMAT.checked(fields, "it")
         if not isinstance(settings := fields.get("model"), dict):
             raise UserError("the section 'model' is missing. Export the model again.")
+        settings = migrations.exported_model(settings)
         return build(ModelConfig, "model", with_own_code(settings, self.config, "the model"))
 
     def code_changes(self, fields: Fields, config: ModelConfig) -> dict[str, str]:

@@ -84,7 +84,8 @@ def regrouped_parameters(
             values, name = [old[f"{names[layer]}.{key}"] for layer in own], f"{part}.{block}.{key}"
             new[name] = _shared(values, block, blocks, init.fold_by)
             if init.rank and own is layers.loop:
-                new |= _adapters(name, jnp.stack(values[block::blocks]) - new[name], fresh)
+                lost = jnp.stack(values[block::blocks]) - new[name]
+                new |= _adapters(f"{part}.{block}", key, lost, fresh)
     return new
 
 
@@ -97,19 +98,23 @@ def _shared(values: list[Array], block: int, blocks: int, by: str) -> Array:
 
 
 def _adapters(
-    name: str, lost: Float[Array, "loops *shape"], fresh: Mapping[str, Array]
+    block: str, key: str, lost: Float[Array, "loops *shape"], fresh: Mapping[str, Array]
 ) -> Parameters:
     """The best of their rank, by a truncated SVD (Bae et al. 2024)."""
-    module, _, kind = name.rpartition(".")
-    if kind != "kernel":
-        return {offset: lost} if (offset := f"{module}.lora_{kind}") in fresh else {}
-    drawn = fresh[f"{module}.lora_a"]
-    loops, inputs, rank = drawn.shape
-    if rank == min(lost.shape[1:]):  # Nothing is cut, and an SVD would only add rounding.
-        eyes = jnp.tile(jnp.eye(rank), (loops, 1, 1))
+    (layer, _, kind), own = f"{block}.{key}".rpartition("."), f"{block}.lora_own.{key}"
+    for offset in (f"{layer}.lora_{kind}", f"{own}.lora_offset"):
+        if offset in fresh:
+            return {offset: lost}
+    holder = layer if kind == "kernel" and f"{layer}.lora_a" in fresh else own
+    if (drawn := fresh.get(f"{holder}.lora_a")) is None:
+        return {}
+    *stack, inputs, rank = drawn.shape
+    lost = lost.reshape(*stack, inputs, -1)
+    if rank == min(lost.shape[-2:]):  # Nothing is cut, and an SVD would only add rounding.
+        eyes = jnp.broadcast_to(jnp.eye(rank), (*stack, rank, rank))
         a, b = (eyes, lost) if rank == inputs else (lost, eyes)
     else:
         left, sizes, right = jnp.linalg.svd(lost, full_matrices=False)
-        a = jnp.where(sizes[:, :1, None] == 0, drawn, left[..., :rank])
-        b = sizes[:, :rank, None] * right[:, :rank]
-    return {f"{module}.lora_a": a, f"{module}.lora_b": b}
+        a = jnp.where(sizes[..., :1, None] == 0, drawn, left[..., :rank])
+        b = sizes[..., :rank, None] * right[..., :rank, :]
+    return {f"{holder}.lora_a": a, f"{holder}.lora_b": b}

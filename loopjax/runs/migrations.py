@@ -101,8 +101,26 @@ _MOMENTS, _MOMENT_NAMES = "moments", {"mu": "first", "nu": "second"}
 
 def run_record(record: Record, folder: Path, newest_step: Callable[[], int]) -> Record:
     """A run's `config.json`."""
-    if record["version"] >= 3:
-        return record
+    if record["version"] < 3:
+        record = _run_of_version_3(record, folder, newest_step)
+    added = _absent_adapters(record["config"]["model"])
+    record["config"]["model"] |= added
+    return record | {"pinned": [*record["pinned"], *(f"model.{key}" for key in added)]}
+
+
+def exported_model(model: Record) -> Record:
+    """The section `model` of an export in our own layout."""
+    return model | _absent_adapters(model)
+
+
+def _absent_adapters(model: Mapping[str, Any]) -> Record:
+    """Before there was this key, the layers of a user's own had no adapters."""
+    has_own_code = any(isinstance(model.get(key), dict) for key in ("block", "cell"))
+    lacks = has_own_code and model.get("lora_rank") and "lora_layers" not in model
+    return {"lora_layers": "shipped"} if lacks else {}
+
+
+def _run_of_version_3(record: Record, folder: Path, newest_step: Callable[[], int]) -> Record:
     stored = _flat(record["config"])
     settings, pinned = _settings(stored)
     settings["data.date"] = _first_day(folder) if settings["task.kind"] == "answers" else ""
@@ -146,8 +164,14 @@ def run_record(record: Record, folder: Path, newest_step: Callable[[], int]) -> 
 
 def result_record(record: Record) -> Record:
     """The `result.json` of a study's run."""
-    if record["version"] >= 2:
-        return record
+    if record["version"] < 2:
+        record = _result_of_version_2(record)
+    model = _nested(record["settings"])["model"]
+    added = {f"model.{key}": value for key, value in _absent_adapters(model).items()}
+    return record | {"settings": record["settings"] | added, "pinned": [*record["pinned"], *added]}
+
+
+def _result_of_version_2(record: Record) -> Record:
     settings, pinned = _settings(record["settings"])
     for key in ("train.keep_best", "train.needs_data"):  # A result holds no incidental settings.
         del settings[key]

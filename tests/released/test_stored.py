@@ -163,3 +163,22 @@ def test_an_option_that_was_left_at_its_old_default_is_not_overruled(later):
     own = loopjax.load_config(config, overrides | {"task.split_by": "equivalents"})
     with pytest.raises(loopjax.UserError, match="split_by was 'tokens' and is now 'equivalents'"):
         loopjax.train(own, "mano")
+
+
+def test_adam_is_found_to_hold_what_muon_once_left_to_it():
+    checkpoint = RunFolder(HERE / "703d8b1" / "muon").latest_checkpoint()
+    names = ["embedding", "groups.0.blocks.0.ffn.up.kernel"]
+    assert migrations.kept_by_adam(checkpoint, names) == ["embedding"]
+    checkpoint = RunFolder(HERE / "27288ee" / "lora").latest_checkpoint()
+    names = [f"groups.0.blocks.0.ffn.up.{name}" for name in ("lora_a", "kernel")]
+    assert migrations.kept_by_adam(checkpoint, names) == names[:1]
+
+
+def test_a_users_block_keeps_the_adapters_that_it_was_stored_with(later):
+    record = json.loads(Path("lora/config.json").read_text())
+    record["config"]["model"]["block"] = {"python": "Own"}
+    Path("lora/config.json").write_text(json.dumps(record))
+    migrated = RunFolder("lora").record()
+    assert migrated["config"]["model"]["lora_layers"] == "shipped"
+    assert "model.lora_layers" in migrated["pinned"]
+    assert migrations.exported_model(record["config"]["model"])["lora_layers"] == "shipped"

@@ -168,7 +168,7 @@ def own_layers(rngs):
 
     block = {
         "linear": nnx.Linear(4, 16, rngs=rngs),
-        "heads": nnx.LinearGeneral(16, (2, 4), rngs=rngs),
+        "value": nnx.LinearGeneral(16, (2, 4), rngs=rngs),
         "joined": nnx.LinearGeneral((2, 4), 16, axis=(-2, -1), rngs=rngs),
         "einsum": nnx.Einsum("bteh,ehnd->btend", (3, 16, 2, 4), rngs=rngs),
         "bare": bare(16, 8),
@@ -191,7 +191,7 @@ def own_layers(rngs):
 def test_muon_finds_the_hidden_matrices_of_a_users_layers():
     assert hidden_matrices(OptimizerConfig("muon"), skeleton_of(own_layers)) == {
         "block.linear.kernel": (4, 16),
-        "block.heads.kernel": (16, 8),
+        "block.value.kernel": (16, 8),
         "block.joined.kernel": (8, 16),
         "block.einsum.kernel": (3, 16, 8),
         "block.bare": (16, 8),
