@@ -18,8 +18,12 @@ class ParallelBlock(nnx.Module):
     def __init__(self, config: loopjax.ModelConfig, rngs: nnx.Rngs) -> None:
         self.norm = nnx.RMSNorm(config.width, rngs=rngs)
         self.attention = loopjax.Attention(config, rngs)
-        self.up = nnx.Linear(config.width, config.hidden_width, rngs=rngs)
-        self.down = nnx.Linear(config.hidden_width, config.width, rngs=rngs)
+        # The axes are optional. They let mesh.tensor split these layers as it does attention.
+        widens, narrows = {"axes": ("embed", "ffn")}, {"axes": ("ffn", "embed")}
+        self.up = nnx.Linear(config.width, config.hidden_width, kernel_metadata=widens, rngs=rngs)
+        self.down = nnx.Linear(
+            config.hidden_width, config.width, kernel_metadata=narrows, rngs=rngs
+        )
 
     def __call__(self, x: Hidden, context: Any, cache: Any) -> tuple[Hidden, Any]:
         normed = self.norm(x)

@@ -84,6 +84,9 @@ def _most_trips(loop: Any) -> int:
     for test in loop.params["cond_jaxpr"].eqns:
         if test.primitive.name not in ("lt", "le"):
             continue
-        if isinstance(bound := test.invars[1], Literal) and bound.aval.dtype.kind in "iu":
+        if (
+            isinstance(bound := test.invars[1], Literal)
+            and np.asarray(bound.val).dtype.kind in "iu"
+        ):
             return max(1, int(bound.val) + (test.primitive.name == "le"))
     return 1

@@ -41,7 +41,7 @@ def _logical_axes(network: Any) -> dict[str, Axes | None]:
 
 def laid_out(skeleton: Any, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
     """The parameters of a network that holds mere shapes, each with its sharding."""
-    shapes = named_parameters(skeleton)
+    shapes: dict[str, Any] = named_parameters(skeleton)
     layouts = layouts_like(skeleton, shapes, mesh)
     return {name: shape.update(sharding=layouts[name]) for name, shape in shapes.items()}
 
