@@ -65,7 +65,7 @@ def test_the_logged_utilisation_counts_the_flops_of_the_truncated_step(monkeypat
     monkeypatch.setattr(progress, "peak_flops", lambda kind: 1.0)
     changes = {"model.loops": 8, "depth.gradient_loops": 1}
     run, mesh = planned_run("lm:smoke", PLAIN | changes)[0], make_mesh((1, 1, 1))
-    counter = progress.Progress(run, mesh, 0)
+    counter = progress.ProgressBar(run, mesh, 0)
     counter.count({"inputs": np.zeros((8, 12))})
     speeds = counter.speeds({"loops": 8})
     each_step = 8 * 12 * speeds["utilisation"] / speeds["tokens_per_second"]
