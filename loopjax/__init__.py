@@ -40,6 +40,9 @@ with epy.lazy_api_imports(globals()):
     )
     from loopjax.layers.attention import Attention as Attention
     from loopjax.layers.block import Block as Block
+    from loopjax.layers.context import Context as Context
+    from loopjax.layers.feed_forward import FeedForward as FeedForward
+    from loopjax.layers.parameters import Buffer as Buffer
     from loopjax.model.cell import Cell as Cell
     from loopjax.model.config import ModelConfig as ModelConfig
     from loopjax.model.iteration import Iteration as Iteration

@@ -8,9 +8,8 @@ from ml_collections import ConfigDict
 
 from loopjax.config import Condition
 from loopjax.errors import UserError, require
-from loopjax.layers.lora import adapter_weights
 from loopjax.model.config import ModelConfig
-from loopjax.model.token_flops import block_weights
+from loopjax.model.token_flops import adapter_weights, block_weights
 from loopjax.pretrained.loading import model_settings
 
 SHARE_REMOVED = 1 / 6

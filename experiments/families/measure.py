@@ -15,7 +15,7 @@ from loopjax.config.run import parse_config
 from loopjax.errors import require
 from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import find_readout
-from loopjax.model.cost import profile
+from loopjax.model.cost import iteration_cost
 from loopjax.model.network import Batch
 from loopjax.model.token_flops import exit_flops, flops_at_depth
 from loopjax.report.results import Row
@@ -54,7 +54,7 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
     layers = (
         config.prelude
         + config.coda
-        + profile(config).block_passes
+        + iteration_cost(config).block_passes
         * config.groups
         * (depth if config.cache_sharing == "none" else 1)
     )

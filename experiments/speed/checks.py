@@ -14,8 +14,8 @@ from flax import nnx
 
 import loopjax
 from loopjax.layers.kernels import parallel_attention
-from loopjax.model.controls import Controls
 from loopjax.model.cost import empty_cache
+from loopjax.model.spec import RunSpec
 from loopjax.model.weights_mesh import on_mesh_of
 from loopjax_experiments.speed.reference import OUTPUTS, reference_outputs
 from loopjax_experiments.speed.rows import Row
@@ -93,10 +93,10 @@ def _last_logits(model: loopjax.LoopedTransformer, ids: jax.Array, plan: loopjax
 
     def feed(held: Any, at: jax.Array) -> tuple[Any, jax.Array]:
         batch = {"inputs": ids[:, at, None], "positions": jnp.full((rows, 1), at)}
-        features, held, _ = model.extend(batch, plan, held, Controls(continues=True))
-        return held, model.logits(features)[:, 0]
+        output = model.forward(batch, RunSpec(plan, continues=True), held)
+        return output.cache, model.logits(output.features)[:, 0]
 
-    filled = model.extend({"inputs": ids[:, :start]}, plan, empty, Controls())[1]
+    filled = model.forward({"inputs": ids[:, :start]}, RunSpec(plan), empty).cache
     return jax.lax.scan(feed, filled, jnp.arange(start, length))[1].swapaxes(0, 1)
 
 

@@ -16,7 +16,7 @@ from loopjax.families.loopformer.checkpoint import LoopFormer
 from loopjax.families.loopformer.objective import Shortcut, draw_shortcut
 from loopjax.families.trm.checkpoint import TRM
 from loopjax.layers.parameters import named_parameters
-from loopjax.model.controls import controlled
+from loopjax.model.spec import RunSpec, objective_batch
 from loopjax.training.objectives import make_objective
 
 Model: TypeAlias = "loopjax.LoopedTransformer"
@@ -130,8 +130,10 @@ def _trm(model: Model, ids: Ids, identifiers: np.ndarray, labels: Ids) -> Tensor
     objective: Any = make_objective(parse_config(loopjax.load_config("trm:paper")).objective)
     key, scored = jax.random.key(0), labels >= 0
     data = {"inputs": ids, "identifiers": identifiers, "targets": labels * scored}
-    data |= {"weights": scored.astype(np.float32), "plan": loopjax.Plan.fixed(1)}
-    batch = controlled(data, keys=jax.random.split(key, len(ids)))
+    data |= {"weights": scored.astype(np.float32)}
+    batch = objective_batch(
+        data, RunSpec(loopjax.Plan.fixed(1), keys=jax.random.split(key, len(ids)))
+    )
 
     def loss(model: Model) -> tuple[jax.Array, Tensors]:
         terms, rows = objective(model, batch, key, objective.initial_carry(model, batch))

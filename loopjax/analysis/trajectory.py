@@ -15,6 +15,7 @@ from loopjax.halting.readouts import ORACLE, READOUTS, Readout, ReadoutLike, fin
 from loopjax.model.chunks import in_chunks
 from loopjax.model.network import Batch, Network, deciding_positions
 from loopjax.model.readout_scores import refusal, take_columns, trace_readouts
+from loopjax.model.spec import RunSpec
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import on_mesh_of, without_mesh
 from loopjax.recurrence.plan import Plan
@@ -160,4 +161,4 @@ def _record(
         pair = take_columns((features, batch["targets"]), batch["columns"])
         return in_chunks(of_chunk, model.config.classes, *pair)
 
-    return trace_readouts(model, readouts, batch, plan, batch["columns"], right)
+    return trace_readouts(model, readouts, batch, RunSpec(plan), batch["columns"], right)

@@ -6,9 +6,9 @@ from typing import Any
 
 from loopjax.config.sections import DEFAULTS, SECTIONS
 from loopjax.errors import UserError
-from loopjax.model.parts import SHIPPED, resolve
+from loopjax.model.config import ModelConfig
 from loopjax.registry import shipped_objectives
-from loopjax.settings import Settings, Unread
+from loopjax.settings import Settings
 from loopjax.tasks.kinds import TASKS, TEXT_KINDS
 from loopjax.tasks.task import Task
 
@@ -25,7 +25,7 @@ def unread_keys(values: Dotted) -> dict[str, str]:
     for section, kind in kinds.items():
         for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
             whole.setdefault(f"{section}.{field.name}", field.default)
-    findings = list(_model(whole))
+    findings = [] if "model.kind" in whole else list(ModelConfig.unread(whole))
     readers = SECTIONS | kinds
     if "model.kind" in whole or whole["init.source"]:
         del readers["model"]
@@ -53,29 +53,3 @@ def _class_of(kind: Any, shipped: Mapping[str, type], base: type) -> Any:
     """`base` speaks for a function, and for an unknown name, which is refused later."""
     found = shipped.get(kind) if isinstance(kind, str) else kind
     return found if isinstance(found, type) and issubclass(found, base) else base
-
-
-def _model(values: Dotted) -> Unread:
-    """Only what `ModelConfig` would refuse, so that a recipe's leftovers never cause that."""
-    if "model.kind" in values:
-        return
-    cell, block = (class_in(values, key) for key in ("model.cell", "model.block"))
-    declared = {**getattr(block, "default_options", {}), **getattr(cell, "default_options", {})}
-    options = (key for key in values if key.startswith("model.options."))
-    yield [key for key in options if key.split(".")[2] not in declared], "on this cell and block"
-    if cell:
-        yield ["model.injection"], "with model.cell"
-    if (cell or values["model.injection"] == "none") and not hasattr(cell, "inject"):
-        yield ["model.state_std"], "without injection"
-    for switch, names in (
-        ("qk_norm", ("qk_norm_order", "qk_norm_gains", "qk_norm_eps")),
-        ("lora_rank", ("lora_loops", "lora_blocks", "lora_layers")),
-        ("registers", ("identifier_width",)),
-    ):
-        if not values[f"model.{switch}"]:
-            yield [f"model.{name}" for name in names], f"without model.{switch}"
-
-
-def class_in(values: Dotted, key: str) -> Any:
-    code = values.get(key)
-    return resolve(code) if callable(code) or code in tuple(SHIPPED) else None

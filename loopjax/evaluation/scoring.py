@@ -25,10 +25,10 @@ from loopjax.layers.linear import Hidden
 from loopjax.limits import require_counts
 from loopjax.model.by_depth import read_by_depth
 from loopjax.model.chunks import in_chunks
-from loopjax.model.controls import controlled
 from loopjax.model.dtypes import dtypes_of
 from loopjax.model.network import Batch, Network, cross_entropy
 from loopjax.model.readout_scores import take_columns, trace_readouts
+from loopjax.model.spec import RunSpec
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.batch_size import free_bytes, scoring_row_bytes, scoring_rows
@@ -274,11 +274,11 @@ def _summed(
     return np.stack([np.bincount(owners, own[places], len(groups)) for own in values])
 
 
-def _masked(batch: Batch) -> Batch:
+def _mask(batch: Batch) -> Bool[Array, "batch length keys"] | None:
     if "ends" not in batch:
-        return batch
+        return None
     columns = jnp.arange(batch["ends"].shape[1])
-    return controlled(batch, mask=columns[:, None] < batch["ends"][:, None])
+    return columns[:, None] < batch["ends"][:, None]
 
 
 @jax.jit
@@ -286,12 +286,12 @@ def score_depths(
     model: LoopedTransformer, batch: Batch, count: Int[Array, ""], wanted: Bool[Array, " depths"]
 ) -> Passes:
     """The first `count` slots at each depth that is `wanted`."""
-    batch = _masked(batch)
+    spec = RunSpec(Plan.fixed(len(wanted)), mask=_mask(batch))
 
     def read(state: PyTree) -> Slots:
-        return _read(model, model.features(state, batch), batch, count)
+        return _read(model, model.features(state, batch, spec), batch, count)
 
-    slots, _ = read_by_depth(model, batch, len(wanted), read, wanted)
+    slots, _ = read_by_depth(model, batch, len(wanted), read, wanted, mask=spec.mask)
     return jax.lax.with_sharding_constraint(slots, PartitionSpec())  # for any host to read
 
 
@@ -299,10 +299,9 @@ def score_depths(
 def _score_plan(
     model: LoopedTransformer, batch: Batch, count: Int[Array, ""], plan: Plan, exit: Exit | None
 ) -> Passes:
-    batch = controlled(_masked(batch), exit=exit, live=batch["live"])
-    output = model.output(batch, plan, None, None)  # its logits are unused, so never made
+    output = model.forward(batch, RunSpec(plan, exit, mask=_mask(batch), live=batch["live"]))
     depths = [] if output.exit_loops is None else [output.exit_loops.mean(0)[..., None]]
-    slots = _read(model, model.features(output.state, batch), batch, count)
+    slots = _read(model, output.features, batch, count)
     slots = jnp.concatenate([slots, *depths], axis=-1)[None]
     return jax.lax.with_sharding_constraint(slots, PartitionSpec())
 
@@ -315,9 +314,9 @@ def _record(
     plan: Plan,
     readouts: tuple[Readout, ...],
 ) -> Passes:
-    batch = _masked(batch)
+    spec = RunSpec(plan, mask=_mask(batch))
     read = functools.partial(_read, model, batch=batch, count=count)
-    values = trace_readouts(model, readouts, batch, plan, batch["columns"], read)
+    values = trace_readouts(model, readouts, batch, spec, batch["columns"], read)
     return jax.lax.with_sharding_constraint(values, PartitionSpec())
 
 

@@ -28,8 +28,8 @@ from loopjax.evaluation.puzzles import (
 )
 from loopjax.evaluation.submission import require_writable, write_submission
 from loopjax.limits import require_counts
-from loopjax.model.controls import controlled
 from loopjax.model.network import Batch, Network
+from loopjax.model.spec import RunSpec
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.batches import place_batch
@@ -118,7 +118,7 @@ def solve(
 def _segment(
     model: LoopedTransformer, batch: Batch, state: PyTree, fresh: Bool[Array, " batch"]
 ) -> tuple[PyTree, tuple[Array, Array]]:
-    state = model.run(controlled(batch, state=state, restarts=fresh), Plan.fixed(1)).state
+    state = model.forward(batch, RunSpec(Plan.fixed(1), state=state, restarts=fresh)).state
     return state, read_state(model, batch, state)
 
 

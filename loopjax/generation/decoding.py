@@ -24,7 +24,8 @@ from loopjax.generation.state import (
     TokenRecord,
 )
 from loopjax.halting.readouts import Exit
-from loopjax.layers.cache import Cache, LayerCache
+from loopjax.layers.cache import LayerCache
+from loopjax.model.cache import Cache
 from loopjax.model.cost import empty_cache
 from loopjax.recurrence.loop import first_carry
 from loopjax.recurrence.plan import Plan
@@ -151,9 +152,8 @@ def _rounds(
 
 def _prepared(settings: DecodeSettings, plan: Plan | None) -> DecodeSettings:
     """A copy for `plan` alone, whose cells compute once what is the same for every token."""
-    settings = jax.tree.map(lambda x: x, settings)
-    for cell in settings.model.groups if plan else ():
-        cell.prepare(plan)
+    if plan is not None:
+        settings = dataclasses.replace(settings, model=settings.model.prepared(plan))
     return settings
 
 
@@ -162,7 +162,9 @@ def layouts(state: PyTree, tensor: int) -> PyTree:
 
     def of_cached(part: LayerCache | Array) -> PyTree:
         by_head = isinstance(part, LayerCache) and part.keys.shape[2] % tensor == 0
-        layout = PartitionSpec(BATCH_AXES, None, TENSOR_AXIS if by_head else None)
+        layout = (
+            PartitionSpec(BATCH_AXES, None, TENSOR_AXIS) if by_head else PartitionSpec(BATCH_AXES)
+        )
         return jax.tree.map(lambda _: layout, part)
 
     def of_part(part: Cache | Array) -> PyTree:

@@ -25,17 +25,17 @@ from loopjax.generation.state import (
 )
 from loopjax.halting.early_exit import Tokens
 from loopjax.halting.readouts import Exit, Readout, Score, View
-from loopjax.layers.cache import LoopCaches
 from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden
-from loopjax.model.controls import Controls
-from loopjax.model.exit_loop import Inputs, Progress, exit_step
+from loopjax.model.cache import LoopCache
+from loopjax.model.exit_loop import Inputs, TokenState, exit_step
+from loopjax.model.spec import RunSpec
 from loopjax.model.token_flops import exit_flops, forward_flops
 from loopjax.recurrence.loop import Tick, loop, ticks_of
 from loopjax.recurrence.observers import choose
 from loopjax.recurrence.plan import Plan
 
-InLoop = tuple[Tokens, LoopCaches]
+InLoop = tuple[Tokens, LoopCache]
 
 
 def can_mix_depths(settings: DecodeSettings) -> bool:
@@ -63,7 +63,7 @@ def mixed_round(
     inputs, context = _last_tokens(settings, state)
     source, prelude = model.begin(inputs, context, cache.prelude)
     fresh = _started(settings, state, source, state.unfinished(limits))
-    first = choose(before.running, before, fresh), LoopCaches(cache.groups[0], cache.probe)
+    first = choose(before.running, before, fresh), cache.groups[0]
 
     def one_pass(carry: InLoop, _: Tick) -> InLoop:
         of_row = functools.partial(_iterate_row, settings)
@@ -71,7 +71,7 @@ def mixed_round(
 
     passes = Plan.fixed(_passes_in_a_round(settings, state.tokens.shape[1]))
     tokens, caches = loop(one_pass, first, passes, until=lambda x: ~x[0].running.any()).state
-    cache = cache._replace(prelude=prelude, groups=(caches.blocks,), probe=caches.probe)
+    cache = cache._replace(prelude=prelude, groups=(caches,))
     return state._replace(cache=cache, in_loop=tokens)
 
 
@@ -90,7 +90,7 @@ def _last_tokens(
     settings: DecodeSettings, state: DecodeState
 ) -> tuple[Int[Array, "batch 1"], Context]:
     batch = tokens_at(state.tokens, state.lengths[:, None] - 1)
-    context = settings.model.context(batch, Controls(continues=True))
+    context = settings.model.context(batch, RunSpec(state.rows.depth.plan, continues=True))
     return batch["inputs"], dataclasses.replace(context, columns=batch["positions"])
 
 
@@ -113,7 +113,7 @@ def _started(
 ) -> Tokens:
     [cell] = settings.model.groups
     first = choose(state.first.restarts, cell.start(source, None), state.first.state)
-    progress = Progress.start(cell, _own_readout(settings.readouts, 0), first, source)
+    progress = TokenState.start(cell, _own_readout(settings.readouts, 0), first, source)
     return jax.vmap(Tokens.start)(progress, live[:, None], state.rows.depth.plan)
 
 

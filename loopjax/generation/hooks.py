@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from loopjax.errors import UserError, require
-from loopjax.model.cell import rehearse
+from loopjax.model.step import trace_cell
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.loop import At, Edit, Observer, Outcome, first_carry, with_hooks
 from loopjax.recurrence.plan import Plan
@@ -88,10 +88,13 @@ def _reads_source(model: LoopedTransformer) -> bool:
     """Whether an iteration uses the loop's input, found by tracing one."""
 
     def trace(model: LoopedTransformer, source: Array) -> None:
-        cell, context = model.groups[0], model.context({"inputs": jnp.zeros((1, 1), int)})
+        cell, context = (
+            model.groups[0],
+            model.context({"inputs": jnp.zeros((1, 1), int)}),
+        )
         state = jax.tree.map(jnp.zeros_like, cell.start(source, None))
         captured.extend(
-            x is source for x in rehearse(model, cell, state, source, context).jaxpr.consts
+            x is source for x in trace_cell(model, cell, state, source, context).jaxpr.consts
         )
 
     captured: list[bool] = []

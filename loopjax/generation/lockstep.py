@@ -1,7 +1,5 @@
 """A round in which rows of one depth go through the model together, with any drafts to confirm."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
@@ -20,8 +18,9 @@ from loopjax.generation.state import (
     write_at,
 )
 from loopjax.halting.readouts import Exit
-from loopjax.layers.cache import Cache
-from loopjax.model.controls import Controls
+from loopjax.model.cache import Cache
+from loopjax.model.output import Output
+from loopjax.model.spec import RunSpec
 from loopjax.recurrence.plan import Plan
 
 
@@ -33,7 +32,7 @@ def run_tokens(
     cache: Cache,
     exit: Exit | None = None,
     live: Bool[Array, "batch count"] | None = None,
-) -> Any:
+) -> Output:
     """One pass, from each row's first state. Tokens with `positions` go on from the cache."""
     rows, count = batch["inputs"].shape
     continues = "positions" in batch
@@ -42,22 +41,9 @@ def run_tokens(
         None if hook is None else EachToken(hook, positions, state.rows.prompt_length)
         for hook in (settings.edit, settings.observe)
     )
-    controls = Controls(
-        state=state.first.of_tokens(count),
-        restarts=state.first.restarts,
-        exit=exit,
-        live=live,
-        continues=continues,
-    )
-    model = settings.model
-    outcome, cache, _, depths = model.forward(batch, plan, controls, edit, observe, cache)
-    x = model.groups[-1].read(outcome.state)
-    features, coda = model.finish(x, model.context(batch, controls), cache.coda)
-    import types
-
-    return types.SimpleNamespace(
-        features=features, cache=cache._replace(coda=coda), exit_loops=depths, **outcome._asdict()
-    )
+    first, restarts = state.first.of_tokens(count), state.first.restarts
+    spec = RunSpec(plan, exit, edit, observe, first, restarts, live=live, continues=continues)
+    return settings.model.forward(batch, spec, cache)
 
 
 def tokens_at(tokens: Ids, positions: Positions) -> dict[str, Array]:

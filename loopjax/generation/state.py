@@ -16,8 +16,8 @@ from loopjax.generation.rules import History, Rules
 from loopjax.generation.sampling import Sampler, Sampling
 from loopjax.halting.early_exit import Tokens
 from loopjax.halting.readouts import Readout
-from loopjax.layers.cache import Cache
 from loopjax.layers.linear import Hidden
+from loopjax.model.cache import Cache
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.loop import Edit, Observer
 from loopjax.recurrence.observers import choose

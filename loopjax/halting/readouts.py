@@ -132,6 +132,8 @@ class Exit:
     readout: Readout = dataclasses.field(metadata={"static": True})
     threshold: Float[ArrayLike, ""]
     delay: Int[ArrayLike, ""] = 0
+    # The one position whose readout stops all of its row.
+    decide_at: Int[Array, " batch"] | None = None
 
 
 def make_exit(readout: ReadoutLike | None, threshold: float | None, delay: int = 0) -> Exit | None:

@@ -3,47 +3,31 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from loopjax.layers.cache import HeldKeys, LayerCache
-from loopjax.layers.context import Context, Rotary
-from loopjax.layers.kernels import cached_attention, masked_attention, parallel_attention
-from loopjax.layers.linear import Linear, residual_scale
+from loopjax.layers.attention_keys import AttentionKeys
+from loopjax.layers.cache import LayerCache, TrainingKV
+from loopjax.layers.context import Context
+from loopjax.layers.kernels import (
+    attention_weights,
+    cached_attention,
+    masked_attention,
+    parallel_attention,
+)
+from loopjax.layers.linear import Hidden, Linear
 from loopjax.layers.norms import Norm
 from loopjax.layers.remat import kept
+from loopjax.layers.rotary import rotate
 from loopjax.layers.value_tables import ValueTable
-from loopjax.model.config import ModelConfig
 
 Heads = Float[Array, "batch length _heads head"]
 
 
-def rotary_table(config: ModelConfig, positions: Int[Array, "batch length"]) -> Rotary:
-    rates = config.rotary_base ** -(jnp.arange(0, config.head_width, 2) / config.head_width)
-    if config.rotary_scaling:
-        # Llama 3 slows the pairs that turn few times in the original context, and blends between.
-        factor, low, high, context = config.rotary_scaling
-        turns = rates * context / (2 * jnp.pi)
-        unscaled = jnp.clip((turns - low) / (high - low), 0, 1)
-        rates *= unscaled + (1 - unscaled) / factor
-    angles = positions[..., None, None] * rates
-    return jnp.cos(angles), jnp.sin(angles)
-
-
-def rotate(
-    x: Float[Array, "batch length heads head"],
-    table: Rotary,
-    pairs: str,
-) -> Float[Array, "batch length heads head"]:
-    cos, sin = table
-    a, b = jnp.split(x, 2, axis=-1) if pairs == "halves" else (x[..., ::2], x[..., 1::2])
-    turned = [a * cos - b * sin, b * cos + a * sin]
-    return jnp.stack(turned, axis=-2 if pairs == "halves" else -1).reshape(x.shape)
-
-
 class Attention(nnx.Module):
     """Call it as `mixed, cache = attention(x, context, cache)`, with what a block is given.
+
+    A subclass may override `project`, and keep the cache and the kernels.
 
     Args:
         config: The model's settings.
@@ -53,7 +37,7 @@ class Attention(nnx.Module):
     # Which layers have one is the model's choice.
     value_table: ValueTable | None = None
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: AttentionKeys, rngs: nnx.Rngs) -> None:
         width, head = config.width, config.head_width
         bias = config.bias or config.attention_bias != "none"
         out_bias = config.bias or config.attention_bias == "all"
@@ -62,7 +46,7 @@ class Attention(nnx.Module):
         self.query = to_heads(inner, rngs, bias=bias or config.qk_bias)
         self.key = to_heads(kv_inner, rngs, bias=bias or config.qk_bias)
         self.value = to_heads(kv_inner, rngs, bias=bias)
-        scale, axes = residual_scale(config), ("heads", "embed")
+        scale, axes = config.residual_scale, ("heads", "embed")
         self.out = Linear(config, inner, width, rngs, bias=out_bias, scale=scale, axes=axes)
         self.gate = to_heads(inner, rngs, bias=bias) if config.attention_gate else None
         eps = config.norm_eps if config.qk_norm_eps is None else config.qk_norm_eps
@@ -72,12 +56,29 @@ class Attention(nnx.Module):
         self.config = config
 
     def __call__(
-        self, x: Float[Array, "batch length width"], context: Context, cache: LayerCache | None
-    ) -> tuple[Float[Array, "batch length width"], LayerCache | None]:
-        config, (batch, length, _) = self.config, x.shape
+        self, x: Hidden, context: Context, cache: LayerCache | None
+    ) -> tuple[Hidden, LayerCache | None]:
+        q, k, v = self.project(x, context)
+        for name, value in (("queries", q), ("keys", k), ("values", v)):
+            context.capture(name, value)
+        q = q * self.config.head_width**-0.5
+        mixed, cache = self._attend(q.astype(v.dtype), k.astype(v.dtype), v, context, cache)
+        mixed = mixed.reshape(*x.shape[:2], -1)
+        if self.gate is not None:
+            mixed *= jax.nn.sigmoid(kept(self.gate(x)))
+        return kept(self.out(mixed)), cache
+
+    def project(self, x: Hidden, context: Context) -> tuple[Heads, Heads, Heads]:
+        """The queries, keys and values, each as [batch, length, heads, head size].
+
+        Args:
+            x: The layer's input, as [batch, length, width].
+            context: What its block was given.
+        """
+        config = self.config
         q, k, v = (
-            project(x).reshape(batch, length, -1, config.head_width)
-            for project in (self.query, self.key, self.value)
+            linear(x).reshape(*x.shape[:2], -1, config.head_width)
+            for linear in (self.query, self.key, self.value)
         )
         if self.value_table is not None:
             v += self.value_table(x, context.tokens).astype(v.dtype)  # type: ignore[arg-type]
@@ -87,25 +88,28 @@ class Attention(nnx.Module):
             q, k = (rotate(part, context.rotary, config.rotary_pairs) for part in (q, k))
         if config.qk_norm_order == "after_rotary":
             q, k = self._normed(q, k)
-        q, k = (q * config.head_width**-0.5).astype(v.dtype), k.astype(v.dtype)
+        return q, k, v
 
-        if isinstance(cache, HeldKeys):
+    def _attend(
+        self, q: Heads, k: Heads, v: Heads, context: Context, cache: LayerCache | None
+    ) -> tuple[Heads, LayerCache | None]:
+        if isinstance(cache, TrainingKV):
             assert context.writes is not None
             k, v = cache = cache.write(context.columns, k, v, context.writes)
         elif cache is not None:
             cache = cache.write(context.slot, context.places, k, v, context.writes)
+
+        if context.scope.wants("attention_map"):  # The kernels never hold it whole.
+            visible = context.with_columns().visible(k.shape[1])
+            context.capture("attention_map", attention_weights(q, k, visible))
+
         if isinstance(cache, LayerCache) and context.continues:
             visible = context.visible(cache.keys.shape[3])
-            mixed = cached_attention(q, cache, cache.slot_of(context.slot), visible)
-        elif isinstance(cache, HeldKeys) and context.columns is not None:
-            mixed = masked_attention(q, k, v, context.visible(k.shape[1]))
-        else:
-            seen = context.segments, context.mask
-            mixed = parallel_attention(q, k, v, *seen, config.attention, context.reach)
-        mixed = mixed.reshape(batch, length, -1)
-        if self.gate is not None:
-            mixed *= jax.nn.sigmoid(kept(self.gate(x)))
-        return kept(self.out(mixed)), cache
+            return cached_attention(q, cache, cache.slot_of(context.slot), visible), cache
+        if isinstance(cache, TrainingKV) and context.columns is not None:
+            return masked_attention(q, k, v, context.visible(k.shape[1])), cache
+        seen = context.segments, context.mask
+        return parallel_attention(q, k, v, *seen, self.config.attention, context.reach), cache
 
     def _normed(self, q: Heads, k: Heads) -> tuple[Heads, Heads]:
         if self.query_norm is None or self.key_norm is None:

@@ -1,98 +1,122 @@
-"""The transformer block, and a stack of blocks."""
+"""The transformer block, and one pass through any block."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array
 
 from loopjax.backend import shard_rows
 from loopjax.errors import require
 from loopjax.layers.attention import Attention
-from loopjax.layers.cache import LayerCache, StackCache
+from loopjax.layers.attention_keys import AttentionKeys
+from loopjax.layers.cache import LayerCache
 from loopjax.layers.context import Context
-from loopjax.layers.feed_forward import FeedForward
+from loopjax.layers.feed_forward import FeedForward, FeedForwardKeys
 from loopjax.layers.linear import Hidden
-from loopjax.layers.lora import add_adapters, with_own_adapters
-from loopjax.layers.remat import BLOCK_INPUT, REMAT_ONCE
-from loopjax.layers.residual import Modulation, Residual, layer_norms
-from loopjax.model.config import ModelConfig
+from loopjax.layers.lora import LoraKeys, with_own_adapters
+from loopjax.layers.remat import BLOCK_INPUT
+from loopjax.layers.residual import Residual, layer_norms
+from loopjax.layers.scope import Records, Scales
+from loopjax.layers.variables import working_copy
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlockKeys(LoraKeys, FeedForwardKeys, AttentionKeys):
+    """The keys of a block's layers."""
+
+    @property
+    def matrix_sides(self) -> list[int]:
+        """For each matrix of a shipped block, the side that is not the width."""
+        heads = [self.heads] * (2 + self.attention_gate) + [self.key_heads] * 2
+        ffn = [self.hidden_width] * (3 if self.ffn == "swiglu" else 2)
+        return [count * self.head_width for count in heads] + ffn
 
 
 class Block(nnx.Module):
     """Attention, then feed-forward. A user's own block has the same two signatures.
 
-    In a loop it may return a third value, a dict of what `Iteration.report` takes.
+    To replace one layer, subclass it and set `attention_type` or `ffn_type`. A block may return a
+    third value, a dict of what `Context.report` takes.
 
     Args:
         config: The model's settings.
         rngs: Draws the first weights.
     """
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    attention_type: ClassVar[Callable] = Attention
+    ffn_type: ClassVar[Callable] = FeedForward
+
+    def __init__(self, config: BlockKeys, rngs: nnx.Rngs) -> None:
         self.attention_norm, self.attention_post_norm = layer_norms(config, config.width)
-        self.attention = Attention(config, rngs)
+        self.attention = type(self).attention_type(config, rngs)
         self.ffn_norm, self.ffn_post_norm = layer_norms(config, config.width)
-        self.ffn = FeedForward(config, rngs)
-        self.modulation = None if config.modulation == "none" else Modulation(config, rngs)
+        self.ffn = type(self).ffn_type(config, rngs)
         self.norms_sum = config.norms_sum
 
     def __call__(
         self, x: Hidden, context: Context, cache: LayerCache | None
     ) -> tuple[Hidden, LayerCache | None]:
-        first, second = self._residuals(context)
-        attended, cache = self.attention(first.read(x), context, cache)
-        x = first.add(x, attended)
-        x = second.add(x, self.ffn(second.read(x)))
-        return x, cache
+        attention_scales, ffn_scales = context.scales
 
-    def _residuals(self, context: Context) -> list[Residual]:
-        norms = (self.attention_norm, self.attention_post_norm), (self.ffn_norm, self.ffn_post_norm)
-        scale = 1.0 if context.step_scale is None else context.step_scale
-        signals: Any = (1.0, 1.0), (0.0, 0.0)
-        if self.modulation is not None and context.condition is not None:
-            signals = self.modulation.signals(context)
-        return [
-            Residual(norm, after, self.norms_sum, scale * gate, gain)
-            for (norm, after), gate, gain in zip(norms, *signals, strict=True)
-        ]
+        norms = self.attention_norm, self.attention_post_norm
+        residual = Residual(*norms, self.norms_sum, attention_scales)
+        update, written = self.attention(residual.read(x), context, cache)
+        require(
+            cache is None or written is not cache,
+            f"{type(self.attention).__name__} keeps nothing in the cache, so a token that runs "
+            "alone could not see earlier ones. Subclass loopjax.Attention, or call one.",
+        )
+        context.capture("attention_output", update)
+        x = residual.add(x, update)
+
+        residual = Residual(self.ffn_norm, self.ffn_post_norm, self.norms_sum, ffn_scales)
+        takes_context = "context" in inspect.signature(self.ffn).parameters
+        extras = {"context": context} if takes_context else {}
+        update = self.ffn(residual.read(x), **extras)
+        context.capture("ffn_output", update)
+        return residual.add(x, update), written
 
 
-def make_blocks(config: ModelConfig, count: int, rngs: nnx.Rngs, *, looped: bool) -> nnx.List:
-    if not looped:
-        config = dataclasses.replace(config, modulation="none")
-    blocks = [(config.block_type or Block)(config, rngs) for _ in range(count)]
-    for block in blocks if config.lora_rank and (looped or config.lora_blocks == "all") else ():
-        add_adapters(block, config, rngs, looped)
-    return nnx.List(blocks)
+def is_shipped(block: Any) -> bool:
+    """Whether it has none of a user's code, so that what it does is known."""
+    if type(block) is not Block:
+        return False
+    return type(block.attention) is Attention and type(block.ffn) is FeedForward
 
 
 def apply_block(
-    block: Callable, x: Hidden, context: Context, cache: Any, remat: Callable | None
-) -> tuple[Hidden, Any, dict[str, Array]]:
-    """The new stream, the layer's cache, and the block's side values."""
+    block: Callable,
+    x: Hidden,
+    context: Context,
+    cache: Any,
+    remat: Callable | None,
+    scales: tuple[Scales, Scales] | None = None,
+) -> tuple[Hidden, Any]:
+    """The new stream and the layer's cache. What the block records joins the context's scope."""
+    outer = context.scope.inner()
 
-    def apply(block: Callable, x: Hidden, cache: Any) -> tuple:
-        return with_own_adapters(block)(x, context, cache)
+    def apply(block: Callable, x: Hidden, cache: Any) -> tuple[Hidden, Any, Records]:
+        scope = dataclasses.replace(outer, scales=scales)
+        block = with_own_adapters(block)
+        copied = contextlib.nullcontext(block) if is_shipped(block) else working_copy(block, scope)
+        with copied as own:
+            x, cache, *side = own(x, dataclasses.replace(context, scope=scope), cache)
+        require(
+            scales is None or scope.scales_taken,
+            f"{type(block).__name__} ignores model.step_scale and model.modulation. To take them, "
+            "read `attention, ffn = context.scales`, and multiply each layer's normed input by its "
+            "`input` and its output by its `update`. Or subclass loopjax.Block.",
+        )
+        for name, value in dict(*side).items():
+            scope.report(name, value)
+        scope.capture("block_output", x)
+        return x, cache, scope.records
 
     x = checkpoint_name(shard_rows(x), BLOCK_INPUT)
-    x, cache, *side = (remat(apply) if remat else apply)(block, x, cache)
-    return x, cache, dict(*side)
-
-
-def run_blocks(
-    blocks: Iterable[Block], x: Hidden, context: Context, cache: StackCache, remat: str
-) -> tuple[Hidden, StackCache]:
-    """The prelude or the coda."""
-    written = []
-    for index, block in enumerate(blocks):
-        x, layer, side = apply_block(block, x, context, cache and cache[index], REMAT_ONCE[remat])
-        require(
-            not side,
-            f"A block outside the loop returned {', '.join(side)}, but only a loop keeps side "
-            "values. Return none where context.iteration is None.",
-        )
-        written.append(layer)
-    return x, None if cache is None else tuple(written)
+    x, cache, records = (remat(apply) if remat else apply)(block, x, cache)
+    context.scope.records += records
+    return x, cache

@@ -1,4 +1,4 @@
-"""Keys and values kept for decoding: a slot for each loop, iteration and layer, unless shared."""
+"""The keys and values that one layer keeps."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from loopjax.backend import compute_dtype
-from loopjax.model.config import ModelConfig
+from loopjax.layers.attention_keys import AttentionKeys
 from loopjax.recurrence.observers import choose
 
 
@@ -45,7 +45,7 @@ class LayerCache(NamedTuple):
         )
 
 
-class HeldKeys(NamedTuple):
+class TrainingKV(NamedTuple):
     """A layer's cache in a pass with a gradient: what each position had when it last wrote."""
 
     keys: Float[Array, "batch length kv_heads head"]
@@ -57,12 +57,12 @@ class HeldKeys(NamedTuple):
         keys: Float[Array, "batch count kv_heads head"],
         values: Float[Array, "batch count kv_heads head"],
         writes: Bool[Array, "batch count"],
-    ) -> "HeldKeys":
+    ) -> "TrainingKV":
         """With no `columns`, they are those of whole rows."""
         if columns is None:
-            return choose(writes, HeldKeys(keys, values), self)
+            return choose(writes, TrainingKV(keys, values), self)
         where = jnp.arange(len(keys))[:, None], jnp.where(writes, columns, self.keys.shape[1])
-        return HeldKeys(
+        return TrainingKV(
             self.keys.at[where].set(keys, mode="drop"),
             self.values.at[where].set(values, mode="drop"),
         )
@@ -71,27 +71,8 @@ class HeldKeys(NamedTuple):
 StackCache = tuple[Any, ...] | None
 
 
-class LoopCaches(NamedTuple):
-    """What one loop writes to. `probe` is as in `Cache`."""
-
-    blocks: StackCache
-    probe: StackCache
-
-
-class Cache(NamedTuple):
-    prelude: StackCache
-    groups: tuple[StackCache, ...]
-    coda: StackCache
-    # The coda again, with a slot for each iteration, for a readout that needs logits after each.
-    probe: StackCache = None
-
-
-def loop_slots(config: ModelConfig, loops: int) -> int:
-    return 1 if config.cache_sharing == "first" else min(loops, config.cache_budget or loops)
-
-
 def empty_layers(
-    config: ModelConfig, layers: int, slots: int, batch: int, capacity: int
+    config: AttentionKeys, layers: int, slots: int, batch: int, capacity: int
 ) -> tuple[LayerCache, ...]:
     shape = (batch, slots, config.key_heads, capacity, config.head_width)
     dtype = compute_dtype(config.dtype)
@@ -100,17 +81,9 @@ def empty_layers(
     )
 
 
-def empty_loop_layers(
-    config: ModelConfig, layers: int, slots: int, batch: int, capacity: int
-) -> tuple[LayerCache, ...]:
-    """Routed tokens that see only each other have one more, whose keys say how deep each went."""
-    blocks = empty_layers(config, layers, slots, batch, capacity)
-    if not (config.routes and config.cache_sharing == "none"):
-        return blocks
-    return *blocks, LayerCache(*jnp.zeros((2, batch, 1, 1, capacity, 1)))
-
-
-def no_keys_yet(config: ModelConfig, layers: int, batch: int, length: int) -> tuple[HeldKeys, ...]:
+def no_keys_yet(
+    config: AttentionKeys, layers: int, batch: int, length: int
+) -> tuple[TrainingKV, ...]:
     shape = (batch, length, config.key_heads, config.head_width)
     zeros = jnp.zeros(shape, compute_dtype(config.dtype))
-    return (HeldKeys(zeros, zeros),) * layers
+    return (TrainingKV(zeros, zeros),) * layers

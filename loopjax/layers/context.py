@@ -4,14 +4,23 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-Rotary = tuple[Float[Array, "#batch length 1 half_head"], Float[Array, "#batch length 1 half_head"]]
+from loopjax.layers.rotary import Rotary
+from loopjax.layers.scope import Scales, Scope
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Context:
+    """What a block, and each of its layers, is given beside the stream. The model makes it.
+
+    `positions` holds each token's position. `iteration` counts from 1, and is None in the prelude
+    and the coda. `progress` is the share of training that is done, or None outside training. `live`
+    marks the tokens that are not padding, and is None if there is no padding.
+    """
+
     positions: Int[Array, "#batch length"]
     # Cosines and sines of the rotary angles, computed once outside the loop.
     rotary: Rotary | None = None
@@ -31,18 +40,47 @@ class Context:
     writes: Bool[Array, "batch length"] | None = None
     # From 1. The prelude and the coda have none.
     iteration: Int[Array, ""] | None = None
-    # What a block's modulation reads. Where rows take steps of their own, it is [batch, 1, width].
-    condition: Float[Array, "*#rows width"] | None = None
-    # The scale of this iteration's residual updates.
-    step_scale: Float[Array, ""] | None = None
     # The tokens' ids, in a model with value tables.
     tokens: Int[Array, "batch length"] | None = None
     # In training, the share of the run's steps that are done.
     progress: Float[Array, ""] | None = None
-    # Whether a router may compare each token with later ones, which no decoder can.
-    hindsight: bool = dataclasses.field(default=False, metadata={"static": True})
+    # If not, a router may compare each token with later ones, which no decoder can.
+    causal_routing: bool = dataclasses.field(default=True, metadata={"static": True})
     # Whether keys and values are read from the cache, rather than from this call.
     continues: bool = dataclasses.field(default=False, metadata={"static": True})
+    scope: Scope = dataclasses.field(default_factory=Scope, metadata={"static": True})
+
+    def report(self, name: str, value: ArrayLike) -> None:
+        """Adds to a side value. Training logs its mean, and adds the one named `loss` to the loss.
+
+        Args:
+            name: Its key in a call's `side`. It is logged as `cell/NAME`.
+            value: An array of any shape.
+        """
+        self.scope.report(name, value)
+
+    def capture(self, name: str, value: ArrayLike) -> None:
+        """Offers a value to a call's `capture`. It costs nothing unless the call asks for it.
+
+        Args:
+            name: The name by which a call asks for it.
+            value: An array of any shape.
+        """
+        self.scope.capture(name, value)
+
+    @property
+    def rngs(self) -> nnx.Rngs | None:
+        """Random keys for this pass alone. None outside training, unless a call has `key`."""
+        return self.scope.rngs
+
+    @property
+    def scales(self) -> tuple[Scales, Scales]:
+        """The step scale and the modulation of attention, and those of the feed-forward layer.
+
+        Each has an `input`, which multiplies the layer's normed input, and an `update`, which
+        multiplies what the layer adds to the stream.
+        """
+        return self.scope.take_scales()
 
     @property
     def slot(self) -> Int[Array, ""] | int:
@@ -73,5 +111,5 @@ class Context:
     def by_token(self, rows: int, decodes: bool) -> "Context":
         """With a row for each token in every array, so that any tokens can be run on their own."""
         own = self.with_columns(decodes)
-        own = dataclasses.replace(own, examples=None, progress=None, hindsight=False)
+        own = dataclasses.replace(own, examples=None, progress=None, causal_routing=True)
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape[1:])), own)

@@ -72,6 +72,15 @@ def masked_attention(
     return _attend(q, k, v, visible).mean(q).swapaxes(1, 2)
 
 
+def attention_weights(
+    q: Queries, k: Keys, visible: Bool[Array, "#batch length keys"]
+) -> Float[Array, "batch heads length keys"]:
+    """What each query gives to each key, for looking at."""
+    k = k.repeat(q.shape[2] // k.shape[2], axis=2)
+    scores = float32_einsum("bqhd,bkhd->bhqk", q, k)
+    return jax.nn.softmax(scores, where=visible[:, None])
+
+
 def cached_attention(
     q: Queries,
     cache: LayerCache,

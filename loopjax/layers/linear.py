@@ -1,16 +1,45 @@
 """Linear maps. Weights are cast where they are used."""
 
+import dataclasses
+from typing import Annotated, Literal
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
+from pydantic import Field
 
 from loopjax.layers.matmul import matmul
 from loopjax.layers.parameters import Axes, Role
 from loopjax.layers.remat import kept
-from loopjax.model.config import ModelConfig
+from loopjax.settings import Settings
 
 Hidden = Float[Array, "batch length width"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LinearKeys(Settings):
+    """The keys that every layer reads.
+
+    Args:
+        width: The size of the residual stream.
+        bias: Whether all of a block's linear maps have biases.
+        init_std: The deviation of a matrix's first weights, by default 1 / sqrt(inputs).
+        dtype: The type of matmuls. `auto` is bfloat16 on TPUs and on NVIDIA GPUs from Ampere on,
+            and otherwise float32.
+    """
+
+    section = "model"
+
+    width: Annotated[int, Field(ge=1, le=2**16)] = 128
+    bias: bool = False
+    init_std: Annotated[float | None, Field(ge=0)] = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    @property
+    def residual_scale(self) -> float:
+        """What multiplies the first weights that write to the stream."""
+        return 1.0
 
 
 def normal(
@@ -30,7 +59,7 @@ class Linear(nnx.Module):
 
     def __init__(
         self,
-        config: ModelConfig,
+        config: LinearKeys,
         inputs: int,
         outputs: int,
         rngs: nnx.Rngs,
@@ -51,13 +80,3 @@ class Linear(nnx.Module):
             narrow = matmul("...i,ir->...r", x, self.lora_a[...], self.dtype)
             y += matmul("...r,ro->...o", kept(narrow), self.lora_b[...], self.dtype)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
-
-
-def residual_scale(config: ModelConfig) -> float:
-    """Shrinks the first weights that write to the stream, by how many writes a pass makes."""
-    if config.residual_init == "zero":
-        return 0.0
-    if config.norm_placement == "post":  # The stream cannot grow.
-        return 1.0
-    each_once = config.loop_norm or config.residual_init == "blocks"
-    return (2 * config.block_passes(1 if each_once else config.loops)) ** -0.5

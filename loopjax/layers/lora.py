@@ -1,21 +1,53 @@
 """Low-rank adapters (Hu et al. 2021) on a block's matrices: shared, or one for each iteration."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int
+from pydantic import Field, NonNegativeInt
 
 from loopjax.errors import UserError, require
 from loopjax.layers.declarations import declarations
 from loopjax.layers.linear import Linear, normal
 from loopjax.layers.norms import Norm
 from loopjax.layers.parameters import named_parameters, parts_by_name, trainable, with_parameters
-from loopjax.model.config import ModelConfig
+from loopjax.limits import MOST_BLOCKS
+from loopjax.settings import Settings, Unread
 
 # With an adapter for each iteration, these vectors have an offset for each too.
 VECTORS = ("gain", "bias")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoraKeys(Settings):
+    """Adapters.
+
+    Args:
+        lora_rank: The rank of an adapter on every matrix of the blocks.
+        lora_loops: The first N iterations each have adapters of their own, with offsets to gains
+            and biases, and later ones use the last. With 0, all share one set.
+        lora_blocks: With `loop`, the prelude and the coda have no adapters.
+        lora_layers: With `shipped`, a block of your own has adapters only in loopjax's layers, such
+            as `Attention`.
+    """
+
+    lora_rank: NonNegativeInt = 0
+    lora_loops: Annotated[int, Field(ge=0, le=MOST_BLOCKS)] = 0
+    lora_blocks: Literal["all", "loop"] = "all"
+    lora_layers: Literal["all", "shipped"] = "all"
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        yield from super().unread(values)
+        if not values["model.lora_rank"]:
+            keys = ["model.lora_loops", "model.lora_blocks", "model.lora_layers"]
+            yield keys, "without model.lora_rank"
+        elif not callable(values["model.block"]):
+            yield ["model.lora_layers"], "without a block of your own"
 
 
 def _adaptable(block: nnx.Module) -> list[Any]:
@@ -40,7 +72,7 @@ def _factors(shape: tuple[int, ...], rank: int, rngs: nnx.Rngs) -> dict[str, nnx
     return {"lora_a": first, "lora_b": _zeros(*stack, rank, outputs)}
 
 
-def add_adapters(block: Any, config: ModelConfig, rngs: nnx.Rngs, looped: bool) -> None:
+def add_adapters(block: Any, config: LoraKeys, rngs: nnx.Rngs, looped: bool) -> None:
     """They start as no change."""
     loops = (config.lora_loops,) if looped and config.lora_loops else ()
     for layer in _adaptable(block):
@@ -119,9 +151,3 @@ def at_iteration(block: Any, number: Int[Array, ""] | int) -> Any:
     if hasattr(block, "lora_own"):
         block.lora_own = nnx.data(jax.tree.map(own, block.lora_own))
     return block
-
-
-def adapter_weights(config: ModelConfig) -> int:
-    """Those that one pass of a shipped block multiplies by."""
-    width = config.width
-    return sum(min(config.lora_rank, width, side) * (width + side) for side in config.matrix_sides)

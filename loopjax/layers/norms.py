@@ -1,12 +1,37 @@
 """RMS and layer norms."""
 
+import dataclasses
+from typing import Annotated, Literal
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
+from pydantic import Field
 
 from loopjax.backend import as_matrix
-from loopjax.model.config import ModelConfig
+from loopjax.layers.linear import LinearKeys
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormKeys(LinearKeys):
+    """The norms of the residual stream.
+
+    Args:
+        norm, norm_eps, norm_gains: The norms of the residual stream. Without gains, they have no
+            weights.
+        norm_placement: `sandwich` also normalises each update, and `sandwich_sum` each sum. `post`
+            normalises the sums alone, and has no final norm.
+    """
+
+    norm: Literal["rms", "layer"] = "rms"
+    norm_eps: Annotated[float, Field(ge=0)] = 1e-6
+    norm_gains: bool = True
+    norm_placement: Literal["pre", "sandwich", "sandwich_sum", "post"] = "pre"
+
+    @property
+    def norms_sum(self) -> bool:
+        return self.norm_placement in ("sandwich_sum", "post")
 
 
 class Norm(nnx.Module):
@@ -26,6 +51,6 @@ class Norm(nnx.Module):
         return (x if self.bias is None else x + self.bias[...]).reshape(shape)
 
 
-def stream_norm(config: ModelConfig, width: int | None = None, *, gain: bool = True) -> Norm:
-    centre, gain = config.norm == "layer", gain and config.norm_gains
-    return Norm(width or config.width, config.norm_eps, centre=centre, gain=gain)
+def stream_norm(config: NormKeys, width: int | None = None) -> Norm:
+    centre = config.norm == "layer"
+    return Norm(width or config.width, config.norm_eps, centre=centre, gain=config.norm_gains)

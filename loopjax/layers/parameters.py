@@ -28,7 +28,19 @@ Role = Literal[
 
 
 class Buffer(nnx.Variable):
-    """An array that is saved with the weights, and never trained."""
+    """An array that has no gradient. It is sharded, saved and resumed with the weights.
+
+    A block or a cell may assign to it in training. Every pass of a step sees the value that the
+    step began with, and the step ends with the mean of what was assigned.
+
+    Args:
+        value: Its first value.
+    """
+
+
+def _is_buffer(part: Any) -> bool:
+    """Any variable that is no parameter, such as the statistics of `nnx.BatchNorm`."""
+    return isinstance(part, nnx.Variable) and not isinstance(part, nnx.Param | nnx.RngState)
 
 
 def skeleton_of(make: Callable[..., Module], *arguments: Any) -> Module:
@@ -56,10 +68,15 @@ def parts_by_name(network: Any, kind: Any) -> dict[str, Any]:
     return {_dotted(path): part for path, part in parts if isinstance(part, kind)}
 
 
+def buffers(network: Any) -> dict[str, nnx.Variable]:
+    parts = jax.tree.leaves_with_path(network, is_leaf=_is_buffer)
+    return {parameter_name(path): part for path, part in parts if _is_buffer(part)}
+
+
 def trainable(network: Any) -> Parameters:
     """`named_parameters`, without the buffers."""
-    parts = jax.tree.leaves_with_path(network, is_leaf=lambda x: isinstance(x, Buffer))
-    return {parameter_name(path): leaf for path, leaf in parts if not isinstance(leaf, Buffer)}
+    parts = jax.tree.leaves_with_path(network, is_leaf=_is_buffer)
+    return {parameter_name(path): part for path, part in parts if not _is_buffer(part)}
 
 
 def with_parameters(network: Module, parameters: Mapping[str, Any]) -> Module:

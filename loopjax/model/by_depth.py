@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from loopjax.model.network import Batch, Network
+from loopjax.model.spec import RunSpec
 from loopjax.recurrence.loop import At, Edit
 from loopjax.recurrence.observers import Trace
 from loopjax.recurrence.plan import Plan
@@ -19,6 +20,7 @@ def read_by_depth(
     read: Callable[[PyTree], PyTree],
     wanted: Bool[ArrayLike, " deepest"] | None = None,
     edit: Edit | None = None,
+    mask: Bool[Array, "batch length keys"] | None = None,
 ) -> tuple[PyTree, PyTree]:
     """`read(state)` stacked over depths, and the edit's carry at the deepest.
 
@@ -26,12 +28,13 @@ def read_by_depth(
     depth. A depth that is not `wanted` is not read, and gives zeros.
     """
     if model.shares_prefix:
-        _, values, edited = model.run(batch, Plan.fixed(deepest), edit, _Wanted(read, wanted))
-        return values, edited
+        spec = RunSpec(Plan.fixed(deepest), edit=edit, observe=_Wanted(read, wanted), mask=mask)
+        output = model.forward(batch, spec)
+        return output.observed, output.edited
 
     def run(loops: Int[Array, ""]) -> tuple[PyTree, PyTree]:
-        state, _, edited = model.run(batch, Plan.fixed(loops, deepest), edit)
-        return read(state), edited
+        output = model.forward(batch, RunSpec(Plan.fixed(loops, deepest), edit=edit, mask=mask))
+        return read(output.state), output.edited
 
     def if_wanted(loops: Int[Array, ""]) -> tuple[PyTree, PyTree]:
         if wanted is None:

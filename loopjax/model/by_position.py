@@ -3,49 +3,57 @@
 A token reads what earlier tokens wrote last, so each must finish its loop before the next starts.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jaxtyping import PyTree
 
-from loopjax.layers.cache import LoopCaches, empty_layers, loop_slots
 from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden
-from loopjax.model.cell import rehearse
-from loopjax.model.full_loop import Looped
+from loopjax.layers.scope import Records
+from loopjax.model.cache import LoopCache, empty_loop_cache
+from loopjax.model.output import Output
+from loopjax.model.spec import RunSpec
+from loopjax.model.step import trace_cell
 from loopjax.recurrence.loop import Outcome
-from loopjax.recurrence.plan import Plan
 
 
 def by_position(
-    run: Callable[[Outcome, Hidden, Context, LoopCaches], Looped],
+    run: Callable[..., Output],
     model: Any,
     index: int,
-    plan: Plan,
+    spec: RunSpec,
     start: Outcome,
     source: Hidden,
     context: Context,
-    caches: LoopCaches,
-) -> Looped:
-    config, shape, decodes = model.config, source.shape[:2], caches.blocks is not None
-    held = caches
+    cache: LoopCache,
+) -> Output:
+    """`run` is one of the other forms of the loop, and is given one position at a time."""
+    held, decodes = cache, cache.layers is not None
     if not decodes:
-        passes = rehearse(model, model.groups[index], start.state, source, context).block_passes
-        held = LoopCaches(
-            empty_layers(config, passes, loop_slots(config, plan.max_loops), *shape),
-            empty_layers(config, config.coda, plan.max_loops, *shape),
-        )
+        passes = trace_cell(model, model.groups[index], start.state, source, context).block_passes
+        held = empty_loop_cache(model.config, passes, spec.plan.max_loops, *source.shape[:2], True)
 
-    def one_position(held: LoopCaches, inputs: PyTree) -> tuple[LoopCaches, PyTree]:
+    def one_position(held: LoopCache, inputs: PyTree) -> tuple[LoopCache, PyTree]:
         start, source, context = jax.tree.map(lambda x: x[:, None], inputs)
-        outcome, held, side, depth = run(start, source, context, held)
-        return held, jax.tree.map(lambda x: x[:, 0], (outcome, side, depth))
+        scope = dataclasses.replace(context.scope, rows=context.scope.rows and source.shape[:2])
+        output = run(
+            model, index, spec, start, source, dataclasses.replace(context, scope=scope), held
+        )
+        of_rows = jax.tree.map(lambda x: x[:, 0], (output.state, output.exit_loops))
+        return output.cache, (of_rows, output.in_loops)
 
     def swap(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
 
     inputs = start, source, context.by_token(len(source), decodes)
-    held, results = jax.lax.scan(one_position, held, swap(inputs))
-    outcome, side, depth = swap(results)
-    return Looped(outcome, held if decodes else caches, side, depth)
+    held, (of_rows, records) = jax.lax.scan(one_position, held, swap(inputs))
+    state, depths = swap(of_rows)
+    records = Records(
+        {name: x.swapaxes(0, -1)[0] for name, x in records.by_position.items()},
+        {name: x.mean(0) for name, x in records.whole.items()},
+    )
+    held = held if decodes else cache
+    return Output(None, state, cache=held, exit_loops=depths, in_loops=records)

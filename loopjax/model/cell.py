@@ -1,21 +1,33 @@
 """The rule of one iteration."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from loopjax.errors import require
-from loopjax.layers.block import Block, make_blocks
-from loopjax.layers.context import Context
+from loopjax.layers.block import Block
 from loopjax.layers.linear import Hidden
+from loopjax.layers.lora import add_adapters
 from loopjax.model.config import ModelConfig
-from loopjax.model.iteration import GATE_LOGIT, Iteration
-from loopjax.recurrence.loop import Tick
+from loopjax.model.iteration import Iteration
+from loopjax.model.mechanism import Injection
 from loopjax.recurrence.plan import Plan
+
+
+def _within_mechanisms(run_blocks: Callable[..., Hidden]) -> Callable[..., Hidden]:
+    """Mechanisms act before the blocks and the loop's norm after, once for an outermost call."""
+
+    @functools.wraps(run_blocks)
+    def wrapped(cell: "Cell", x: Hidden, step: Iteration, *args: Any, **kwargs: Any) -> Hidden:
+        if step.is_open:
+            return run_blocks(cell, x, step, *args, **kwargs)
+        return step.close(run_blocks(cell, step.open(x), step, *args, **kwargs))
+
+    return wrapped
 
 
 class Cell(nnx.Module):
@@ -41,6 +53,13 @@ class Cell(nnx.Module):
     routes: ClassVar[bool] = False
     # Whether its loss depends on the batch as a whole, so that the trainer must not split that.
     couples_rows: ClassVar[bool] = False
+    # One that it always has, in place of `model.injection`.
+    own_injection: ClassVar[Injection | None] = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "run_blocks" in vars(cls):
+            cls.run_blocks = _within_mechanisms(cls.run_blocks)  # type: ignore[method-assign]
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -48,11 +67,14 @@ class Cell(nnx.Module):
 
     def start(self, source: Hidden, keys: PRNGKeyArray | None) -> PyTree:
         """The first state, from the loop's input and, if the call has them, a key for each row."""
-        return source
+        injection = self.config.injection_mechanism
+        return source if injection is None else injection.start(self, source, keys)
 
     def __call__(self, state: PyTree, step: Iteration) -> PyTree:
         """The state after one more iteration."""
-        return self.run_blocks(state, step)
+        injection = self.config.injection_mechanism
+        x = state if injection is None else injection(self, state, step.source)
+        return self.run_blocks(x, step)
 
     def read(self, state: PyTree) -> Hidden:
         """What the next loop, the coda and the readouts see of a state."""
@@ -62,8 +84,10 @@ class Cell(nnx.Module):
         self, state: PyTree, iteration: Int[Array, ""], loops: Int[Array, ""]
     ) -> Float[Array, "batch length"] | None:
         """The logit of stopping after `iteration` of `loops`, in a cell that has an exit gate."""
-        return None
+        gate = self.config.gate_mechanism
+        return None if gate is None else gate(self, self.read(state), iteration, loops)
 
+    @_within_mechanisms
     def run_blocks(self, x: Hidden, step: Iteration, blocks: Iterable | None = None) -> Hidden:
         """`x` through the cell's blocks, or through others. Call it as often as you like."""
         for block in self.blocks if blocks is None else blocks:
@@ -76,6 +100,11 @@ class Cell(nnx.Module):
     @classmethod
     def shared(cls, config: ModelConfig, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
         """Weights that all of a model's loops share. They become attributes of `step.model`."""
+        return {}
+
+    @classmethod
+    def remembered(cls, config: ModelConfig) -> Mapping[str, Any]:
+        """The name and the type of each number that it keeps for every token in the cache."""
         return {}
 
     @classmethod
@@ -92,60 +121,75 @@ class Cell(nnx.Module):
     def has_gate(cls) -> bool:
         return cls.gate_logit is not Cell.gate_logit
 
-    def _attach(self, **parts: Any) -> None:
-        """For a shipped mechanism, which may be joining a user's cell."""
-        for name, part in parts.items():
+
+def cell_class(config: ModelConfig) -> type[Cell]:
+    return config.cell_type or Cell
+
+
+def make_cell(config: ModelConfig, rngs: nnx.Rngs) -> Cell:
+    """`model.cell`, or else the plain cell, with the weights of each mechanism that it holds."""
+    kind = cell_class(config)
+    require(
+        isinstance(kind, type) and issubclass(kind, Cell),
+        f"model.cell must be a subclass of loopjax.Cell, not {kind!r}.",
+    )
+    require(
+        config.gate == "none" or not kind.has_gate(),
+        f"{kind.__name__} has a gate of its own. Set model.gate to 'none'.",
+    )
+    cell = kind(config, rngs)
+    require(
+        hasattr(cell, "config"),
+        f"{kind.__name__}.__init__ must call super().__init__(config, rngs).",
+    )
+    if callable(config.cell):
+        _complete(_blocks_made_by_hand(cell), config, rngs, looped=True)
+    for mechanism in config.mechanisms:
+        for name, weights in mechanism.weights(config, rngs).items():
             require(
-                not hasattr(self, name),
+                not hasattr(cell, name),
                 f"The config gives the cell a part named '{name}', and it has one. Rename yours.",
             )
-            setattr(self, name, part)
+            setattr(cell, name, weights)
+    return cell
 
 
-def advance(cell: Cell, state: PyTree, step: Iteration) -> PyTree:
-    """One iteration, with a clear refusal of a state that no loop could carry."""
-    new, rows = cell(state, step), step.source.shape[:2]
-    before, after = (jax.tree.map(jnp.shape, each) for each in (state, new))
-    require(
-        before == after and all(x.shape[:2] == rows for x in jax.tree.leaves(state)),
-        f"{type(cell).__name__} turned a state of shapes {before} into {after}. A cell returns "
-        f"the shapes that `start` made, and each begins with the batch and the length, {rows}.",
-    )
-    return jax.tree.map(lambda x, like: x.astype(like.dtype), new, state)
+def make_blocks(config: ModelConfig, count: int, rngs: nnx.Rngs, *, looped: bool) -> nnx.List:
+    kind = config.block_type or Block
+    return _complete((kind(config, rngs) for _ in range(count)), config, rngs, looped)
+
+
+def _complete(blocks: Iterable, config: ModelConfig, rngs: nnx.Rngs, looped: bool) -> nnx.List:
+    """Gives new blocks what the config adds to each."""
+    completed = []
+    for block in blocks:
+        if looped:
+            for mechanism in config.mechanisms:
+                mechanism.join_block(block, config, rngs)
+        block.is_complete = True
+        completed.append(block)
+    if config.lora_rank and (looped or config.lora_blocks == "all"):
+        for block in completed:
+            add_adapters(block, config, rngs, looped)
+    return nnx.List(completed)
+
+
+def _blocks_made_by_hand(cell: Cell) -> list[nnx.Module]:
+    """The outermost ones: a block of a user's may hold a shipped one."""
+    found: dict[tuple, nnx.Module] = {}
+    for path, module in nnx.iter_modules(cell):
+        if isinstance(module, Block) or type(module) is cell.config.block_type:
+            found[path] = module
+    outermost = [
+        x for path, x in found.items() if not any(path[:n] in found for n in range(len(path)))
+    ]
+    return [block for block in outermost if not hasattr(block, "is_complete")]
 
 
 def prepared(cell: Cell, plan: Plan) -> Cell:
+    """A copy that serves one plan."""
     copy = jax.tree.map(lambda x: x, cell)
     copy.prepare(plan)
+    for mechanism in cell.config.mechanisms:
+        mechanism.prepare(copy, plan)
     return copy
-
-
-class Rehearsal(NamedTuple):
-    """What an iteration does, found by tracing it."""
-
-    block_passes: int
-    # Those of `loopjax.Block`, which are left out of `jaxpr`.
-    shipped_passes: int
-    side: tuple[str, ...]
-    jaxpr: Any
-
-
-class _Skipping(Iteration):
-    """Tracing blocks is slow, and what the shipped one does is known."""
-
-    rehearses, skipped = True, 0
-
-    def apply(self, block: Any, x: Hidden) -> Hidden:
-        if type(block) is not Block:
-            return super().apply(block, x)
-        self.layers.append(None)
-        self.skipped += 1
-        return x
-
-
-def rehearse(model: Any, cell: Cell, state: PyTree, source: Hidden, context: Context) -> Rehearsal:
-    first = Tick(jnp.int32(1), jnp.zeros(()), jnp.ones(()), None)
-    step = _Skipping(model, source, first, context, None)
-    jaxpr = jax.make_jaxpr(lambda state: (advance(cell, state, step), step.side))(state)
-    side = (*step.side, GATE_LOGIT) if cell.has_gate() else tuple(step.side)
-    return Rehearsal(len(step.layers), step.skipped, side, jaxpr)

@@ -1,6 +1,5 @@
 """What a config's cell costs, found by tracing it, so that its author need declare nothing."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -8,33 +7,34 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from loopjax.layers.cache import Cache, empty_layers, empty_loop_layers, loop_slots
-from loopjax.model.cell import rehearse
+from loopjax.layers.cache import empty_layers
+from loopjax.model.cache import Cache, empty_loop_cache
 from loopjax.model.config import ModelConfig
 from loopjax.model.jaxpr_flops import count_flops
+from loopjax.model.step import trace_cell
 from loopjax.model.transformer import LoopedTransformer
 
 
-class Profile(NamedTuple):
+class Cost(NamedTuple):
     """Of one iteration of one loop."""
 
     block_passes: int
     shipped_passes: int
     # For one position, apart from the shipped blocks.
     flops: float
-    side: tuple[str, ...]
 
 
-def profile(config: ModelConfig, length: int | None = None) -> Profile:
-    alone = {"prelude": 0, "groups": 1, "coda": 0, "vocab_size": config.vocab_size or 1}
-    alone["value_tables"] = False
-    length = (length or config.context) if config.cell or config.block else 1
-    length = config.context if config.block == "mixer" else length
-    return _profile(dataclasses.replace(config, **alone, attention="xla"), length)  # type: ignore[arg-type]
+def iteration_cost(config: ModelConfig, length: int | None = None) -> Cost:
+    if config.has_fixed_length:
+        length = config.context
+    elif not (config.cell or config.block):  # What is traced of it is the same at any length.
+        length = 1
+    alone = config.changed(prelude=0, groups=1, coda=0, value_tables=False, attention="xla")
+    return _cost(alone.changed(vocab_size=config.vocab_size or 1), length or config.context)
 
 
 @functools.lru_cache(256)
-def _profile(config: ModelConfig, length: int) -> Profile:
+def _cost(config: ModelConfig, length: int) -> Cost:
     found, positions = [], config.registers + length
 
     def trace() -> None:
@@ -42,22 +42,25 @@ def _profile(config: ModelConfig, length: int) -> Profile:
         for rows in (1, 2):
             [cell], source = model.groups, jnp.zeros((rows, positions, config.width))
             context = model.context({"inputs": source[:, :length]})
-            found.append(rehearse(model, cell, cell.start(source, None), source, context))
+            context.scope.rows = None  # Nothing is kept of what it reports.
+            found.append(trace_cell(model, cell, cell.start(source, None), source, context))
 
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jax.eval_shape(trace)
     one, two = found
     # The difference leaves out what is computed once for the whole batch.
     flops = (count_flops(two.jaxpr) - count_flops(one.jaxpr)) / positions
-    return Profile(one.block_passes, one.shipped_passes, flops, one.side)
+    return Cost(one.block_passes, one.shipped_passes, flops)
 
 
 def empty_cache(
-    config: ModelConfig, batch: int, capacity: int, loops: int, probes: bool = False
+    config: ModelConfig, batch: int, capacity: int, loops: int, reads_logits: bool = False
 ) -> Cache:
-    layers = functools.partial(empty_layers, config, batch=batch, capacity=capacity)
-    passes = profile(config).block_passes if config.cell else config.blocks
-    sizes = passes, loop_slots(config, loops), batch, capacity
-    groups = tuple(empty_loop_layers(config, *sizes) for _ in range(config.groups))
-    probe = layers(config.coda, loops) if probes else None
-    return Cache(layers(config.prelude, 1), groups, layers(config.coda, 1), probe)
+    """If a readout `reads_logits`, the coda runs after every iteration, and has a slot for each."""
+    passes = iteration_cost(config).block_passes if config.cell else config.blocks
+    sizes = config, passes, loops, batch, capacity, reads_logits
+    return Cache(
+        empty_layers(config, config.prelude, 1, batch, capacity),
+        tuple(empty_loop_cache(*sizes) for _ in range(config.groups)),
+        empty_layers(config, config.coda, 1, batch, capacity),
+    )

@@ -1,6 +1,5 @@
 """The types that a trained model computes in and holds its weights in."""
 
-import dataclasses
 from typing import Any, TypeVar
 
 import jax
@@ -9,7 +8,6 @@ from flax import nnx
 
 from loopjax.backend import compute_dtype
 from loopjax.errors import require
-from loopjax.families.memory.cell import Bank
 from loopjax.layers.linear import Linear
 from loopjax.model.config import ModelConfig
 from loopjax.model.network import Network
@@ -49,10 +47,10 @@ def reconfigured(model: Model, **changes: Any) -> Model:
     """A copy with other settings, of those that no weight depends on."""
     model = jax.tree.map(lambda x: x, model)
     for _, module in nnx.iter_modules(model):
-        if isinstance(module, Linear | Bank):
+        if isinstance(module, Linear):
             module.dtype = changes.get("dtype", module.dtype)
         elif isinstance(getattr(module, "config", None), ModelConfig):
-            module.config = dataclasses.replace(module.config, **changes)  # type: ignore[attr-defined]
+            module.config = module.config.changed(**changes)  # type: ignore[attr-defined]
     return model
 
 

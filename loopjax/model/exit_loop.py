@@ -13,20 +13,21 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from loopjax.halting.early_exit import Tokens, run_until_exit
 from loopjax.halting.gates import GateFold
-from loopjax.halting.readouts import Readout, Score
-from loopjax.layers.cache import LoopCaches, empty_layers, empty_loop_layers
+from loopjax.halting.readouts import Exit, Readout, Score
 from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden
-from loopjax.model.cell import Cell, advance, rehearse
-from loopjax.model.controls import Controls
-from loopjax.model.full_loop import Looped
-from loopjax.model.iteration import Iteration
+from loopjax.layers.scope import Scope
+from loopjax.model.cache import LoopCache, empty_loop_cache
+from loopjax.model.cell import Cell
+from loopjax.model.output import Output
 from loopjax.model.readout_scores import Reading, score_readings, take_columns
+from loopjax.model.spec import RunSpec
+from loopjax.model.step import iterate, trace_cell
 from loopjax.recurrence.loop import Outcome, Tick
 from loopjax.recurrence.plan import Plan
 
 
-class Progress(NamedTuple):
+class TokenState(NamedTuple):
     """What each token carries from one iteration to the next."""
 
     state: PyTree
@@ -35,8 +36,8 @@ class Progress(NamedTuple):
     gate: GateFold
 
     @classmethod
-    def start(cls, cell: Cell, readout: Readout, state: PyTree, source: Hidden) -> "Progress":
-        gate = GateFold.start(source.shape[:2], state if cell.mixes_states else None)
+    def start(cls, cell: Cell, readout: Readout, state: PyTree, source: Hidden) -> "TokenState":
+        gate = GateFold.start(source.shape[:2], state if cell.config.mixes_states else None)
         return cls(state, jnp.zeros_like(source) if readout.reads_logits else None, gate)
 
     def result(self) -> PyTree:
@@ -54,26 +55,24 @@ class Inputs(NamedTuple):
 def exit_loop(
     model: Any,
     index: int,
-    plan: Plan,
-    controls: Controls,
+    spec: RunSpec,
     start: Outcome,
     source: Hidden,
     context: Context,
-    caches: LoopCaches,
-) -> Looped:
+    cache: LoopCache,
+) -> Output:
     cell, config, shape = model.groups[index], model.config, source.shape[:2]
-    exit, decodes, by_row = controls.exit, caches.blocks is not None, controls.decide_at is not None
-    assert exit is not None
-    held = caches
+    plan, exit = spec.plan, spec.depth
+    assert isinstance(exit, Exit)
+    held, decodes, by_row = cache, cache.layers is not None, exit.decide_at is not None
     if not decodes and (not by_row or config.cache_sharing == "first"):
-        passes = rehearse(model, cell, start.state, source, context).block_passes
-        probe = empty_layers(config, config.coda, 1, *shape) if exit.readout.reads_logits else None
-        held = LoopCaches(empty_loop_layers(config, passes, 1, *shape), probe)
+        passes = trace_cell(model, cell, start.state, source, context).block_passes
+        held = empty_loop_cache(config, passes, 1, *shape, exit.readout.reads_logits)
     live = jnp.ones(shape, bool) if context.live is None else context.live
     tokens, held = run_until_exit(
         functools.partial(exit_step, model, cell, exit.readout, plan),
-        Tokens.start(Progress.start(cell, exit.readout, start.state, source), live, plan),
-        Inputs(source, context.by_token(len(source), decodes), controls.decide_at),
+        Tokens.start(TokenState.start(cell, exit.readout, start.state, source), live, plan),
+        Inputs(source, context.by_token(len(source), decodes), exit.decide_at),
         held,
         plan,
         exit,
@@ -82,7 +81,8 @@ def exit_loop(
         # Moving rows of a whole cache would cost more than it saves.
         moves_rows=not decodes,
     )
-    return Looped(Outcome(tokens.state.result()), held if decodes else caches, {}, tokens.depth)
+    held = held if decodes else cache
+    return Output(None, tokens.state.result(), cache=held, exit_loops=tokens.depth)
 
 
 def exit_step(
@@ -90,22 +90,25 @@ def exit_step(
     cell: Cell,
     readout: Readout,
     plan: Plan,
-    before: Progress,
+    before: TokenState,
     inputs: Inputs,
     running: Bool[Array, "batch length"],
-    caches: LoopCaches,
+    cache: LoopCache,
     tick: Tick,
-) -> tuple[Progress, Score, LoopCaches]:
-    context = dataclasses.replace(inputs.context, writes=running, iteration=tick.iteration)
-    step = Iteration(model, inputs.source, tick, context, caches.blocks)
-    state, features, probe = advance(cell, before.state, step), None, caches.probe
+) -> tuple[TokenState, Score, LoopCache]:
+    # Tiles hold any tokens, so nothing is recorded of them.
+    context = dataclasses.replace(
+        inputs.context, writes=running, iteration=tick.iteration, scope=Scope()
+    )
+    state, cache, _ = iterate(model, cell, before.state, inputs.source, context, cache, tick)
+    features = None
     if readout.reads_logits:
-        features, probe = model.finish(cell.read(state), context, probe)
+        features, written = model.finish(cell.read(state), context, cache.readout)
+        cache = cache._replace(readout=written)
     gate = before.gate
     if (logit := cell.gate_logit(state, tick.iteration, plan.loops)) is not None:
         gate = gate.take(gate.chance(logit, last=False), state)
-    now = Progress(state, features, gate)
-
+    now = TokenState(state, features, gate)
     pair = [Reading(cell.read(p.state), p.features, p.gate.remaining) for p in (now, before)]
     if inputs.decide_at is not None:
         pair = take_columns(pair, inputs.decide_at[:, None])
@@ -113,4 +116,4 @@ def exit_step(
     if cell.routes:  # A token that its router has let go has no more to do, whatever the readout.
         left = pair[0].remaining < 0.5
         score = jnp.where(left, -jnp.inf if readout.falls else jnp.inf, score)
-    return now, score, LoopCaches(step.cache, probe)
+    return now, score, cache

@@ -1,4 +1,4 @@
-"""What a cell is given for one iteration, and the way by which its caches and side values leave."""
+"""What a cell is given for one iteration, and the way by which its cache and its records leave."""
 
 import copy
 import dataclasses
@@ -7,18 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Int
 
 from loopjax.errors import require
 from loopjax.layers.block import apply_block
-from loopjax.layers.cache import StackCache
 from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden
 from loopjax.layers.lora import at_iteration
+from loopjax.layers.scope import Scales
+from loopjax.model.cache import LoopCache
 from loopjax.recurrence.loop import Tick
-
-# Two side values have a meaning to the library.
-GATE_LOGIT, AUXILIARY_LOSS = "gate_logit", "loss"
 
 
 class Iteration:
@@ -28,6 +26,7 @@ class Iteration:
 
     Args:
         model: The whole model, for weights that its loops share.
+        cell: The cell that it is for.
         source: What entered the loop, as [batch, length, width].
         tick: Where the plan stands.
         context: What blocks are told, such as `positions`.
@@ -35,19 +34,20 @@ class Iteration:
     """
 
     # Whether it only finds out what the cell does.
-    rehearses = False
+    only_traces = False
 
     def __init__(
-        self, model: Any, source: Hidden, tick: Tick, context: Context, cache: StackCache
+        self, model: Any, cell: Any, source: Hidden, tick: Tick, context: Context, cache: LoopCache
     ) -> None:
-        self.model, self.source, self._tick, self.held = model, source, tick, cache
+        self.model, self.cell, self.source, self._tick = model, cell, source, tick
         self.context = dataclasses.replace(context, iteration=tick.iteration)
         if model.config.cache_sharing == "first":
             running = jnp.ones(source.shape[:2], bool) if context.writes is None else context.writes
             writes = running & (tick.iteration == 1)
             self.context = dataclasses.replace(self.context, writes=writes, continues=True)
-        self.side: dict[str, Float[Array, "batch length"]] = {}
-        self.layers: list = []
+        # The cache as it was given, and the layers that have been written since.
+        self.given, self.written = cache, list[Any]()
+        self.is_open = self.has_opened = self.owes_norm = False
 
     @property
     def number(self) -> Int[Array, ""]:
@@ -64,21 +64,14 @@ class Iteration:
         )
         return self._tick
 
-    def report(self, name: str, value: Float[ArrayLike, "*#batch_and_length"]) -> None:
+    def report(self, name: str, value: ArrayLike) -> None:
         """Adds to a side value. Training logs its mean, and adds the one named `loss` to the loss.
 
         Args:
-            name: Its key in `Output.side`. It is logged as `cell/NAME`.
-            value: One number, or one for each row, or one for each position.
+            name: Its key in a call's `side`. It is logged as `cell/NAME`.
+            value: An array of any shape.
         """
-        value, shape = jnp.asarray(value, jnp.float32), self.source.shape[:2]
-        require(
-            value.shape == shape[: value.ndim] and name != GATE_LOGIT,
-            f"The side value '{name}' has shape {value.shape}. Give one number, or one for each "
-            f"row or position of {shape}, and leave '{GATE_LOGIT}' to Cell.gate_logit.",
-        )
-        value = jnp.broadcast_to(value.reshape(value.shape + (1,) * (2 - value.ndim)), shape)
-        self.side[name] = self.side[name] + value if name in self.side else value
+        self.context.report(name, value)
 
     def apply(self, block: Callable, x: Hidden) -> Hidden:
         """Runs one block. Each call has a layer of the cache to itself.
@@ -87,22 +80,46 @@ class Iteration:
             block: A `loopjax.Block`, or a module with its signature.
             x: Its input, as [batch, length, width].
         """
-        layer = self.held[len(self.layers)] if self.held else None
-        remat = jax.checkpoint if self.model.config.remat == "block" else None
-        if self.model.config.lora_loops:
+        config, scales = self.model.config, block_scales(self.cell, block, self._tick)
+        layer = self.given.layers[len(self.written)] if self.given.layers else None
+        if config.lora_loops:
             block = at_iteration(block, self.number)
-        x, layer, side = apply_block(block, x, self.context, layer, remat)
-        self.layers.append(layer)
-        for name, value in side.items():
-            self.report(name, value)
+        remat = jax.checkpoint if config.remat == "block" else None
+        x, layer = apply_block(block, x, self.context, layer, remat, scales)
+        self.written.append(layer)
+        self.owes_norm = config.loop_norm
         return x
 
+    def open(self, x: Hidden) -> Hidden:
+        self.is_open = self.has_opened = True
+        for mechanism in self.model.config.mechanisms:
+            x = mechanism.before_blocks(self.cell, x, self)
+        return x
+
+    def close(self, x: Hidden) -> Hidden:
+        self.is_open = self.owes_norm = False
+        return self.model.final_norm(x) if self.model.config.loop_norm else x
+
     @property
-    def cache(self) -> StackCache:
-        return None if self.held is None else (*self.layers, *self.held[len(self.layers) :])
+    def cache(self) -> LoopCache:
+        if self.given.layers is None:
+            return self.given
+        return self.given._replace(layers=(*self.written, *self.given.layers[len(self.written) :]))
 
     def narrowed(self, source: Hidden, context: Context) -> "Iteration":
-        """The same iteration for some of its tokens, with records of its own."""
+        # The same iteration for some of its tokens, with records of its own.
         part = copy.copy(self)
-        part.source, part.context, part.side, part.layers = source, context, {}, []
+        scope = context.scope.inner()
+        scope.rows = scope.rows and source.shape[:2]
+        part.source, part.written = source, []
+        part.context = dataclasses.replace(context, scope=scope)
         return part
+
+
+def block_scales(cell: Any, block: Any, tick: Tick) -> tuple[Scales, Scales] | None:
+    """What the cell's mechanisms make of each of a block's two layers, if any scales them."""
+    product = None
+    for mechanism in cell.config.mechanisms:
+        if scales := mechanism.scales(cell, block, tick):
+            product = jax.tree.map(lambda a, b: a * b, product, scales) if product else scales
+    return product

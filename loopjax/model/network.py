@@ -13,38 +13,13 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from loopjax.backend import as_matrix, platform
 from loopjax.errors import UserError, require
 from loopjax.halting.readouts import Readout, ReadoutLike, make_exit
-from loopjax.model.controls import Batch, controlled
-from loopjax.model.iteration import GATE_LOGIT
+from loopjax.model.config import ModelConfig
+from loopjax.model.output import Output
+from loopjax.model.spec import Batch, RunSpec, spec_of
 from loopjax.model.weights_mesh import moved_to, on_mesh_of
 from loopjax.recurrence.loop import Edit, Observer, Outcome
 from loopjax.recurrence.observers import as_pytree
 from loopjax.recurrence.plan import Plan, resolve_plan
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Output:
-    logits: Float[Array, "batch *positions classes"]
-    state: PyTree
-    observed: PyTree = None
-    edited: PyTree = None
-    gate_logits: Float[Array, "groups batch length loops"] | None = None
-    exit_loops: Int[Array, "groups batch length"] | None = None
-    # For the `local` and `global` banks: how open each gate was, as the mean over iterations.
-    memory_gates: dict[str, Float[Array, "groups batch length"]] | None = None
-    # What the cell reported at each iteration, and how many of those ran.
-    side: dict[str, Float[Array, "groups batch length loops"]] = dataclasses.field(
-        default_factory=dict
-    )
-    loops: Int[Array, ""] | int = 1
-
-    def side_terms(self, weights: Float[Array, "batch length"]) -> dict[str, tuple[Array, Array]]:
-        """For an objective to return: each side value's mean over loops and iterations."""
-        return {
-            f"cell/{name}": ((value.sum(-1).mean(0) / self.loops * weights).sum(), weights.sum())
-            for name, value in self.side.items()
-            if name != GATE_LOGIT
-        }
 
 
 def cross_entropy(
@@ -108,11 +83,19 @@ class Network(nnx.Module):
             "loopjax.loop(..., until=...)."
         )
 
+    def forward(self, batch: Batch, spec: RunSpec) -> Output:
+        """A pass without its logits."""
+        outcome = self.run(batch, spec.plan, spec.edit, spec.observe)
+        return Output(None, outcome.state, outcome.observed, outcome.edited)
+
+    def with_logits(self, output: Output, batch: Batch) -> Output:
+        return dataclasses.replace(output, logits=self.read(output.state, batch))
+
     def output(
         self, batch: Batch, plan: Plan, edit: Edit | None, observe: Observer | None
     ) -> Output:
-        state, observed, edited = self.run(batch, plan, edit, observe)
-        return Output(self.read(state, batch), state, observed, edited)
+        spec = spec_of(batch, plan).but(edit=edit, observe=observe)
+        return self.with_logits(self.forward(batch, spec), batch)
 
     def __call__(
         self,
@@ -134,17 +117,19 @@ class Network(nnx.Module):
         prefix: Int[ArrayLike, "#batch"] | None = None,
         identifiers: Int[ArrayLike, " batch"] | None = None,
         causal_routing: bool = True,
+        capture: str | Sequence[str] = (),
     ) -> Output:
         """The compiled forward pass, at the trained depth unless told another.
 
         Args:
-            inputs: Token ids as [batch, length], or what a network of your own reads.
+            inputs: Token ids as [batch, length], embeddings as [batch, length, width], or what a
+                network of your own reads.
             loops: The depth.
             schedule: Step sizes that sum to 1, one for each iteration.
             plan: A `Plan`, in place of those two.
             edit: Changes the state after each iteration, as `Swap` does.
             observe: Chooses what is kept of each iteration, as `Trace` does.
-            key: Draws the first state, in a model that starts from noise.
+            key: Draws the first state, in a model that starts from noise, and turns on dropout.
             state: Gives the first state.
             segments: Tokens attend only within their own segment.
             positions: Each token's position, if not its column.
@@ -154,22 +139,30 @@ class Network(nnx.Module):
             decide_at: One position in each row, whose readout stops the whole row.
             prefix: Under prefix visibility, how many tokens open each row and see one another.
             identifiers: In a model that has them, the learned vector that opens each row.
-            causal_routing: With False, Mixture-of-Recursions routes as in training and in its
-                authors' code, where expert choice lets later tokens change earlier logits.
+            causal_routing: With False, a cell that routes its tokens does so as in training, where
+                later tokens may change earlier logits.
+            capture: The names of values to keep from every loop and layer, such as
+                "attention_map".
         """
+        config = getattr(self, "config", None)
+        capture = (capture,) if isinstance(capture, str) else tuple(capture)
+        require(
+            isinstance(config, ModelConfig) or not capture,
+            "capture needs the transformer. In a network of your own, use an observer.",
+        )
         with on_mesh_of(self) as mesh:
-            inputs = inputs if isinstance(inputs, jax.Array) else np.asarray(inputs)
+            inputs = _as_array(inputs)
             given = {"inputs": inputs, "state": state, "segments": segments, "positions": positions}
             batch = {name: value for name, value in given.items() if value is not None}
             if identifiers is not None:
-                has = getattr(getattr(self, "config", None), "identifiers", 0)
+                has = getattr(config, "identifiers", 0)
                 require(has, "identifiers has no effect: this model has none.")
-                on_device = isinstance(identifiers, jax.Array)
-                batch["identifiers"] = identifiers if on_device else np.asarray(identifiers)
+                batch["identifiers"] = _as_array(identifiers)
             hooks = as_pytree(edit), as_pytree(observe)
-            batch, plan, key, hooks = moved_to(mesh, (batch, plan, key, hooks))
+            batch, plan, key, (edit, observe) = moved_to(mesh, (batch, plan, key, hooks))
             if plan is None:  # Spare iterations would show in what is observed.
-                plan, loops = resolve_plan(self.loops, loops, schedule, spare=observe is None)
+                spare = observe is None and not capture
+                plan, loops = resolve_plan(self.loops, loops, schedule, spare)
             else:
                 require(
                     loops is None and schedule is None,
@@ -179,25 +172,32 @@ class Network(nnx.Module):
             self.check(batch, loops)
             if exit := make_exit(readout, threshold, delay):
                 self.check_readout(exit.readout)
-                require(
-                    edit is None and observe is None, "A run that halts takes no edit or observer."
-                )
-            if not causal_routing:
-                _require_hindsight(self, halts=bool(exit))
             if decide_at is not None:
                 require(exit, "decide_at has no effect without a readout.")
-                decide_at = deciding_positions(decide_at, *inputs.shape[:2])
+                columns = deciding_positions(decide_at, *inputs.shape[:2])
+                exit = dataclasses.replace(exit, decide_at=columns)  # type: ignore[type-var, arg-type]
+            if not causal_routing:
+                require(
+                    getattr(config, "routes", False),
+                    "causal_routing=False has no effect: this model has no router of tokens.",
+                )
+                require(
+                    not (exit or self.is_teacher),
+                    "A run that halts, and a teacher, always route causally. Leave "
+                    "causal_routing=False out.",
+                )
             if prefix is not None:
                 batch["prefix"] = _prefix_lengths(self, prefix, *inputs.shape[:2])
             if key is not None:
                 batch["keys"] = jax.random.split(key, len(inputs))
             # A network of one's own finds `state` and `keys` in its batch.
-            first = {name: batch.get(name) for name in ("state", "keys")}
-            told = controlled(batch, **first, exit=exit, decide_at=decide_at)
-            told = controlled(told, hindsight=not causal_routing)
-            output = _compiled_output(self, told, plan, *hooks)
-        gates, side = jax.tree.map(lambda x: x[..., :loops], (output.gate_logits, output.side))
-        return dataclasses.replace(output, gate_logits=gates, side=side)
+            spec = RunSpec(plan, exit, edit, observe, batch.get("state"), keys=batch.get("keys"))
+            spec = spec.but(capture=capture, causal_routing=causal_routing)
+            return _compiled_output(self, batch, spec).up_to(loops)
+
+
+def _as_array(given: ArrayLike | Sequence) -> Any:
+    return given if isinstance(given, jax.Array) else np.asarray(given)
 
 
 def hand_on(source: Network, derived: Network) -> None:
@@ -210,15 +210,6 @@ def as_teacher(network: Network) -> Network:
     copy = jax.tree.map(lambda x: x, network)
     copy.is_teacher = True
     return copy
-
-
-def _require_hindsight(network: Network, halts: bool) -> None:
-    routes = getattr(getattr(network, "config", None), "routes", False)
-    require(routes, "causal_routing=False has no effect: this model has no router of tokens.")
-    require(
-        not (halts or network.is_teacher),
-        "A run that halts, and a teacher, always route causally. Leave causal_routing=False out.",
-    )
 
 
 def _prefix_lengths(network: Any, given: ArrayLike, rows: int, length: int) -> Int[Array, " rows"]:
@@ -248,5 +239,6 @@ def deciding_positions(given: ArrayLike, rows: int, length: int) -> Int[np.ndarr
 
 
 @jax.jit
-def _compiled_output(network: Network, *arguments: Any) -> Output:
-    return network.output(*arguments)
+def _compiled_output(network: Network, batch: Batch, spec: RunSpec) -> Output:
+    output = network.with_logits(network.forward(batch, spec), batch)
+    return dataclasses.replace(output, features=None)

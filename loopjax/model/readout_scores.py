@@ -10,13 +10,11 @@ from jaxtyping import Array, Float, Int, PyTree
 from loopjax.halting.gates import GateFold
 from loopjax.halting.readouts import Exit, Readout, View, make_exit
 from loopjax.layers.linear import Hidden
-from loopjax.model.cells import cell_class
 from loopjax.model.chunks import in_chunks
 from loopjax.model.config import ModelConfig
-from loopjax.model.controls import Batch
+from loopjax.model.spec import Batch, RunSpec
 from loopjax.recurrence.loop import At
 from loopjax.recurrence.observers import Fold
-from loopjax.recurrence.plan import Plan
 
 
 class Reading(NamedTuple):
@@ -40,7 +38,7 @@ def refusal(config: ModelConfig, readout: Readout) -> str | None:
             "This model's positions halt together, so no token can exit early. Use loopjax solve, "
             "which stops each puzzle when the model's head says so."
         )
-    if readout.name == "gate" and not cell_class(config).has_gate():
+    if readout.name == "gate" and not config.has_gate:
         return (
             "The readout 'gate' needs an exit gate, and this model has none. Choose another, "
             "such as 'entropy', or fit a gate with the config finetune:gate."
@@ -87,15 +85,15 @@ def trace_readouts(
     model: Any,
     readouts: Sequence[Readout],
     batch: Batch,
-    plan: Plan,
+    spec: RunSpec,
     columns: Int[Array, "batch count"],
     keep: Callable[[Hidden], Float[Array, "batch count kept"]],
 ) -> Float[Array, "loops batch count kept+readouts"]:
     """`keep(features)` and each readout's score at `columns`, after every loop of a full run."""
-    [cell] = model.groups
+    [cell], plan = model.groups, spec.plan
 
     def watch(carry: tuple[Reading, Array], at: At, state: PyTree) -> tuple[Reading, Array]:
-        (before, rows), features = carry, model.features(state, batch)
+        (before, rows), features = carry, model.features(state, batch, spec)
         logit, gate = cell.gate_logit(state, at.iteration, plan.loops), GateFold(before.remaining)
         if logit is not None:
             gate = gate.take(gate.chance(take_columns(logit, columns), last=False))
@@ -108,4 +106,4 @@ def trace_readouts(
     kept = jax.eval_shape(keep, jnp.zeros((*batch["inputs"].shape[:2], model.config.width)))
     rows = jnp.zeros((plan.max_loops, *columns.shape, kept.shape[-1] + len(readouts)))
     first = Reading(zeros, zeros, jnp.ones(columns.shape))
-    return model.run(batch, plan, observe=Fold(watch, (first, rows))).observed[1]
+    return model.forward(batch, spec.but(observe=Fold(watch, (first, rows)))).observed[1]

@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 from loopjax.errors import require
 from loopjax.layers.linear import Hidden
 from loopjax.model.config import ModelConfig
-from loopjax.model.controls import Batch
+from loopjax.model.spec import Batch
 
 
 def first_registers(
@@ -36,16 +36,16 @@ def with_registers(
 
 
 def check_whole_rows(config: ModelConfig, batch: Batch) -> None:
-    """What registers and the mixer block ask of a batch."""
+    """What registers, and blocks with weights for each position, ask of a batch."""
     rows, length = batch["inputs"].shape[:2]
     require(
-        config.block != "mixer" or length == config.context,
+        not config.has_fixed_length or length == config.context,
         f"This model mixes exactly {config.context} positions, and these rows have {length}.",
     )
     require(
-        not (config.registers or config.block == "mixer")
+        not (config.registers or config.has_fixed_length)
         or not {"segments", "positions"} & batch.keys(),
-        "A model with registers or the mixer block takes one example a row, with no segments or "
+        "A model whose positions halt together takes one example a row, with no segments or "
         "positions.",
     )
     ids = batch.get("identifiers")

@@ -1,17 +1,20 @@
 """Floating-point work counted from block passes: XLA's own count sees a scan's body once."""
 
-from dataclasses import replace
-
 from loopjax.halting.readouts import Readout
-from loopjax.layers.lora import adapter_weights
-from loopjax.model.cells import cell_class
+from loopjax.model.cell import cell_class
 from loopjax.model.config import ModelConfig
-from loopjax.model.cost import profile
+from loopjax.model.cost import iteration_cost
 
 
 def block_weights(config: ModelConfig) -> int:
     """In the matrices of one `loopjax.Block`."""
     return config.width * sum(config.matrix_sides)
+
+
+def adapter_weights(config: ModelConfig) -> int:
+    """Those that one pass of a shipped block multiplies by."""
+    width = config.width
+    return sum(min(config.lora_rank, width, side) * (width + side) for side in config.matrix_sides)
 
 
 def forward_flops(config: ModelConfig, length: int, loops: float) -> float:
@@ -25,16 +28,12 @@ def flops_at_depth(config: ModelConfig, length: int, loops: float) -> float:
     positions = config.registers + length
     keys = positions if config.visibility == "bidirectional" else positions / 2
     block = block_weights(config) + 2 * inner * keys
-    cell = profile(config, length)
+    cell = iteration_cost(config, length)
     iteration = 2 * (block + adapter_weights(config)) * cell.shipped_passes + cell.flops
     block += adapter_weights(config) * (config.lora_blocks == "all")
     if config.block and config.prelude + config.coda:
-        block = (
-            profile(
-                replace(config, **config.plain_settings, blocks=1, value_tables=False), length
-            ).flops
-            / 2
-        )
+        alone = config.changed(**config.plain_settings, blocks=1, value_tables=False)
+        block = iteration_cost(alone, length).flops / 2
     stacks = 2 * block * (config.prelude + config.coda) + iteration * config.groups * loops
     return stacks * (positions / length) + 2 * width * config.classes
 
@@ -51,10 +50,10 @@ def exit_flops(config: ModelConfig, length: int, depth: float, readout: Readout 
     """`forward_flops` at a mean `depth`, and what the readout runs after every loop."""
     if readout is None:
         return forward_flops(config, length, depth)
-    gate = {"none": 0, "mlp": config.width + 1}.get(config.gate, 1) * 2 * config.width
-    each: float = gate * config.groups
+    gate = config.gate_mechanism
+    each: float = gate.flops(config) * config.groups if gate else 0
     if readout.reads_logits:
         # Logits are not kept, so a readout that compares two loops runs the head for both.
-        each += forward_flops(replace(config, prelude=0, value_tables=False), length, 0)
+        each += forward_flops(config.changed(prelude=0, value_tables=False), length, 0)
         each += readout.compares * 2 * config.width * config.classes
     return flops_at_depth(config, length, depth) + each * depth

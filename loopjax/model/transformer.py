@@ -2,54 +2,50 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from loopjax.errors import UserError, require
-from loopjax.families.memory.cell import gate_openings
-from loopjax.families.mor.capacity import not_padding
-from loopjax.halting.readouts import Readout
-from loopjax.layers.attention import rotary_table
-from loopjax.layers.block import make_blocks, run_blocks
-from loopjax.layers.cache import Cache, LoopCaches, StackCache
+from loopjax.halting.readouts import Exit, Readout
+from loopjax.layers.block import apply_block
+from loopjax.layers.cache import StackCache
 from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden, Linear, normal
 from loopjax.layers.matmul import matmul
 from loopjax.layers.norms import stream_norm
 from loopjax.layers.remat import REMAT_ONCE
-from loopjax.layers.value_tables import add_value_tables
+from loopjax.layers.value_tables import ValueTable
+from loopjax.layers.variables import adopt
 from loopjax.model.by_position import by_position
-from loopjax.model.cells import cell_class
+from loopjax.model.cache import Cache, LoopCache
+from loopjax.model.cell import cell_class, make_blocks, make_cell, prepared
 from loopjax.model.chunks import in_chunks
 from loopjax.model.config import ModelConfig
-from loopjax.model.controls import Batch, Controls, controls_of
+from loopjax.model.contexts import CODA, FIRST_LOOP, PRELUDE, context_of, within
 from loopjax.model.exit_loop import exit_loop
 from loopjax.model.full_loop import full_loop
-from loopjax.model.iteration import GATE_LOGIT
-from loopjax.model.network import Network, Output, cross_entropy
+from loopjax.model.network import Network, cross_entropy
+from loopjax.model.output import Output
 from loopjax.model.readout_scores import refusal
+from loopjax.model.records import of_loops, of_stack, require_captured
 from loopjax.model.registers import check_whole_rows, first_registers, with_registers
+from loopjax.model.spec import Batch, RunSpec, Span, Training, spec_of
 from loopjax.recurrence.loop import Edit, Observer, Outcome, first_carry
 from loopjax.recurrence.observers import choose
 from loopjax.recurrence.plan import Plan
 
 
-class Pass(NamedTuple):
-    outcome: Outcome
-    cache: Cache
-    side: dict[str, Float[Array, "groups batch length loops"]]
-    exit_loops: Int[Array, "groups batch length"] | None
-
-
 class LoopedTransformer(Network):
     """A batch has `inputs`: ids [batch, length], or [batch, length, parts] to sum embeddings.
 
-    It may add `positions` and `segments`, `identifiers`, and under prefix visibility a `prefix`:
+    Floats of [batch, length, width] take the place of the ids' embeddings. A batch may add
+    `positions` and `segments`, `identifiers`, and under prefix visibility a `prefix`:
     the column at which the prompt ends, for each row or for each token.
 
     Args:
@@ -59,7 +55,7 @@ class LoopedTransformer(Network):
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         require(config.vocab_size > 0, "model.vocab_size must be set: no tokenizer supplies it.")
-        self.config, self.loops, cell = config, config.loops, cell_class(config)
+        self.config, self.loops = config, config.loops
         width, std = config.width, config.embedding_std
         self.embedding = normal(
             rngs, (config.vocab_size, width), std, ("vocab", "embed"), "vectors"
@@ -74,16 +70,13 @@ class LoopedTransformer(Network):
             nnx.Param(jnp.zeros(table), role="rows") if config.identifiers else None
         )
         self.prelude = make_blocks(config, config.prelude, rngs, looped=False)
-        self.groups = nnx.List([cell(config, rngs) for _ in range(config.groups)])
-        require(
-            hasattr(self.groups[0], "config"),
-            f"{cell.__name__}.__init__ must call super().__init__(config, rngs).",
-        )
+        self.groups = nnx.List([make_cell(config, rngs) for _ in range(config.groups)])
         self.coda = make_blocks(config, config.coda, rngs, looped=False)
-        if config.value_tables:
-            looped = (block for group in self.groups for block in group.blocks)
-            add_value_tables([*self.prelude, *looped, *self.coda], config, rngs)
-        for name, weights in cell.shared(config, rngs).items():
+        self._add_value_tables(rngs)
+        shared: dict[str, Any] = cell_class(config).shared(config, rngs)
+        for mechanism in config.mechanisms:
+            shared |= mechanism.shared_weights(config, rngs)
+        for name, weights in shared.items():
             setattr(self, name, weights)
         self.final_norm: Any = None if config.norm_placement == "post" else stream_norm(config)
         self.head = (
@@ -94,68 +87,117 @@ class LoopedTransformer(Network):
             )
         )
 
-    def forward(
-        self,
-        batch: Batch,
-        plan: Plan,
-        controls: Controls,
-        edit: Edit | None = None,
-        observe: Observer | None = None,
-        cache: Cache | None = None,
-    ) -> Pass:
-        """From the tokens to the last loop's state. `finish` and `logits` go on from there."""
-        if self.is_teacher:  # These say how its student is trained.
-            controls = dataclasses.replace(controls, stops=None, waits=None, hindsight=False)
-        context = self.context(batch, controls)
-        cache = cache or Cache(None, (None,) * len(self.groups), None)
-        x, prelude = self.begin(batch["inputs"], context, cache.prelude, batch.get("identifiers"))
+        if config.own_code:
+            adopt(self)
 
-        state = self.groups[0].start(x, controls.keys)
-        if controls.state is not None:
-            given = jax.tree.map(lambda like, x: jnp.asarray(x, like.dtype), state, controls.state)
-            state = given if controls.restarts is None else choose(controls.restarts, state, given)
-        outcome = Outcome(state, first_carry(observe, state, plan), first_carry(edit, state, plan))
-        loops, probe = [], cache.probe
+    def _add_value_tables(self, rngs: nnx.Rngs) -> None:
+        config = self.config
+        looped = (block for group in self.groups for block in group.blocks)
+        blocks = [*self.prelude, *looped, *self.coda] if config.value_tables else []
+        for layer in config.layers_with_value_tables:
+            require(
+                hasattr(getattr(blocks[layer], "attention", None), "value_table"),
+                "model.value_tables needs blocks that hold a loopjax.Attention as `attention`.",
+            )
+            table = ValueTable(config, config.vocab_size, config.embedding_std, rngs)
+            blocks[layer].attention.value_table = nnx.data(table)
+
+    def embed(self, tokens: Int[ArrayLike, "batch length *parts"]) -> Hidden:
+        """The tokens' embeddings, which a call takes in place of them.
+
+        Args:
+            tokens: Ids as [batch, length].
+        """
+        x = self.embedding[...][jnp.asarray(tokens)].astype(jnp.float32)
+        return x.sum(2) if x.ndim == 4 else x
+
+    def forward(self, batch: Batch, spec: RunSpec, cache: Cache | None = None) -> Output:
+        """All but the logits. With a cache, the tokens start it, unless `spec.continues`."""
+        return self._forward(batch, spec, self.context(batch, spec), cache)
+
+    def _forward(
+        self, batch: Batch, spec: RunSpec, context: Context, cache: Cache | None
+    ) -> Output:
+        output = self._through_loops(batch, spec, context, cache)
+        context = within(context, CODA)
+        x = self.groups[-1].read(output.state)
+        features, coda = self.finish(x, context, output.cache.coda)
+        outside = output.outside + of_stack("coda", context.scope.records, self.config)
+        cache = cache and output.cache._replace(coda=coda)
+        output = dataclasses.replace(output, features=features, cache=cache, outside=outside)
+        require_captured(spec.capture, output.captured, context.scope.offered)
+        return output
+
+    def _through_loops(
+        self, batch: Batch, spec: RunSpec, context: Context, cache: Cache | None
+    ) -> Output:
+        """From the tokens to the last loop's state."""
+        spec = self._own_spec(spec)
+        cache = cache or Cache(None, (LoopCache(),) * len(self.groups), None)
+        first = within(context, PRELUDE)
+        x, prelude = self.begin(batch["inputs"], first, cache.prelude, batch.get("identifiers"))
+        state = self.first_state(x, spec)
+        carries = (first_carry(hook, state, spec.plan) for hook in (spec.observe, spec.edit))
+        outcome, loops = Outcome(state, *carries), []
         for index, cell in enumerate(self.groups):
             if index:
                 x = self.groups[index - 1].read(outcome.state)
                 outcome = outcome._replace(state=cell.start(x, None))
-            run = self._loop(index, plan, controls, edit, observe)
-            loops.append(run(outcome, x, context, LoopCaches(cache.groups[index], probe)))
-            outcome, probe = loops[-1].outcome, loops[-1].caches.probe
+            told = within(context, FIRST_LOOP + index)
+            loops.append(self._loop(spec)(self, index, spec, outcome, x, told, cache.groups[index]))
+            outcome = Outcome(loops[-1].state, loops[-1].observed, loops[-1].edited)
+        depths = jax.tree.map(lambda *x: jnp.stack(x), *(each.exit_loops for each in loops))
+        return dataclasses.replace(
+            loops[-1],
+            cache=Cache(prelude, tuple(each.cache for each in loops), cache.coda),
+            exit_loops=depths,
+            loops=spec.plan.loops,
+            in_loops=of_loops([each.in_loops for each in loops], self.config),
+            outside=of_stack("prelude", first.scope.records, self.config),
+        )
 
-        cache = Cache(prelude, tuple(each.caches.blocks for each in loops), cache.coda, probe)
-        records = ((each.side, each.exit_loops) for each in loops)
-        first = self.config.registers
-        return Pass(outcome, cache, *jax.tree.map(lambda *x: jnp.stack(x)[:, :, first:], *records))
+    def first_state(self, source: Hidden, spec: RunSpec) -> PyTree:
+        state = self.groups[0].start(source, spec.keys)
+        if spec.state is None:
+            return state
+        given = jax.tree.map(lambda like, x: jnp.asarray(x, like.dtype), state, spec.state)
+        return given if spec.restarts is None else choose(spec.restarts, state, given)
 
     def begin(
         self,
-        tokens: Int[Array, "batch length *parts"],
+        inputs: Int[Array, "batch length *parts"] | Hidden,
         context: Context,
         cache: StackCache,
         identifiers: Int[Array, " batch"] | None = None,
     ) -> tuple[Hidden, StackCache]:
         """The embedding and the prelude."""
-        x = self.embedding[...][tokens].astype(jnp.float32)
-        x = x.sum(2) if x.ndim == 4 else x
+        x = jnp.float32(inputs) if _are_embeddings(inputs) else self.embed(inputs)
         if self.config.registers:
             table = None if self.identifier_vectors is None else self.identifier_vectors[...]
             x = jnp.concatenate([first_registers(self.config, table, identifiers, len(x)), x], 1)
         x *= self.config.embedding_scale
         if self.position_embedding is not None:
             x += self.position_embedding[...][context.positions]
-        return run_blocks(self.prelude, x, context, cache, self.config.remat)
+        return self._run_once(self.prelude, x, context, cache)
 
     def finish(self, x: Hidden, context: Context, cache: StackCache) -> tuple[Hidden, StackCache]:
         """The coda and the final norm."""
         config = self.config
         if config.loop_norm and not config.coda:
-            return x, cache
+            return x[:, config.registers :], cache
         x = self.final_norm(x) if config.coda_norm else x
-        x, cache = run_blocks(self.coda, x, context, cache, config.remat)
+        x, cache = self._run_once(self.coda, x, context, cache)
         x = x[:, config.registers :]
         return x if self.final_norm is None else self.final_norm(x), cache
+
+    def _run_once(
+        self, blocks: nnx.List, x: Hidden, context: Context, cache: StackCache
+    ) -> tuple[Hidden, StackCache]:
+        written, remat = [], REMAT_ONCE[self.config.remat]
+        for index, block in enumerate(blocks):
+            x, layer = apply_block(block, x, context, cache and cache[index], remat)
+            written.append(layer)
+        return x, None if cache is None else tuple(written)
 
     def logits(self, features: Float[Array, "*rows width"]) -> Float[Array, "*rows classes"]:
         """Those whose softmax is the model's distribution."""
@@ -171,52 +213,44 @@ class LoopedTransformer(Network):
         logits = matmul("...d,dv->...v", features, self.head.kernel[...], dtype, exact=True)
         return logits.reshape(*logits.shape[:-1], *(self.config.outputs or (-1,)))
 
-    def context(self, batch: Batch, controls: Controls | None = None) -> Context:
-        config, controls = self.config, controls or controls_of(batch)
-        tokens = batch["inputs"]
-        columns = jnp.arange(config.registers + tokens.shape[1])[None]
-        positions, reach = jnp.asarray(batch.get("positions", columns)), None
-        if config.visibility == "bidirectional":
-            reach = jnp.full_like(columns, columns.size - 1)
-        elif config.visibility == "prefix" and "prefix" in batch:
-            reach = jnp.maximum(columns, jnp.reshape(batch["prefix"], (len(tokens), -1)) - 1)
-        rotary = rotary_table(config, positions) if config.positions == "rotary" else None
-        live, examples = controls.live, None
-        if config.routes and controls.hindsight and not controls.running_text:
-            examples = batch.get("segments")
-            if live is None and "weights" in batch:
-                live = not_padding(batch)
-        return Context(
-            positions,
-            rotary,
-            batch.get("segments"),
-            controls.mask,
-            reach,
-            live=live,
-            examples=examples,
-            tokens=jnp.asarray(tokens) if config.value_tables else None,
-            progress=controls.progress,
-            hindsight=controls.hindsight,
-            continues=controls.continues,
+    def context(self, batch: Batch, spec: RunSpec | None = None) -> Context:
+        config, context = (
+            self.config,
+            context_of(self, batch, self._own_spec(spec or spec_of(batch))),
         )
+        if config.own_code:
+            context.scope.follows_rows = lambda name: name not in _of_fixed_size(config)
+        return context
 
-    def _loop(
-        self, index: int, plan: Plan, controls: Controls, edit: Any, observe: Any
-    ) -> functools.partial:
-        """The form of loop that the controls and the cache policy call for."""
-        if stops := controls.stops:
-            stops = dataclasses.replace(stops, after=with_registers(self.config, stops.after))
-        run = functools.partial(full_loop, self, index, plan, stops, controls.waits, edit, observe)
-        if controls.exit:
-            run = functools.partial(exit_loop, self, index, plan, controls)
+    def _own_spec(self, spec: RunSpec) -> RunSpec:
+        depth = spec.depth
+        if self.is_teacher:  # It is given the spec by which its student is trained.
+            return spec.but(depth=None if isinstance(depth, Span) else depth, causal_routing=True)
+        if isinstance(depth, Span) and depth.last is not None:
+            depth = dataclasses.replace(depth, last=with_registers(self.config, depth.last))
+        return spec.but(depth=depth)
+
+    def _loop(self, spec: RunSpec) -> Callable[..., Output]:
+        """The form of loop that the spec and the cache policy call for."""
+        looks_inside = spec.edit is not None or spec.observe is not None or spec.capture
+        run, by_row = full_loop, isinstance(spec.depth, Span)
+        if isinstance(spec.depth, Exit):
+            require(not looks_inside, "A run that halts takes no edit or observer, and no capture.")
+            run, by_row = exit_loop, spec.depth.decide_at is not None
         if self.config.cache_budget is None:
             return run
         require(
-            all(each is None for each in (edit, observe, controls.stops, controls.decide_at)),
-            f"With cache_sharing={self.config.cache_budget}, tokens run one after another, so "
-            "no edit, observer or diagnosis can see a whole state. Leave cache_sharing out.",
+            not (looks_inside or by_row),
+            f"With cache_sharing={self.config.cache_budget}, tokens run one after another, so no "
+            "edit, observer, capture or diagnosis can see a whole state. Leave cache_sharing out.",
         )
-        return functools.partial(by_position, run, self, index, plan)
+        return functools.partial(by_position, run)
+
+    def prepared(self, plan: Plan) -> "LoopedTransformer":
+        """A copy for decoding under one plan, which computes once what all tokens share."""
+        copy = jax.tree.map(lambda x: x, self)
+        copy.groups = nnx.List([prepared(cell, plan) for cell in self.groups])
+        return copy
 
     @property
     def shares_prefix(self) -> bool:
@@ -225,21 +259,20 @@ class LoopedTransformer(Network):
     def run(
         self, batch: Batch, plan: Plan, edit: Edit | None = None, observe: Observer | None = None
     ) -> Outcome:
-        return self.forward(batch, plan, controls_of(batch), edit, observe).outcome
+        spec = spec_of(batch, plan).but(edit=edit, observe=observe)
+        output = self._through_loops(batch, spec, self.context(batch, spec), None)
+        return Outcome(output.state, output.observed, output.edited)
 
-    def features(self, state: PyTree, batch: Batch) -> Hidden:
+    def features(self, state: PyTree, batch: Batch, spec: RunSpec | None = None) -> Hidden:
         """What the head reads: the state after the coda and the final norm."""
-        return self.finish(self.groups[-1].read(state), self.context(batch), None)[0]
+        context = within(self.context(batch, spec), CODA)
+        return self.finish(self.groups[-1].read(state), context, None)[0]
 
     def read(self, state: PyTree, batch: Batch) -> Float[Array, "batch length *outputs"]:
         return self.head_output(self.features(state, batch))
 
-    def output(
-        self, batch: Batch, plan: Plan, edit: Edit | None, observe: Observer | None
-    ) -> Output:
-        outcome, _, side, depths = self.forward(batch, plan, controls_of(batch), edit, observe)
-        named = side.get(GATE_LOGIT), depths, gate_openings(side, plan.loops)
-        return Output(self.read(outcome.state, batch), *outcome, *named, side, plan.loops)
+    def with_logits(self, output: Output, batch: Batch) -> Output:
+        return dataclasses.replace(output, logits=self.head_output(output.features))
 
     def losses(self, state: PyTree, batch: Batch) -> Float[Array, "batch length"]:
         return self.feature_losses(self.features(state, batch), batch["targets"])
@@ -254,27 +287,18 @@ class LoopedTransformer(Network):
         remat = REMAT_ONCE[self.config.remat] or jax.checkpoint
         return in_chunks(losses, self.config.classes, features, targets, remat=remat)
 
-    def extend(
-        self, batch: Batch, plan: Plan, cache: Cache, controls: Controls
-    ) -> tuple[Hidden, Cache, Int[Array, "groups batch length"] | None]:
-        """Features of new tokens, the cache with their keys and values, and any exit depths.
-
-        They start the cache, unless `controls.continues`: then they have `positions` in it.
-        """
-        outcome, cache, _, depths = self.forward(batch, plan, controls, cache=cache)
-        x = self.groups[-1].read(outcome.state)
-        features, coda = self.finish(x, self.context(batch, controls), cache.coda)
-        return features, cache._replace(coda=coda), depths
-
     def check_readout(self, readout: Readout) -> None:
         if reason := refusal(self.config, readout):
             raise UserError(reason)
 
     def check(self, batch: Batch, loops: int | None) -> None:
         config, tokens = self.config, batch["inputs"]
+        are_ids = tokens.ndim in (2, 3) and jnp.issubdtype(tokens.dtype, jnp.integer)
+        are_vectors = _are_embeddings(tokens) and tokens.shape[2:] == (config.width,)
         require(
-            tokens.ndim in (2, 3) and tokens.size and jnp.issubdtype(tokens.dtype, jnp.integer),
-            f"Tokens must be integers of shape [batch, length], not {tokens.dtype}{tokens.shape}.",
+            tokens.size and (are_ids or are_vectors),
+            f"Tokens must be integers of shape [batch, length], or embeddings of shape [batch, "
+            f"length, {config.width}], not {tokens.dtype}{tokens.shape}.",
         )
         require(
             config.positions != "learned" or tokens.shape[1] <= config.context,
@@ -287,13 +311,47 @@ class LoopedTransformer(Network):
         )
         require(
             not config.value_tables or (tokens.ndim == 2 and not config.registers),
-            "model.value_tables needs one token at each position, and no registers.",
+            "model.value_tables needs one token's id at each position, and no registers.",
         )
         check_whole_rows(config, batch)
-        if not isinstance(tokens, jax.core.Tracer):
+        if are_ids and not isinstance(tokens, jax.core.Tracer):
             values = np.asarray(tokens)
             require(
                 values.min() >= 0 and values.max() < config.vocab_size,
                 f"Token ids run from {values.min()} to {values.max()}, "
                 f"but the vocabulary has ids 0 to {config.vocab_size - 1}.",
             )
+
+
+def _are_embeddings(inputs: Any) -> bool:
+    return jnp.issubdtype(inputs.dtype, jnp.floating)
+
+
+@functools.lru_cache(256)
+def _of_fixed_size(config: ModelConfig) -> set[str]:
+    """The side values of a user's code that are not one for each row or position.
+
+    A number for each of 8 experts looks like one for each of 8 rows. Two dry runs tell them apart.
+    """
+    names: set[str] = set()
+
+    def dry_run(rows: int, length: int) -> None:
+        model = LoopedTransformer(
+            config.changed(attention="xla", cache_sharing="none"), nnx.Rngs(0)
+        )
+        batch, keys = {"inputs": jnp.zeros((rows, length), int)}, jax.random.key(0)
+        spec = RunSpec(
+            Plan.fixed(1), keys=jax.random.split(keys, rows), training=Training(jnp.zeros(()))
+        )
+        output = model._forward(batch, spec, context_of(model, batch, spec), None)
+        names.update(
+            output.in_loops.whole, (name.partition("/")[2] for name in output.outside.whole)
+        )
+
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        jax.eval_shape(lambda: dry_run(2, config.context))
+        try:
+            jax.eval_shape(lambda: dry_run(3, 2 * config.context))
+        except (TypeError, ValueError):  # It has weights for each position.
+            jax.eval_shape(lambda: dry_run(3, config.context))
+    return names

@@ -143,7 +143,7 @@ class CheckpointMapping:
         for theirs in self.renamed:
             require(theirs in fields, f"the field {theirs} is missing. Add it.")
         try:
-            return ModelConfig(**self.settings(fields))
+            return ModelConfig.of(self.settings(fields))
         except UserError as error:
             names = {f"model.{ours}": theirs for theirs, ours in self.renamed.items()}
             names["model.rotary_scaling"] = "rope_scaling"

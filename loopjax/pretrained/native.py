@@ -11,7 +11,6 @@ from loopjax.runs import migrations
 from loopjax.runs.code import model_code_changes, model_record
 from loopjax.runs.folder import as_json
 from loopjax.runs.saved import with_own_code
-from loopjax.settings import build
 from loopjax.storage.formats import Format
 
 FORMAT = Format("loopjax", 1, "an export", key="model_type")
@@ -37,7 +36,7 @@ class Native(CheckpointMapping):
         if not isinstance(settings := fields.get("model"), dict):
             raise UserError("the section 'model' is missing. Export the model again.")
         settings = migrations.exported_model(settings)
-        return build(ModelConfig, "model", with_own_code(settings, self.config, "the model"))
+        return ModelConfig.of(with_own_code(settings, self.config, "the model"))
 
     def code_changes(self, fields: Fields, config: ModelConfig) -> dict[str, str]:
         return model_code_changes(fields.get("code", {}), fields["model"], config)

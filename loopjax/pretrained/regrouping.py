@@ -1,6 +1,5 @@
 """Regroups a plain transformer's layers as a prelude, a loop and a coda, and folds the loop."""
 
-import dataclasses
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from tqdm import tqdm
 from loopjax.config.init import InitConfig
 from loopjax.errors import require
 from loopjax.layers.parameters import Parameters
-from loopjax.model.config import PLAIN, ModelConfig
+from loopjax.model.config import ModelConfig, plain_loop
 
 PARTS = ("prelude", "groups.0.blocks", "coda")
 
@@ -31,7 +30,7 @@ def _block_names(config: ModelConfig) -> list[str]:
 
 
 def _layers(source: ModelConfig, init: InitConfig) -> Layers:
-    plain = PLAIN | {"cell": None, "lora_rank": 0}
+    plain = plain_loop() | {"cell": None, "lora_rank": 0}
     looped = [f"{key}={vars(source)[key]!r}" for key in plain if vars(source)[key] != plain[key]]
     require(
         not looped,
@@ -67,7 +66,7 @@ def regrouped_settings(source: ModelConfig, init: InitConfig) -> ModelConfig:
     stacks: dict[str, Any] = {"prelude": prelude, "blocks": loop // (init.fold or 1), "coda": coda}
     if init.rank:
         stacks |= {"lora_rank": init.rank, "lora_loops": init.fold, "lora_blocks": "loop"}
-    return dataclasses.replace(source, **stacks)
+    return source.changed(**stacks)
 
 
 def regrouped_parameters(

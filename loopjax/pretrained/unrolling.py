@@ -1,7 +1,7 @@
 """A looped model at one depth as a plain transformer, with a layer for each pass of a block."""
 
-import dataclasses
 import logging
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,23 +13,20 @@ from flax import nnx
 from loopjax.errors import UserError, require
 from loopjax.layers.lora import at_iteration
 from loopjax.layers.parameters import named_parameters, skeleton_of, with_parameters
+from loopjax.layers.scope import Scales
 from loopjax.limits import MOST_BLOCKS
 from loopjax.model.cell import prepared
-from loopjax.model.config import PLAIN, ModelConfig
+from loopjax.model.config import ModelConfig, plain_loop
+from loopjax.model.iteration import block_scales
 from loopjax.model.network import hand_on
 from loopjax.model.transformer import LoopedTransformer
-from loopjax.pretrained.added_mechanisms import MECHANISMS
 from loopjax.pretrained.mapping import mappings
+from loopjax.recurrence.loop import ticks_of
 from loopjax.recurrence.plan import Plan
 
 log = logging.getLogger("loopjax")
 
 Arrays = dict[str, np.ndarray]
-# These return to their defaults: adapters are merged, and the others set up an absent mechanism.
-_UNUSED = (
-    "lora_rank",
-    *(key for name in ("lora_rank", "modulation", "local_slots") for key in MECHANISMS[name]),
-)
 # Each of a block's two layers: its norm, and the matrix that writes to the stream.
 _LAYERS = (("attention_norm", "attention.out"), ("ffn_norm", "ffn.down"))
 
@@ -38,11 +35,9 @@ def _obstacles(config: ModelConfig) -> list[str]:
     found = {
         "its own cell or block": config.cell or config.block,
         "its registers": config.registers,
-        "the injection of the loop's input (model.injection)": config.injection != "none",
+        **{each.description: not each.unrolls for each in config.mechanisms},
         "the norm after each iteration (model.loop_norm)": config.loop_norm,
         "the norm before the coda (model.coda_norm)": config.coda_norm,
-        "the router, which mixes its states (model.gate)": config.gate == "router",
-        "its memory banks": config.local_slots or config.global_slots,
         "keys and values that iterations share (model.cache_sharing)": (
             config.cache_sharing != "none"
         ),
@@ -62,9 +57,7 @@ def _plain_settings(config: ModelConfig, loops: int) -> ModelConfig:
         layers <= MOST_BLOCKS,
         f"{loops} loops make {layers:,} layers, past the limit of {MOST_BLOCKS:,}. Lower them.",
     )
-    unused = {key: getattr(ModelConfig, key) for key in _UNUSED}
-    changes: dict[str, Any] = PLAIN | unused | {"prelude": 0, "coda": 0}
-    plain = dataclasses.replace(config, **changes, blocks=layers)
+    plain = config.changed(**plain_loop(), prelude=0, coda=0, blocks=layers, lora_rank=0)
     targets = (mapping for mapping in mappings() if mapping.is_plain)
     nearest = min(targets, key=lambda mapping: (len(mapping.misfits(plain)), mapping.model_type))
     if misfits := nearest.misfits(plain):
@@ -93,21 +86,25 @@ def unrolled(model: LoopedTransformer, loops: int) -> LoopedTransformer:
 
 def _passes(model: LoopedTransformer, loops: int) -> Iterator[Arrays]:
     yield from map(_merged, model.prelude)
+    plan = Plan.fixed(loops)
     for group in model.groups:
-        cell: Any = prepared(group, Plan.fixed(loops))
-        for slot, block in ((slot, block) for slot in range(loops) for block in cell.blocks):
-            layer, gates = _merged(at_iteration(block, slot + 1)), np.ones((2, 1), np.float32)
-            if block.modulation is not None:
-                gates, gains = np.asarray(block.modulation.planned_signals(slot))
-                for (norm, _), gain in zip(_LAYERS, gains, strict=True):
-                    layer |= {f"{norm}.gain": 1 + gain, f"{norm}.bias": np.zeros_like(gain)}
-            if model.config.step_scale is not None:
-                gates = gates * np.asarray(jax.nn.softplus(cell.step_scales[...][slot]))
-            for (_, last), gate in zip(_LAYERS, gates, strict=True):
-                scaled = (key for key in layer if key.startswith(f"{last}.") and (gate != 1).any())
-                layer |= {key: layer[key] * gate for key in scaled}
-            yield layer
+        cell = prepared(group, plan)
+        for slot in range(loops):
+            tick = jax.tree.map(operator.itemgetter(slot), ticks_of(plan))
+            for block in cell.blocks:
+                layer = _merged(at_iteration(block, slot + 1))
+                yield _scaled(layer, block_scales(cell, block, tick) or (Scales(), Scales()))
     yield from map(_merged, model.coda)
+
+
+def _scaled(layer: Arrays, scales: tuple[Scales, Scales]) -> Arrays:
+    """With each layer's scales moved into its norm, and into its last matrix."""
+    for (norm, last), (gain, gate) in zip(_LAYERS, jax.device_get(scales), strict=True):
+        if np.ndim(gain):  # Such a norm has no weights of its own.
+            layer |= {f"{norm}.gain": gain, f"{norm}.bias": np.zeros_like(gain)}
+        if np.any(gate != 1):
+            layer |= {key: x * gate for key, x in layer.items() if key.startswith(f"{last}.")}
+    return layer
 
 
 def _merged(block: nnx.Module) -> Arrays:

@@ -6,22 +6,23 @@ A record has an entry for each config key that holds code. An entry has the code
 """
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
 from loopjax.config.run import Component
 from loopjax.errors import require
 from loopjax.layers.parameters import Parameters, named_parameters, with_parameters
+from loopjax.layers.scope import AUXILIARY_LOSS
 from loopjax.model.config import ModelConfig
-from loopjax.model.controls import controlled
-from loopjax.model.iteration import AUXILIARY_LOSS
 from loopjax.model.network import Network
+from loopjax.model.output import CHANGE, OUTER_LOSSES
+from loopjax.model.spec import RunSpec, Training
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.plan import Plan
 from loopjax.runs import behaviour
@@ -155,7 +156,7 @@ def _around_block(model: ModelConfig) -> Iterable[Specimen]:
     """In a plain loop if it runs there, so that an edited cell does not count against it."""
     if callable(model.cell):
         options = model.plain_settings["options"]
-        plain = dataclasses.replace(model, cell=None, options=options, state_std=0.0)
+        plain = model.changed(cell=None, options=options, state_std=0.0)
         yield from (each._replace(size=f"{each.size}, plain") for each in specimens(plain, None))
     yield from specimens(model, None)
 
@@ -167,11 +168,11 @@ def _probe_model(specimen: Specimen) -> CodeRecord:
     keys = jax.random.split(behaviour.fixed_key("rows"), ROWS)
 
     def called(weights: Parameters, batch: Any, depth: Any) -> dict[str, Summary]:
-        return _results(with_parameters(skeleton, weights), batch, Plan.fixed(depth, most))
+        return _results(with_parameters(skeleton, weights), batch, RunSpec(Plan.fixed(depth, most)))
 
     def trained(weights: Parameters, batch: Any, progress: Any) -> dict[str, Summary]:
-        told = controlled({"keys": keys, **batch}, keys=keys, progress=progress)
-        return _results(with_parameters(skeleton, weights), told, Plan.fixed(loops))
+        spec = RunSpec(Plan.fixed(loops), keys=keys, training=Training(progress))
+        return _results(with_parameters(skeleton, weights), {"keys": keys, **batch}, spec)
 
     depths = sorted({loops, most, *(2**power for power in range(most.bit_length()))})
     by_depth = {f"at depth {depth}": (batch, np.int32(depth)) for depth in depths}
@@ -182,13 +183,16 @@ def _probe_model(specimen: Specimen) -> CodeRecord:
     return {"size": specimen.size, "measures": measures}
 
 
-def _results(model: Network, batch: Any, plan: Plan) -> dict[str, Summary]:
+def _results(model: Network, batch: Any, spec: RunSpec) -> dict[str, Summary]:
     """Not the state, whose layout is the code's own affair, nor values that are only logged."""
-    output = model.output(batch, plan, None, None)
+    output = model.with_logits(model.forward(batch, spec), batch)
     results: dict[str, Any] = {"logits": output.logits}
     if isinstance(model, LoopedTransformer):
         results["read"] = model.groups[-1].read(output.state)
         results |= {"gate": output.gate_logits, "loss": output.side.get(AUXILIARY_LOSS)}
+        for name, (total, _) in output.side_terms(jnp.ones(())).items():
+            if name.startswith(CHANGE) or name in OUTER_LOSSES:
+                results[name] = total
     elif type(model).losses is not Network.losses:
         results["losses"] = model.losses(output.state, batch)
     return {name: summary(value) for name, value in results.items()}

@@ -128,7 +128,7 @@ def saved_config(folder: RunFolder, config: Any = None) -> RunConfig:
     config = _with_shipped_code(folder, config, "model")
     if "kind" not in model and model.get("attention") in ("splash", "cudnn"):
         model["attention"] = "auto"  # That kernel may not exist here, or for the dtype asked for.
-    return parse_config({"model": with_own_code(model, config, folder.path)})
+    return parse_config(as_recipe({"model": with_own_code(model, config, folder.path)}))
 
 
 def saved_tokenizer(folder: RunFolder) -> Tokenizer | None:

@@ -121,7 +121,7 @@ def specimens(model: ModelConfig | Component, inputs: BatchForm | None) -> Itera
         "whole": {},
     }
     for size, changes in sizes.items():
-        small = dataclasses.replace(whole, **changes)
+        small = whole.changed(**changes)
         fitting = _tokens(small) if inputs is None else _fitted(inputs, small)
         yield Specimen(size, functools.partial(LoopedTransformer, small), fitting)
 

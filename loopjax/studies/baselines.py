@@ -9,7 +9,7 @@ from loopjax.config.run import RunConfig, parse_config
 from loopjax.errors import UserError, require
 from loopjax.layers.parameters import count_parameters, skeleton_of
 from loopjax.model.config import ModelConfig
-from loopjax.model.cost import profile
+from loopjax.model.cost import iteration_cost
 from loopjax.model.token_flops import forward_flops
 from loopjax.model.transformer import LoopedTransformer
 
@@ -49,7 +49,7 @@ def same_flops(config: Any) -> dict[str, Any]:
         return forward_flops(config, run.train.length or config.context, config.loops)
 
     return _matched(
-        run, model, model.groups * profile(model).block_passes * model.loops, flops, "FLOPs"
+        run, model, model.groups * iteration_cost(model).block_passes * model.loops, flops, "FLOPs"
     )
 
 
@@ -78,7 +78,7 @@ def _matched(
 ) -> dict[str, Any]:
     plain: dict[str, Any] = model.plain_settings | {"blocks": blocks}
     own, target = model.hidden_width, cost(model)
-    at_own, wider = (cost(dataclasses.replace(model, **plain, ffn_width=n)) for n in (own, own + 1))
+    at_own, wider = (cost(model.changed(**plain, ffn_width=n)) for n in (own, own + 1))
 
     def error(width: int) -> float:
         return abs(at_own + (width - own) * (wider - at_own) - target) / target

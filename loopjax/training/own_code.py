@@ -20,8 +20,8 @@ from loopjax.layers.parameters import (
     trainable,
     with_parameters,
 )
-from loopjax.model.controls import controlled
 from loopjax.model.network import Batch
+from loopjax.model.spec import RunSpec, Training, objective_batch
 from loopjax.recurrence.plan import Plan
 from loopjax.runs import behaviour
 from loopjax.runs.behaviour import Summary, Unmeasurable, draws, summary
@@ -106,9 +106,10 @@ def _probe_objective(section: Component, has_teacher: bool, specimen: Specimen) 
     def loss(weights: Parameters, rows: Batch, depth: Array, progress: Array) -> dict[str, Summary]:
         model, key = with_parameters(skeleton, weights), behaviour.fixed_key("objective")
         keys = jax.random.split(behaviour.fixed_key("rows"), ROWS)
-        batch: Batch = {"keys": keys, **rows, "plan": Plan.fixed(depth, loops)}
-        told = {"row_numbers": jnp.arange(ROWS), "batch_size": ROWS, "progress": progress}
-        batch = controlled(batch, keys=keys, **told)
+        training = Training(progress, jnp.arange(ROWS), ROWS)
+        batch = objective_batch(
+            rows, RunSpec(Plan.fixed(depth, loops), keys=keys, training=training)
+        )
 
         def step(carry: Any, key: Array) -> tuple[Any, Any]:
             terms, carry = objective(model, batch, key, carry=carry, **extras)  # type: ignore[call-arg, misc]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree, UInt32
 
 from loopjax.backend import BATCH_AXES
 from loopjax.config.run import RunConfig
@@ -18,33 +18,31 @@ from loopjax.errors import UserError, require
 from loopjax.layers.parameters import (
     STEP_STREAM,
     Parameters,
+    buffers,
     draw_parameters,
     named_parameters,
     skeleton_of,
-    trainable,
     with_parameters,
 )
-from loopjax.model.controls import controlled
 from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Batch, Network, as_teacher
+from loopjax.model.output import CHANGE
+from loopjax.model.spec import RunSpec, Span, Training, objective_batch
 from loopjax.parallel.mesh import row_shards
-from loopjax.parallel.sharding import Gradient, gather_once, layouts_like
+from loopjax.parallel.sharding import Gradient, gather_once, gathered, layouts_like
 from loopjax.pretrained.loading import open_model
-from loopjax.recurrence.plan import Count
+from loopjax.recurrence.plan import Count, Plan
 from loopjax.runs.saved import Saved
 from loopjax.training.depth import Drawn, draw_depths
 from loopjax.training.objectives import make_objective
-from loopjax.training.objectives.terms import Terms, with_auxiliary_loss
+from loopjax.training.objectives.terms import Terms, require_side_terms, with_side_losses
 from loopjax.training.optimizer import (
     learning_rate,
     make_optimizer,
     require_exceptions_found,
     trained_names,
 )
-from loopjax.training.reuse import with_stops
-
-# Controls with a row for each example travel with the data, under these names.
-OF_ROWS = ROW_KEYS, ROW_NUMBERS, WAITS = "loopjax.keys", "loopjax.row_numbers", "loopjax.waits"
+from loopjax.training.reuse import draw_stops
 
 
 class TrainState(NamedTuple):
@@ -59,27 +57,25 @@ class TrainState(NamedTuple):
     carry: PyTree = None
 
 
+class Rows(NamedTuple):
+    """What has a row for each example, and so is shared out over devices and micro-batches."""
+
+    data: Batch
+    # A key for each example makes noise independent of the mesh and of the micro-batches.
+    keys: UInt32[Array, "batch 2"]
+    numbers: Int[Array, " batch"]
+    # If rows have depths of their own, the iteration at which each starts.
+    span: Span | None
+    carry: PyTree = None
+
+
 class Shared(NamedTuple):
     """What all examples of a step have in common."""
 
-    batch: Batch
+    data: Batch
+    plan: Plan
     key: PRNGKeyArray
     step: Int[Array, ""]
-    progress: Float[Array, ""]
-
-    def joined(self, rows: Batch) -> Batch:
-        """What an objective is given. A task's own `keys` are data, and stay."""
-        data = {name: value for name, value in rows.items() if name not in OF_ROWS}
-        keys = jax.random.wrap_key_data(rows[ROW_KEYS])
-        batch = {"keys": keys, **data, **self.batch}
-        return controlled(
-            batch,
-            keys=keys,
-            row_numbers=rows[ROW_NUMBERS],
-            waits=rows.get(WAITS),
-            progress=self.progress,
-            hindsight=True,
-        )
 
 
 def step_keys(seed: Count, step: Count) -> PRNGKeyArray:
@@ -106,7 +102,10 @@ class Learner:
         # The depth that a step's plan is drawn around.
         self.loops: int = getattr(self.objective, "loops_per_step", self.skeleton.loops)
         shapes = named_parameters(self.skeleton)
-        self.trained = trained_names(config.optimizer, trainable(self.skeleton))
+        _require_no_streams(shapes)
+        # Buffers that a pattern freezes stay as they are, too.
+        self.moving = trained_names(config.optimizer, shapes)
+        self.trained = [name for name in self.moving if name not in buffers(self.skeleton)]
         if "optimizer.muon_except" in config.chosen:  # A recipe's may be for a part that is gone.
             require_exceptions_found(config.optimizer, shapes)
         self.optimizer = make_optimizer(config.optimizer, config.train.steps, self.skeleton)
@@ -170,25 +169,30 @@ class Learner:
 
     def _inputs(
         self, step: Int[Array, ""], batch: Batch, seed: Int[Array, ""]
-    ) -> tuple[Batch, Shared, Drawn]:
+    ) -> tuple[Rows, Shared, Drawn]:
         """What has a row for each example, what does not, and the depths that were drawn."""
         config = self.config
         plan_key, rows_key, shared_key = step_keys(seed, step)
         size = config.train.batch_size
         drawn = draw_depths(config.depth, self.loops, plan_key, size, batch.get("loops"), step)
-        rows = {name: value for name, value in batch.items() if value.ndim}
+        by_row = {name: value for name, value in batch.items() if value.ndim}
         scalars = {name: value for name, value in batch.items() if not value.ndim}
-        # A key for each example makes noise independent of the mesh and of the micro-batches.
-        rows[ROW_KEYS] = jax.random.key_data(jax.random.split(rows_key, size))
-        rows[ROW_NUMBERS] = jnp.arange(size)
-        if drawn.waits is not None:
-            rows[WAITS] = drawn.waits
-        progress = step / config.train.steps
-        return rows, Shared({**scalars, "plan": drawn.plan}, shared_key, step, progress), drawn
+        keys = jax.random.key_data(jax.random.split(rows_key, size))
+        span = None if drawn.waits is None else Span(first=drawn.waits[:, None] + 1)
+        rows = Rows(by_row, keys, jnp.arange(size), span)
+        return rows, Shared(scalars, drawn.plan, shared_key, step), drawn
+
+    def _batch_and_spec(self, rows: Rows, shared: Shared) -> tuple[Batch, RunSpec]:
+        train, is_text = self.config.train, self.config.task.kind == "text"
+        training = Training(shared.step / train.steps, rows.numbers, train.batch_size, is_text)
+        keys = jax.random.wrap_key_data(rows.keys)
+        spec = RunSpec(shared.plan, rows.span, keys=keys, training=training, causal_routing=False)
+        return {**rows.data, **shared.data}, spec
 
     def _first_carry(self, state: TrainState, batch: Batch, seed: Int[Array, ""]) -> PyTree:
         rows, shared, _ = self._inputs(state.step, batch, seed)
-        carry = self.objective.initial_carry(self.network(state.parameters), shared.joined(rows))
+        given = objective_batch(*self._batch_and_spec(rows, shared))
+        carry = self.objective.initial_carry(self.network(state.parameters), given)
         size = self.config.train.batch_size
         require(
             all(jnp.shape(x)[:1] == (size,) for x in jax.tree.leaves(carry)),
@@ -204,11 +208,8 @@ class Learner:
         rows, shared, drawn = self._inputs(state.step, batch, seed)
         if self.has_carry and carry is None:  # as in planning, which has only `abstract_state`
             carry = self._first_carry(state, batch, seed)
-        gradient: Gradient = self._summed_gradient
-        if config.mesh.gather_once and row_shards(self.mesh) > 1:
-            layouts = self.shardings.parameters, self.shardings.teacher
-            gradient = gather_once(gradient, layouts, self.trained, self.mesh)
-        sums, terms, carry = gradient((state.parameters, state.teacher), (rows, carry), shared)
+        models = state.parameters, state.teacher
+        sums, terms, carry = self._sharded_gradient()(models, rows._replace(carry=carry), shared)
         weight = terms["loss"][1]
         gradients = jax.tree.map(lambda total: total / jnp.where(weight > 0, weight, 1), sums)
 
@@ -216,14 +217,20 @@ class Learner:
         with jax.default_matmul_precision("highest"):  # Accelerators would round Muon's matmuls.
             updates, optimizer = self.optimizer.update(gradients, state.optimizer, trained)
         trained = optax.apply_updates(trained, updates)
+        changed = self._changed_buffers(state.parameters, terms)
+        terms = {name: term for name, term in terms.items() if not name.startswith(CHANGE)}
         average, step = state.average, state.step + 1
         if decay := config.optimizer.average_decay:
             # Corrected for its start, as Adam's averages are, so the first weights have no part.
             share = (1 - decay) / -jnp.expm1(step * jnp.log1p(decay - 1))
-            average = average | {
-                name: (average[name] + share * (value - average[name])).astype(value.dtype)
-                for name, value in trained.items()
-            }
+            average = (
+                average
+                | changed
+                | {
+                    name: (average[name] + share * (value - average[name])).astype(value.dtype)
+                    for name, value in trained.items()
+                }
+            )
 
         gauges = {
             "learning_rate": learning_rate(config.optimizer, state.step, config.train.steps),
@@ -236,8 +243,34 @@ class Learner:
         if config.depth.is_unbounded:
             gauges["depth_clipped"] = drawn.clipped
         terms |= {name: (jnp.float32(value), jnp.float32(1)) for name, value in gauges.items()}
-        parameters = state.parameters | trained
+        parameters = state.parameters | trained | changed
         return TrainState(step, parameters, optimizer, average, state.teacher, carry), terms
+
+    def _sharded_gradient(self) -> Gradient:
+        config, layouts = self.config, (self.shardings.parameters, self.shardings.teacher)
+        if not config.mesh.gather_once or row_shards(self.mesh) == 1:
+            return self._summed_gradient
+        model = config.transformer
+        if model and not model.own_code and isinstance(config.objective.kind, str):
+            return gather_once(self._summed_gradient, layouts, self.trained, self.mesh)
+
+        # A user's code may take a statistic over the batch, so it must see every device's rows.
+        def of_whole_batch(models: tuple[Parameters, ...], rows: Rows, shared: Shared) -> Any:
+            return self._summed_gradient(tuple(map(gathered, models, layouts)), rows, shared)
+
+        return of_whole_batch
+
+    def _changed_buffers(self, parameters: Parameters, terms: Terms) -> Parameters:
+        changed = {}
+        for name in self.moving:
+            if CHANGE + name in terms:
+                (total, count), old = terms[CHANGE + name], parameters[name]
+                change = total / count
+                is_whole = not jnp.issubdtype(old.dtype, jnp.floating)
+                changed[name] = (old + (change.round().astype(int) if is_whole else change)).astype(
+                    old.dtype
+                )
+        return changed
 
     def _terms(
         self, model: Network, teacher: Parameters, batch: Batch, carry: PyTree, key: PRNGKeyArray
@@ -246,7 +279,6 @@ class Learner:
         extras = {"carry": carry} if self.has_carry else {}
         if self.teacher:
             extras["teacher"] = as_teacher(with_parameters(self.teacher.skeleton, teacher))
-        batch = controlled(batch, batch_size=self.config.train.batch_size)
         terms = self.objective(model, batch, key, **extras)
         if self.has_carry:
             require(
@@ -264,28 +296,33 @@ class Learner:
             and all(isinstance(term, tuple) and len(term) == 2 for term in terms.values()),
             "An objective must return {'loss': (sum, weight), ...}.",
         )
-        terms = with_auxiliary_loss(model, batch, terms)
-        return jax.tree.map(jnp.float32, terms), _strongly_typed(carry)
+        if callable(self.config.objective.kind):
+            require_side_terms(model, batch, terms)
+        return jax.tree.map(jnp.float32, with_side_losses(terms)), _strongly_typed(carry)
 
     def _summed_gradient(
-        self, models: tuple[Parameters, ...], examples: tuple[Batch, PyTree], shared: Shared
+        self, models: tuple[Parameters, ...], examples: Rows, shared: Shared
     ) -> tuple[Parameters, Terms, PyTree]:
         """The summed loss's gradient, and the objective's terms and carry, of all micro-batches."""
         parameters, teacher = models
 
-        def loss(trained: Parameters, rows: Batch, carry: PyTree) -> tuple[Array, tuple]:
+        def loss(trained: Parameters, rows: Rows) -> tuple[Array, tuple]:
             model = self.network(parameters | trained)
-            batch = controlled(shared.joined(rows), running_text=self.config.task.kind == "text")
-            batch = with_stops(self.config.reuse, model, batch, shared.step)
-            terms, carry = self._terms(model, teacher, batch, carry, shared.key)
+            batch, spec = self._batch_and_spec(rows, shared)
+            if self.config.reuse.share:
+                spec = spec.but(
+                    depth=draw_stops(self.config.reuse, model, batch, spec, shared.step)
+                )
+            given = objective_batch(batch, spec)
+            terms, carry = self._terms(model, teacher, given, rows.carry, shared.key)
             return terms["loss"][0], (terms, carry)
 
-        def gradient(part: tuple[Batch, PyTree]) -> tuple[tuple[Parameters, Terms], PyTree]:
-            sums, (terms, carry) = jax.grad(loss, has_aux=True)(self._trained(parameters), *part)
+        def gradient(rows: Rows) -> tuple[tuple[Parameters, Terms], PyTree]:
+            sums, (terms, carry) = jax.grad(loss, has_aux=True)(self._trained(parameters), rows)
             return (sums, terms), carry
 
-        def accumulate(total: Any, part: tuple[Batch, PyTree]) -> tuple[Any, PyTree]:
-            sums, carry = gradient(part)
+        def accumulate(total: Any, rows: Rows) -> tuple[Any, PyTree]:
+            sums, carry = gradient(rows)
             return jax.tree.map(jnp.add, total, sums), carry
 
         count = self.config.train.micro_batches
@@ -299,18 +336,25 @@ class Learner:
         total, carry = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, shapes), parts)
         return *total, jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), carry)
 
-    def _grouped_by_depth(
-        self, examples: tuple[Batch, PyTree], shared: Shared
-    ) -> tuple[Batch, PyTree]:
+    def _grouped_by_depth(self, examples: Rows, shared: Shared) -> Rows:
         """A micro-batch runs as long as its deepest row, so rows of like depth go together."""
         if self.has_carry or not hasattr(self.objective, "loops_by_row"):
             return examples
-        train = self.config.train
-        batch = controlled(shared.joined(examples[0]), batch_size=train.batch_size)
+        batch = objective_batch(*self._batch_and_spec(examples, shared))
         if (loops := self.objective.loops_by_row(self.skeleton, batch, shared.key)) is None:
             return examples
-        order = jnp.argsort(loops).reshape(train.micro_batches, -1).T.ravel()
+        order = jnp.argsort(loops).reshape(self.config.train.micro_batches, -1).T.ravel()
         return jax.tree.map(lambda x: x[order], examples)
+
+
+def _require_no_streams(shapes: Parameters) -> None:
+    """The transformer hands its blocks and cells their keys, and holds none."""
+    for name, shape in shapes.items():
+        require(
+            not jnp.issubdtype(shape.dtype, jax.dtypes.prng_key),
+            f"Your network keeps a random key in {name}, which a loop would use again in every "
+            "iteration. Give loopjax.loop a key, such as batch['keys'][0], and draw from tick.key.",
+        )
 
 
 def _open_teacher(config: RunConfig) -> Saved:

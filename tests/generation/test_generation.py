@@ -7,8 +7,8 @@ from loopjax import UserError, generate
 from loopjax.generation import decoding, engine
 from loopjax.generation import generate as generation
 from loopjax.generation.sampling import Sampler, Sampling
-from loopjax.model.controls import Controls
 from loopjax.model.cost import empty_cache
+from loopjax.model.spec import RunSpec
 from loopjax.recurrence.plan import Plan
 
 PROMPTS = [[5], [9, 200, 31, 7, 7, 64, 120, 3, 88], [17, 4, 250], [1, 2, 3, 4, 5, 6]]
@@ -28,8 +28,8 @@ def test_cached_logits_equal_the_full_pass_at_every_position(random_model, full_
     def one_at_a_time(model):
         def step(cache, inputs):
             batch = {"inputs": inputs[0][None, None], "positions": inputs[1][None, None]}
-            features, cache, _ = model.extend(batch, plan, cache, Controls(continues=True))
-            return cache, model.logits(features)[0, 0]
+            output = model.forward(batch, RunSpec(plan, continues=True), cache)
+            return output.cache, model.logits(output.features)[0, 0]
 
         cache = empty_cache(model.config, 1, 32, model.loops)
         return jax.lax.scan(step, cache, (tokens[0], np.arange(32)))[1]

@@ -9,7 +9,7 @@ import pytest
 import loopjax
 from loopjax.generation.policy import Policy, read_policy, write_policy
 from loopjax.halting.readouts import READOUTS
-from loopjax.model.controls import Stops, controlled
+from loopjax.model.spec import RunSpec, Span, objective_batch
 from loopjax.model.token_flops import exit_flops
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (5, 11)).astype(np.int32)
@@ -19,7 +19,7 @@ RECORD = {"format": "loopjax.policy", "version": 1, "loops": 3}
 @jax.jit
 def stopped_logits(model, stops):
     return model.output(
-        controlled({"inputs": TOKENS}, stops=stops), loopjax.Plan.fixed(3), None, None
+        objective_batch({"inputs": TOKENS}, RunSpec(None, stops)), loopjax.Plan.fixed(3), None, None
     ).logits
 
 
@@ -29,8 +29,12 @@ def test_stops_equal_real_exits_or_else_the_freeze_edit(random_model):
     after = real.exit_loops[0]
     assert len(np.unique(after)) == 3
     frozen = model(TOKENS, edit=loopjax.Freeze(after)).logits
-    np.testing.assert_allclose(stopped_logits(model, Stops(after, True)), real.logits, atol=1e-4)
-    np.testing.assert_allclose(stopped_logits(model, Stops(after, False)), frozen, atol=1e-4)
+    np.testing.assert_allclose(
+        stopped_logits(model, Span(last=after, keeps_keys=True)), real.logits, atol=1e-4
+    )
+    np.testing.assert_allclose(
+        stopped_logits(model, Span(last=after, keeps_keys=False)), frozen, atol=1e-4
+    )
     assert np.abs(frozen - real.logits).max() > 0.01
 
 

@@ -36,7 +36,7 @@ class Reporting(loopjax.Block):
 
 def test_a_cell_that_runs_its_blocks_twice_has_twice_the_cache_and_the_flops(make_model, tokens):
     model, plain = make_model(cell=Twice), make_model()
-    assert len(empty_cache(model.config, 1, 8, 3).groups[0]) == 2 * model.config.blocks
+    assert len(empty_cache(model.config, 1, 8, 3).groups[0].layers) == 2 * model.config.blocks
     own = 3 * 2 * model.config.width**2
     assert forward_flops(model.config, 8, 3) == forward_flops(plain.config, 8, 6) + own
     assert loopjax.check(model)

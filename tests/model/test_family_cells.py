@@ -8,7 +8,7 @@ import pytest
 import loopjax
 from loopjax.config.depth import DepthConfig
 from loopjax.data.turns import Marked
-from loopjax.model.controls import controlled
+from loopjax.model.spec import RunSpec, Span, Training, objective_batch
 from loopjax.tasks.answers import as_batch
 from loopjax.training.depth import draw_depths
 
@@ -46,7 +46,8 @@ def test_rows_of_different_depths_get_the_gradients_that_they_would_get_alone(ma
     @jax.jit
     @jax.grad
     def gradient(model, rows, plan, waits=None):
-        return model.run(controlled({"inputs": rows}, waits=waits), plan).state.mean((1, 2)).sum()
+        span = None if waits is None else Span(first=waits[:, None] + 1)
+        return model.forward({"inputs": rows}, RunSpec(plan, span)).state.mean((1, 2)).sum()
 
     alone = [gradient(model, tokens[[n]], loopjax.Plan.fixed(depths[n], 6, 2)) for n in range(2)]
     together = gradient(model, tokens, loopjax.Plan.fixed(5, 6, 2), 5 - depths)
@@ -71,7 +72,10 @@ def test_hrm_texts_gradient_reaches_more_of_its_last_passes_as_training_goes(mak
     @jax.jit
     @jax.grad
     def ours(model, progress):
-        batch = controlled({"inputs": tokens}, progress=progress)
+        batch = objective_batch(
+            {"inputs": tokens},
+            RunSpec(None, training=None if progress is None else Training(progress)),
+        )
         return model.run(batch, loopjax.Plan.fixed(2)).state.answer.mean()
 
     @jax.jit

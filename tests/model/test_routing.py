@@ -7,8 +7,8 @@ import pytest
 import loopjax
 from loopjax.analysis.checks.findings import causality
 from loopjax.analysis.checks.subject import subject_of
-from loopjax.model.controls import controlled
 from loopjax.model.jaxpr_flops import count_flops
+from loopjax.model.spec import RunSpec, Training, objective_batch
 from loopjax.model.token_flops import forward_flops
 
 FORMS = [("mor_expert", "none"), ("mor_token", "none"), ("mor_expert", "first")]
@@ -48,7 +48,7 @@ def test_a_call_sees_later_tokens_only_when_it_asks_for_the_authors_routing(make
     assert not np.allclose(*output.logits[:, :8], atol=1e-4)
     subject = subject_of(model, {}, ())
     assert causality(subject).passed
-    assert not causality(subject._replace(batch=controlled(subject.batch, hindsight=True))).passed
+    assert not causality(subject._replace(batch=trained(subject.batch))).passed
     with pytest.raises(loopjax.UserError, match="routers for 3 loops"):
         model(rows, loops=4)
 
@@ -60,9 +60,14 @@ def test_the_authors_routing_is_refused_where_it_cannot_apply(make_model, tokens
         make_model(cell="mor_expert")(tokens, readout="gate", threshold=0.5, causal_routing=False)
 
 
-@jax.jit
-def as_in_training(model, batch):
-    output = model.output(controlled(batch, hindsight=True, progress=0.5), PLAN, None, None)
+def trained(batch, progress=None, running_text=False):
+    training = None if progress is None else Training(progress, running_text=running_text)
+    return objective_batch(batch, RunSpec(PLAN, training=training, causal_routing=False))
+
+
+@jax.jit(static_argnums=2)
+def as_in_training(model, batch, running_text=False):
+    output = model.output(trained(batch, 0.5, running_text), PLAN, None, None)
     loss = (model.losses(output.state, batch) * batch["weights"]).sum()
     return loss, output.side_terms(batch["weights"]), output.side["active"][0]
 
@@ -98,12 +103,12 @@ def test_the_documents_in_a_row_of_text_compete_for_one_capacity(make_model):
     batch = {"inputs": segments, "targets": segments, "weights": np.ones((1, 16))}
     batch["segments"] = segments
     for running_text, kept in ((True, [16, 10, 5]), (False, [16, 8, 8])):
-        active = as_in_training(model, controlled(batch, running_text=running_text))[2]
+        active = as_in_training(model, batch, running_text)[2]
         assert active[0].sum(0).tolist() == kept
 
 
 def loss_of(tokens, **controls):
-    batch = controlled({"inputs": tokens, "targets": tokens[::-1]}, hindsight=True, **controls)
+    batch = trained({"inputs": tokens, "targets": tokens[::-1]}, **controls)
 
     def loss(model):
         output = model.output(batch, PLAN, None, None)
@@ -127,7 +132,7 @@ def test_training_on_the_chosen_tokens_alone_has_the_gradient_of_masking_the_oth
             step.context = type(step.context)(**vars(step.context) | {"mask": chosen[:, None]})
         return jax.numpy.where(chosen[..., None], run(x, step), x)
 
-    monkeypatch.setattr("loopjax.families.mor.cell.among", masking)
+    monkeypatch.setattr("loopjax.families.mor.cell.run_on_selected", masking)
     masked = jax.jit(jax.grad(loss_of(tokens)))(model)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), moved, masked)
 
@@ -139,7 +144,7 @@ def test_tokens_that_leave_cost_no_flops_in_training(make_model):
 
     def flops(model):
         def loss(model):
-            batch = controlled({"inputs": tokens}, hindsight=True, progress=0.5)
+            batch = trained({"inputs": tokens}, 0.5)
             return model.output(batch, PLAN, None, None).logits.sum()
 
         return count_flops(jax.make_jaxpr(jax.grad(loss))(model))

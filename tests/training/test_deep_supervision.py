@@ -14,7 +14,7 @@ from loopjax.config.optimizer import OptimizerConfig
 from loopjax.config.run import parse_config
 from loopjax.families.trm.objective import DeepSupervision
 from loopjax.layers.parameters import count_parameters, named_parameters, with_parameters
-from loopjax.model.controls import Stops, controlled
+from loopjax.model.spec import RunSpec, Span, objective_batch
 from loopjax.model.token_flops import forward_flops, training_flops
 from loopjax.training.optimizer import make_optimizer
 
@@ -84,7 +84,7 @@ def test_rows_keep_their_examples_and_halt_by_the_rules_of_hrm():
     states = np.reshape(output.observed.answer, (4, 4, 8, 17, 16))
 
     def given(batch):
-        return controlled(batch | {"plan": loopjax.Plan.fixed(1)}, keys=jax.random.split(key, 8))
+        return objective_batch(batch, RunSpec(loopjax.Plan.fixed(1), keys=jax.random.split(key, 8)))
 
     take_step, carry = jax.jit(objective), objective.initial_carry(model, given(offered[0]))
     taken, done, rows, lengths = np.zeros(8, int), np.zeros(8, int), np.arange(8), set()
@@ -104,7 +104,7 @@ def test_rows_keep_their_examples_and_halt_by_the_rules_of_hrm():
 
 
 def test_a_tenth_of_rows_explore_for_two_segments_or_more():
-    batch = controlled({}, keys=jax.random.split(jax.random.key(0), 20_000))
+    batch = objective_batch({}, RunSpec(None, keys=jax.random.split(jax.random.key(0), 20_000)))
     shares = np.bincount(DeepSupervision()._least_loops(batch, 6)) / 20_000
     np.testing.assert_allclose(shares, [0.9, 0, *[0.02] * 5], atol=0.005)
 
@@ -179,7 +179,7 @@ def test_each_puzzle_stops_where_a_whole_run_says_it_should(trained, puzzles):
 def test_frozen_cells_hold_their_states_while_the_register_runs_on(trained, puzzles):
     model, inputs = trained[1], puzzles[1][:2]
     after = np.array([[1] * 15 + [3], [1] * 8 + [2] * 8])
-    stopped = controlled({"inputs": inputs}, stops=Stops(after, exits=False))
+    stopped = objective_batch({"inputs": inputs}, RunSpec(None, Span(last=after)))
     ours = jax.jit(lambda m, batch: m.run(batch, loopjax.Plan.fixed(3)).state)(model, stopped)
     theirs = model(inputs, edit=loopjax.Freeze(np.hstack([[[3], [2]], after]))).state
     np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -10,7 +10,7 @@ import loopjax
 from loopjax.config.run import parse_config
 from loopjax.layers.parameters import skeleton_of
 from loopjax.model import chunks
-from loopjax.model.controls import controlled
+from loopjax.model.spec import RunSpec, Span, objective_batch
 from loopjax.runs.folder import RunFolder
 from loopjax.training.objectives.distill import Distill
 from loopjax.training.refusals import require_fitting_visibility
@@ -68,8 +68,8 @@ def filled(skeleton):
 @pytest.mark.parametrize(
     ("options", "controls", "given", "call"),
     [
-        ({"cell": "mor_expert"}, {"hindsight": True}, {}, {}),
-        ({}, {"waits": np.array([0, 2])}, {}, {}),
+        ({"cell": "mor_expert"}, {"causal_routing": False}, {}, {}),
+        ({}, {"depth": Span(first=np.array([[1], [3]]))}, {}, {}),
         ({}, {}, {"loops": np.int32(2)}, {"loops": 2}),
         ({"visibility": "prefix"}, {}, {"prefix": np.array([3, 6])}, {"prefix": [3, 6]}),
     ],
@@ -78,7 +78,7 @@ def filled(skeleton):
 def test_a_teacher_runs_as_it_does_alone(options, controls, given, call):
     teacher = jax.device_put(filled(tiny(**options)))
     student = jax.tree.map(np.zeros_like, filled(tiny()))  # It finds all tokens equally likely.
-    batch = controlled(BATCH | given | {"plan": loopjax.Plan.fixed(3)}, **controls)
+    batch = objective_batch(BATCH | given, RunSpec(loopjax.Plan.fixed(3), **controls))
     found = jax.jit(Distill())(student, batch, None, teacher)["loss_teacher"][0]
     theirs = log_softmax(teacher(BATCH["inputs"], **call).logits, -1)
     expected = ((np.exp(theirs) * (theirs + np.log(257))).sum(-1) * WEIGHTS).sum()

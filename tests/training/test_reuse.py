@@ -8,8 +8,8 @@ from flax import nnx
 
 import loopjax
 from loopjax.config.reuse import ReuseConfig
-from loopjax.model.controls import controls_of
-from loopjax.training.reuse import with_stops
+from loopjax.model.spec import RunSpec, objective_batch
+from loopjax.training.reuse import draw_stops
 
 LOOPS = 5
 CONFIG = loopjax.ModelConfig(
@@ -26,12 +26,9 @@ def model():
 def draw(model, **settings):
     batch = {"inputs": TOKENS, "targets": TOKENS, "weights": np.ones(TOKENS.shape)}
     # Spare iterations, as under a random depth.
-    batch |= {
-        "plan": loopjax.Plan.fixed(LOOPS, 7),
-        "keys": jax.random.split(jax.random.key(0), 256),
-    }
-    stopped = jax.jit(with_stops, static_argnums=0)(ReuseConfig(**settings), model, batch, 10)
-    return np.asarray(controls_of(stopped).stops.after)
+    spec = RunSpec(loopjax.Plan.fixed(LOOPS, 7), keys=jax.random.split(jax.random.key(0), 256))
+    span = jax.jit(draw_stops, static_argnums=0)(ReuseConfig(**settings), model, batch, spec, 10)
+    return np.asarray(span.last)
 
 
 def test_random_stops_take_their_shares_and_every_loop_short_of_the_last(model):
@@ -108,7 +105,9 @@ def test_every_objective_obeys_the_stops(name):
 
     @jax.jit
     def losses(model):
-        stopped = with_stops(ReuseConfig(share=1.0), model, batch, 0)
+        spec = RunSpec(batch["plan"], keys=batch["keys"])
+        span = draw_stops(ReuseConfig(share=1.0), model, batch, spec, 0)
+        stopped = objective_batch(batch, spec.but(depth=span))
         terms = shipped_objectives()[name]()(model, stopped, jax.random.key(0))
         first = model.losses(model.run(batch, loopjax.Plan.fixed(1)).state, batch).sum()
         return terms.get("loss_expected", terms.get("loss_full", terms["loss"]))[0], first

@@ -16,7 +16,7 @@ from loopjax.config.run import parse_config
 from loopjax.families.loopformer.objective import Shortcut, draw_shortcut
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model import chunks
-from loopjax.model.controls import controlled
+from loopjax.model.spec import RunSpec, Training, objective_batch
 from loopjax.training.objectives import LastLoop, make_objective
 from loopjax_experiments.elastic.schedules import every_schedule, sequential_chance
 
@@ -214,7 +214,7 @@ def test_a_program_that_replaces_the_objective_need_not_know_of_groups():
 
 def test_micro_batches_of_the_papers_batch_run_few_spare_loops():
     objective, rows = Shortcut(group_rows=12), np.arange(60)  # One GPU's of eight.
-    batch = controlled({"plan": loopjax.Plan.fixed(8)}, batch_size=480, row_numbers=rows)
+    batch = objective_batch({}, RunSpec(loopjax.Plan.fixed(8), training=Training(0.0, rows, 480)))
     model, keys = tiny(modulation="time_and_step"), jax.random.split(jax.random.key(0), 200)
     loops = np.asarray(jax.vmap(lambda key: objective.loops_by_row(model, batch, key))(keys))
     run = np.sort(loops).reshape(len(keys), 3, -1).max(-1).mean()

@@ -13,13 +13,13 @@ from jaxtyping import Array, Float, PyTree
 from loopjax.analysis.checks.subject import Subject
 from loopjax.errors import listing
 from loopjax.layers.parameters import named_parameters, with_parameters
-from loopjax.model.controls import Controls, controlled
 from loopjax.model.cost import empty_cache
 from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Batch, Network
+from loopjax.model.spec import RunSpec, objective_batch
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.plan import Plan
-from loopjax.training.objectives.terms import Terms, run, with_auxiliary_loss
+from loopjax.training.objectives.terms import Terms, require_side_terms, run, with_side_losses
 
 # As shares of the largest logit. Unseen tokens change no bit; another order of sums changes a few.
 SAME_PROGRAM, ROUNDING = 1e-6, 1e-4
@@ -134,17 +134,16 @@ def _decoded(
     """A prefill of `start` tokens, and then one token at a time."""
     inputs, (count, length) = batch["inputs"], batch["inputs"].shape[:2]
     empty = empty_cache(model.config, count, length, plan.max_loops)
-    first, filled, _ = model.extend({**batch, "inputs": inputs[:, :start]}, plan, empty, Controls())
-    for cell in model.groups:
-        cell.prepare(plan)
+    first = model.forward({**batch, "inputs": inputs[:, :start]}, RunSpec(plan), empty)
+    model = model.prepared(plan)
 
     def feed(held: Any, at: Array) -> tuple[Any, Array]:
         token = {"inputs": inputs[:, at][:, None], "positions": jnp.full((count, 1), at)}
-        features, held, _ = model.extend(token, plan, held, Controls(continues=True))
-        return held, features[:, 0]
+        output = model.forward(token, RunSpec(plan, continues=True), held)
+        return output.cache, output.features[:, 0]
 
-    later = jax.lax.scan(feed, filled, jnp.arange(start, length))[1].swapaxes(0, 1)
-    return model.head_output(jnp.concatenate([first, later], 1))
+    later = jax.lax.scan(feed, first.cache, jnp.arange(start, length))[1].swapaxes(0, 1)
+    return model.head_output(jnp.concatenate([first.features, later], 1))
 
 
 def _gradient_sizes(
@@ -152,7 +151,7 @@ def _gradient_sizes(
 ) -> Mapping[str, Array]:
     def loss(moving: dict[str, Array], every: dict[str, Array]) -> Array:
         network, keys = with_parameters(model, every | moving), jax.random.split(key, count)
-        given = controlled({"keys": keys, **batch, "plan": plan}, keys=keys, hindsight=True)
+        given = objective_batch(batch, RunSpec(plan, keys=keys, causal_routing=False))
         extras = {}
         if hasattr(objective, "initial_carry"):
             extras["carry"] = objective.initial_carry(network, given)
@@ -160,7 +159,8 @@ def _gradient_sizes(
             extras["teacher"] = jax.tree.map(lambda x: jax.lax.stop_gradient(1.1 * x), network)
         terms: Any = (objective or _everything)(network, given, key, **extras)
         terms = terms[0] if "carry" in extras else terms
-        return with_auxiliary_loss(network, given, terms)["loss"][0]
+        require_side_terms(network, given, terms)
+        return with_side_losses(terms)["loss"][0]
 
     @jax.jit
     def sizes(every: dict[str, Array]) -> dict[str, Array]:

@@ -1,6 +1,5 @@
 """The model that is checked, and the examples and the loss that it is checked with."""
 
-import dataclasses
 import fnmatch
 import os
 from collections.abc import Mapping, Sequence
@@ -105,11 +104,11 @@ def _shrunk(config: ModelConfig, batch: Batch | None) -> ModelConfig:
         del sizes["loops"]
     if config.step_scale is not None:  # Its first value may all but silence the blocks.
         sizes["step_scale"] = 0.0
-    return dataclasses.replace(config, **sizes, **EXACT)
+    return config.changed(**sizes, **EXACT)
 
 
 def _random_batch(config: ModelConfig) -> Batch:
-    length = config.context if config.block == "mixer" else min(LENGTH, config.context)
+    length = config.context if config.has_fixed_length else min(LENGTH, config.context)
     rng, shape = np.random.default_rng(0), (ROWS, length)
     *parts, classes = config.outputs or (config.vocab_size,)
     return {

@@ -14,10 +14,10 @@ from loopjax.device_memory import held_bytes, require_memory
 from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import READOUTS, Exit, Readout
 from loopjax.model.by_depth import read_by_depth
-from loopjax.model.controls import Stops, controlled
 from loopjax.model.network import Batch, Network
 from loopjax.model.predictions import Prediction, predict
 from loopjax.model.readout_scores import refusal, trace_readouts
+from loopjax.model.spec import RunSpec, Span
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.batch_size import scoring_row_bytes
 from loopjax.parallel.batches import place_batch
@@ -56,7 +56,7 @@ class Passes:
         return self._call(_survey, batch, Plan.fixed(deepest))
 
     def stopped(self, batch: Batch, after: Depths, exits: bool) -> Prediction:
-        return self._call(_stopped, batch, self._plan, Stops(after, exits))  # type: ignore[arg-type]
+        return self._call(_stopped, batch, self._plan, Span(last=after, keeps_keys=exits))  # type: ignore[arg-type]
 
     def under(self, batch: Batch, policy: Policy) -> tuple[Prediction, Float[np.ndarray, "..."]]:
         """With real exits, and each position's depth."""
@@ -88,23 +88,22 @@ def _survey(model: Network, batch: Batch, plan: Plan) -> tuple[Prediction, Sums]
 
 
 @jax.jit
-def _stopped(model: Network, batch: Batch, plan: Plan, stops: Stops) -> Prediction:
-    if stops.exits or (isinstance(model, LoopedTransformer) and model.config.registers):
-        return predict(model, model.run(controlled(batch, stops=stops), plan).state, batch)
-    return predict(model, model.run(batch, plan, Freeze(stops.after)).state, batch)
+def _stopped(model: Network, batch: Batch, plan: Plan, span: Span) -> Prediction:
+    if span.keeps_keys or (isinstance(model, LoopedTransformer) and model.config.registers):
+        return predict(model, model.forward(batch, RunSpec(plan, span)).state, batch)
+    return predict(model, model.run(batch, plan, Freeze(span.last)).state, batch)
 
 
 @jax.jit
 def _under(model: Network, batch: Batch, plan: Plan, exit: Exit | None) -> tuple[Prediction, Array]:
-    halting = controlled(batch, exit=exit, live=batch["live"]) if exit else batch
-    output = model.output(halting, plan, None, None)
+    output = model.forward(batch, RunSpec(plan, exit, live=batch["live"] if exit else None))
     depths = plan.loops if output.exit_loops is None else output.exit_loops.mean(0)
     return predict(model, output.state, batch), jnp.broadcast_to(depths, batch["weights"].shape)
 
 
 @jax.jit
 def _with_hindsight(model: Network, batch: Batch, plan: Plan) -> Prediction:
-    return predict(model, model.run(controlled(batch, hindsight=True), plan).state, batch)
+    return predict(model, model.forward(batch, RunSpec(plan, causal_routing=False)).state, batch)
 
 
 @functools.partial(jax.jit, static_argnames="readouts")
@@ -113,4 +112,4 @@ def _scores(
 ) -> Array:
     shape = batch["weights"].shape
     columns = jnp.broadcast_to(jnp.arange(shape[1]), shape)
-    return trace_readouts(model, readouts, batch, plan, columns, lambda x: x[..., :0])
+    return trace_readouts(model, readouts, batch, RunSpec(plan), columns, lambda x: x[..., :0])

@@ -8,10 +8,9 @@ from flax import nnx
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from loopjax.families.trm.cell import States, require_small_counts
-from loopjax.layers.block import make_blocks
 from loopjax.layers.linear import Hidden
 from loopjax.layers.parameters import Buffer
-from loopjax.model.cell import Cell
+from loopjax.model.cell import Cell, make_blocks
 from loopjax.model.config import ModelConfig
 from loopjax.model.iteration import Iteration
 from loopjax.recurrence.plan import Plan
@@ -49,7 +48,6 @@ class HierarchicalText(Cell):
         return state.answer
 
     def prepare(self, plan: Plan) -> None:
-        super().prepare(plan)
         self._loops = nnx.data(plan.loops)
 
     def _keep_gradients(self, step: Iteration) -> list[Bool[Array, ""] | None]:
@@ -68,3 +66,6 @@ class HierarchicalText(Cell):
 
 def _gradient_if(keep: Bool[Array, ""] | None, x: Hidden) -> Hidden:
     return x if keep is None else jnp.where(keep, x, jax.lax.stop_gradient(x))
+
+
+CELLS = {"hrm_text": HierarchicalText}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from loopjax.errors import require
-from loopjax.layers.attention import rotary_table
+from loopjax.layers.rotary import rotary_table
 from loopjax.model.config import ModelConfig
 from loopjax.pretrained.mapping import CheckpointMapping, Fields, Shapes
 from loopjax.pretrained.tensors import Tensor, Weight, linear, norm, query_key_value, same
@@ -90,7 +90,7 @@ class Huginn(CheckpointMapping):
         yield from norm("transformer.ln_f", "final_norm")
 
     def buffers(self, config: ModelConfig, parameters: Mapping[str, Any]) -> dict[str, Weight]:
-        cos, sin = rotary_table(config, jnp.arange(config.context)[None])
+        cos, sin = rotary_table(config, config.head_width, jnp.arange(config.context)[None])
         buffers = {"freqs_cis": np.stack([cos, sin], axis=-1)}
         if config.tie_head:
             buffers[f"{self.head}.weight"] = np.asarray(parameters["embedding"])

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from pydantic import NonNegativeFloat, NonNegativeInt
 
-from loopjax.config.unread import class_in
 from loopjax.errors import UserError, require
 from loopjax.layers.linear import Hidden
 from loopjax.model.chunks import in_chunks
-from loopjax.model.controls import Stops, controlled, controls_of
 from loopjax.model.network import Batch, Network
+from loopjax.model.options import code_named
+from loopjax.model.spec import Span, spec_of
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.observers import Capture
 from loopjax.recurrence.plan import Count, Plan
@@ -62,18 +62,20 @@ def _takes_plans_by_row(model: Network) -> bool:
     if not isinstance(model, LoopedTransformer):
         return False
     reads_tick = getattr(model.config.cell_type, "reads_schedule", False)
-    return not (model.groups[0].mixes_states or reads_tick)
+    return not (model.config.mixes_states or reads_tick)
 
 
 def _short_pass(
     model: LoopedTransformer, batch: Batch, shortcut: Plan, loops: Int[Array, "*#rows"]
 ) -> PyTree:
     """A row whose own shortcut has ended keeps its state, while longer ones go on."""
+    spec = spec_of(batch, shortcut)
     if loops.ndim:
-        stops = controls_of(batch).stops or Stops(loops, exits=False)
-        after = jnp.broadcast_to(jnp.minimum(stops.after, loops), batch["weights"].shape)
-        batch = controlled(batch, stops=Stops(after, stops.exits))
-    return model.run(batch, shortcut).state
+        span = spec.depth if isinstance(spec.depth, Span) else Span()
+        last = loops if span.last is None else jnp.minimum(span.last, loops)
+        last = jnp.broadcast_to(last, batch["weights"].shape)
+        spec = spec.but(depth=dataclasses.replace(span, last=last))
+    return model.forward(batch, spec).state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Shortcut(Settings):
 
     @classmethod
     def unread(cls, values: Mapping[str, Any]) -> Unread:
-        cell = class_in(values, "model.cell")
+        cell = code_named("cell", values.get("model.cell"))
         by_cell = getattr(cell, "mixes_states", False) or getattr(cell, "reads_schedule", False)
         if values.get("model.gate") == "router" or by_cell:
             yield ["objective.group_rows"], "with a router, or a cell that reads step.tick"
@@ -154,8 +156,8 @@ class Shortcut(Settings):
         self, model: Network, key: PRNGKeyArray, batch: Batch
     ) -> tuple[Plan, Int[Array, "*#rows"]]:
         """The short pass's plan and its loops. With groups, both have axes [batch, 1] as well."""
-        plan, controls = batch["plan"], controls_of(batch)
-        size = controls.batch_size or len(batch["weights"])
+        plan, training = batch["plan"], spec_of(batch).training
+        size = (training and training.batch_size) or len(batch["weights"])
 
         def draw(key: PRNGKeyArray) -> Plan:
             return draw_shortcut(key, plan.loops, plan.max_loops, self.sampler)
@@ -164,7 +166,8 @@ class Shortcut(Settings):
             return (shared := draw(key)), shared.loops
         groups = -(-size // self.group_rows)
         every = jax.vmap(draw)(jax.random.split(key, groups))
-        numbers = jnp.arange(size) if controls.row_numbers is None else controls.row_numbers
+        numbers = training and training.row_numbers
+        numbers = jnp.arange(size) if numbers is None else numbers
         # Rows take the groups in turn, so each device has its share of long shortcuts.
         group = numbers[:, None] % groups
         loops = jnp.asarray(every.active).sum(1)[group]

@@ -1,19 +1,24 @@
 """Adaptive loops with memory: learned key-value banks, step scales, and a router for each layer."""
 
-import dataclasses
-from collections.abc import Iterable, Mapping
+import fnmatch
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int
 
 from loopjax.layers.linear import Hidden, Linear, normal
 from loopjax.layers.matmul import matmul
 from loopjax.layers.norms import Norm
+from loopjax.layers.parameters import Parameters
+from loopjax.layers.scope import Scales
 from loopjax.model.cell import Cell
 from loopjax.model.config import ModelConfig
 from loopjax.model.iteration import Iteration
+from loopjax.model.mechanism import UNIT_SOFTPLUS, Gate, Mechanism, Weights
+from loopjax.model.output import Output
+from loopjax.recurrence.loop import Tick
 
 BANK_STD = 0.02
 BANKS = ("local", "global")
@@ -27,12 +32,11 @@ class Bank(nnx.Module):
     def __init__(self, config: ModelConfig, slots: int, rngs: nnx.Rngs) -> None:
         self.keys = normal(rngs, (slots, config.width), BANK_STD, role="vectors")
         self.values = normal(rngs, (slots, config.width), BANK_STD, role="vectors")
-        self.dtype = config.dtype
 
-    def __call__(self, query: Hidden, key_norm: Norm) -> Hidden:
-        scores = matmul("...d,sd->...s", query, key_norm(self.keys[...]), self.dtype, exact=True)
+    def __call__(self, query: Hidden, key_norm: Norm, dtype: str) -> Hidden:
+        scores = matmul("...d,sd->...s", query, key_norm(self.keys[...]), dtype, exact=True)
         weights = jax.nn.softmax(scores * query.shape[-1] ** -0.5)
-        return matmul("...s,sd->...d", weights, self.values[...], self.dtype)
+        return matmul("...s,sd->...d", weights, self.values[...], dtype)
 
 
 class SharedMemory(nnx.Module):
@@ -46,7 +50,7 @@ class SharedMemory(nnx.Module):
 class GatedRead(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.project = Linear(config, config.width, config.width, rngs)
-        gates = config.memory_gate_width
+        gates = config.width if config.memory_gate == "vector" else 1
         self.gate = Linear(config, config.width, gates, rngs, scale=0.0)
         self.gate.bias = nnx.data(nnx.Param(jnp.full(gates, config.memory_gate_bias, float)))
 
@@ -68,64 +72,77 @@ class Memory(nnx.Module):
             if read is not None and bank is not None:
                 opening = jax.nn.sigmoid(read.gate(x))
                 step.report(f"{name}_gate", opening.mean(-1, dtype=jnp.float32))
-                total = total + opening * read.project(bank(query, shared.key_norm))
+                total = total + opening * read.project(
+                    bank(query, shared.key_norm, read.gate.dtype)
+                )
         return total
 
 
-class Recall(Cell):
+class Recall(Mechanism):
     """Reads the banks, through gates, before the blocks run."""
 
-    memory: Memory
+    description = "the memory banks (model.local_slots and model.global_slots)"
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        super().__init__(config, rngs)
-        self._attach(memory=Memory(config, rngs))
+    def weights(self, config: ModelConfig, rngs: nnx.Rngs) -> Weights:
+        return {"memory": Memory(config, rngs)}
 
-    @classmethod
-    def shared(cls, config: ModelConfig, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
-        return super().shared(config, rngs) | {"memory": SharedMemory(config, rngs)}
+    def shared_weights(self, config: ModelConfig, rngs: nnx.Rngs) -> Weights:
+        return {"memory": SharedMemory(config, rngs)}
 
-    def run_blocks(self, x: Hidden, step: Iteration, blocks: Iterable | None = None) -> Hidden:
-        return super().run_blocks(self.memory(x, step), step, blocks)
+    def make_neutral(self, every: Parameters, fresh: Parameters, has_looped: bool) -> None:
+        for name in fnmatch.filter(fresh, "groups.*.memory.*_read.project.kernel"):
+            every[name] = jnp.zeros_like(fresh[name])
+
+    def before_blocks(self, cell: Cell, x: Hidden, step: Iteration) -> Hidden:
+        return cell.memory(x, step)
 
 
-def gate_openings(
-    side: Mapping[str, Float[Array, "groups batch length loops"]], loops: Int[Array, ""]
-) -> dict[str, Float[Array, "groups batch length"]] | None:
+def gate_openings(output: Output) -> dict[str, Float[Array, "groups batch length"]] | None:
     """How open the gate onto each bank was, as the mean over iterations."""
+    side = output.side
     found = {bank: side[f"{bank}_gate"] for bank in BANKS if f"{bank}_gate" in side}
-    return {bank: each.sum(-1) / loops for bank, each in found.items()} or None
+    return {bank: each.sum(-1) / output.loops for bank, each in found.items()} or None
 
 
-class StepScales(Cell):
+class StepScales(Mechanism):
     """Each iteration's residual updates have a learned scale."""
 
-    step_scales: nnx.Param
+    description, depth_limit = "the step scales (model.step_scale)", "step scales"
+    counts_iterations = unrolls = True
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        super().__init__(config, rngs)
+    def weights(self, config: ModelConfig, rngs: nnx.Rngs) -> Weights:
         first = jnp.asarray([config.step_scale] * config.loops, jnp.float32)
-        self._attach(step_scales=nnx.Param(first, role="step_scale"))
+        return {"step_scales": nnx.Param(first, role="step_scale")}
 
-    def run_blocks(self, x: Hidden, step: Iteration, blocks: Iterable | None = None) -> Hidden:
-        scale = jax.nn.softplus(self.step_scales[...][step.number - 1])
-        step.context = dataclasses.replace(step.context, step_scale=scale)
-        return super().run_blocks(x, step, blocks)
+    def make_neutral(self, every: Parameters, fresh: Parameters, has_looped: bool) -> None:
+        if not has_looped:
+            for name in fnmatch.filter(fresh, "groups.*.step_scales"):
+                every[name] = fresh[name].at[0].set(UNIT_SOFTPLUS)
+
+    def scales(self, cell: Cell, block: Any, tick: Tick) -> tuple[Scales, Scales]:
+        scales = Scales(update=jax.nn.softplus(cell.step_scales[...][tick.iteration - 1]))
+        return scales, scales
 
 
-class Router(Cell):
+class Router(Gate):
     """A gate that also sees how far the run has come, and that weights the states."""
 
-    mixes_states = True
-    gate: Linear
+    description = "the router, which mixes its states (model.gate)"
+    mixes_states, unrolls = True, False
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        super().__init__(config, rngs)
-        self._attach(gate=Linear(config, config.width + 1, 1, rngs, bias=True))
+    def weights(self, config: ModelConfig, rngs: nnx.Rngs) -> Weights:
+        return {"gate": Linear(config, config.width + 1, 1, rngs, bias=True)}
 
-    def gate_logit(
-        self, state: PyTree, iteration: Int[Array, ""], loops: Int[Array, ""]
+    def __call__(
+        self, cell: Cell, x: Hidden, iteration: Int[Array, ""], loops: Int[Array, ""]
     ) -> Float[Array, "batch length"]:
-        x, progress = self.read(state), (iteration - 1) / jnp.maximum(1, loops - 1)
+        progress = (iteration - 1) / jnp.maximum(1, loops - 1)
         x = jnp.concatenate([x, jnp.full((*x.shape[:-1], 1), progress)], axis=-1)
-        return self.gate(x)[..., 0].astype(jnp.float32)
+        return cell.gate(x)[..., 0].astype(jnp.float32)
+
+
+RECALL = Recall()
+# By the key that turns each on.
+MECHANISMS = {"local_slots": RECALL, "global_slots": RECALL, "step_scale": StepScales()}
+GATES = {"router": Router()}
+SUMMARIES = {"memory_gates": gate_openings}

@@ -8,7 +8,6 @@ from jaxtyping import Array, PRNGKeyArray
 from pydantic import NonNegativeFloat
 
 from loopjax.errors import UserError
-from loopjax.families.memory.cell import StepScales
 from loopjax.halting.gates import exit_distribution
 from loopjax.model.network import Batch, Network
 from loopjax.model.transformer import LoopedTransformer
@@ -46,11 +45,12 @@ class Ponder(Settings):
         values["expected_loops"] = expected.mean(0)
         values["ponder"] = (values["expected_loops"] - 1) / jnp.maximum(1, plan.loops - 1)
         values["loss"] = values["loss_prediction"] + self.penalty * values["ponder"]
+        gates = output.memory_gates or {}
         for layer, group in enumerate(model.groups):
             values[f"expected_loops/layer_{layer}"] = expected[layer]
-            for bank, openings in (output.memory_gates or {}).items():
+            for bank, openings in gates.items():
                 values[f"{bank}_gate/layer_{layer}"] = openings[layer]
-            if isinstance(group, StepScales):
+            if model.config.step_scale is not None:
                 for loop, scale in enumerate(jax.nn.softplus(group.step_scales[...]), 1):
                     values[f"step_scale/layer_{layer}_loop_{loop}"] = scale
         terms = {name: ((value * weights).sum(), weights.sum()) for name, value in values.items()}

@@ -6,38 +6,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from loopjax.layers.context import Context
-from loopjax.model.controls import Batch
-
-Marked = Bool[Array, "batch length"]
-Counts = Int[Array, "batch length"]
+from loopjax.model.padding import Counts, Marked, tokens_before
 
 
 def capacity(share: float, tokens: int) -> int:
     """The small term is for shares such as 2/3, whose floats fall just short."""
     return max(1, int(share * tokens + 1e-9))
-
-
-def not_padding(batch: Batch) -> Marked:
-    """What follows an example's last answer is padding, and so is a segment that has none."""
-    answered = (batch["weights"] > 0) | batch.get("has_answer", False)
-    columns = jnp.arange(answered.shape[1])
-
-    def of_row(before: Array, answered: Array) -> Array:
-        last = jnp.full_like(before, -1).at[before].max(jnp.where(answered, columns, -1))
-        return columns <= last[before]
-
-    return jax.vmap(of_row)(_before(batch.get("segments"), answered.shape), answered)
-
-
-def _before(numbers: Counts | None, shape: tuple[int, ...]) -> Counts:
-    """For each token, how many of its row have a lower number. That tells examples apart too."""
-    if numbers is None:
-        return jnp.zeros(shape, jnp.int32)
-    numbers = jnp.broadcast_to(numbers, shape)
-    return jax.vmap(jnp.searchsorted)(jnp.sort(numbers), numbers)
 
 
 class Examples(NamedTuple):
@@ -51,7 +28,7 @@ class Examples(NamedTuple):
     @classmethod
     def of(cls, context: Context, shape: tuple[int, ...]) -> "Examples":
         live = jnp.ones(shape, bool) if context.live is None else context.live
-        return cls(live, _before(context.examples, shape), context.examples is not None)
+        return cls(live, tokens_before(context.examples, shape), context.examples is not None)
 
     def tally(self, marked: Marked) -> Counts:
         """For each token, how many tokens of its example are `marked`."""

@@ -1,6 +1,7 @@
 """Mixture-of-Recursions (Bae et al. 2025): a router chooses each token's depth."""
 
-from typing import ClassVar, NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,13 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from loopjax.errors import require
 from loopjax.families.mor.capacity import Examples, Marked, capacity
-from loopjax.families.mor.routing import among
+from loopjax.families.mor.routing import DEPTH, run_on_selected
 from loopjax.layers.linear import Hidden, Linear
 from loopjax.layers.matmul import matmul
+from loopjax.layers.scope import AUXILIARY_LOSS
 from loopjax.model.cell import Cell
 from loopjax.model.config import ModelConfig
-from loopjax.model.iteration import AUXILIARY_LOSS, Iteration
+from loopjax.model.iteration import Iteration
 
 # A gate logit that leaves no doubt. A router's decision is read by the readout `gate`.
 CERTAIN = 30.0
@@ -35,6 +37,11 @@ class Routed(Cell):
     def capacities(cls, config: ModelConfig) -> tuple[float, ...]:
         """The share of the tokens that each iteration is meant to take."""
         return tuple(n / config.loops for n in range(config.loops, 0, -1))
+
+    @classmethod
+    def remembered(cls, config: ModelConfig) -> Mapping[str, Any]:
+        """Unless they share the first iteration's keys, tokens see only those that went as deep."""
+        return {DEPTH: jnp.int32} if config.cache_sharing == "none" else {}
 
     @classmethod
     def mean_depth(cls, config: ModelConfig, loops: float) -> float:
@@ -91,14 +98,16 @@ class ExpertChoice(Routed):
         config, context, options = self.config, step.context, self.config.options
         x, examples = state.hidden, Examples.of(context, state.active.shape)
         logit, candidates = self._logit(x, step.number), state.active
-        if context.hindsight:
+        if not context.causal_routing:
             candidates &= examples.live
             active = examples.best(logit, candidates, self.capacities(config), step.number)
         else:
             active = candidates & ((logit > 0) | (step.number == 1))
         # Every example keeps at least one token, so a row of many can exceed the row's share.
-        at_most = context.hindsight and context.examples is None
-        update = among(step, active, self.run_blocks, x, self._counts(x.shape[1]), at_most)
+        at_most = not context.causal_routing and context.examples is None
+        update = run_on_selected(
+            step, active, self.run_blocks, x, self._counts(x.shape[1]), at_most
+        )
         x += jnp.where(active, options.update_scale * jax.nn.sigmoid(logit), 0)[..., None] * update
 
         # So that a mean over positions and iterations sums each iteration's mean over candidates.
@@ -152,7 +161,7 @@ class TokenChoice(Routed):
         chances, active = jax.nn.softmax(logits), step.number <= state.depth
         chosen = jax.nn.one_hot(state.depth - 1, config.loops)
         counts = self._counts(active.shape[1])
-        inner = among(step, active, self.run_blocks, state.inner, counts, at_most=False)
+        inner = run_on_selected(step, active, self.run_blocks, state.inner, counts, at_most=False)
 
         live = Examples.of(step.context, active.shape).live[..., None]
         tokens = (chosen * live).sum((0, 1))
@@ -179,3 +188,6 @@ class TokenChoice(Routed):
 
 def _leaves_unless(goes_on: Bool[Array, "batch length"]) -> Float[Array, "batch length"]:
     return jnp.where(goes_on, -CERTAIN, CERTAIN)
+
+
+CELLS = {"mor_expert": ExpertChoice, "mor_token": TokenChoice}

@@ -13,12 +13,13 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from loopjax.families.mor.capacity import Marked
 from loopjax.layers.cache import LayerCache, StackCache
 from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden
+from loopjax.layers.scope import Records
 from loopjax.model.iteration import Iteration
 
 Run = Callable[[Hidden, Iteration], Hidden]
@@ -26,61 +27,66 @@ Columns = Int[Array, "batch count"]
 
 # The share of a row that is added to the tokens expected, where their number is not certain.
 MARGIN = 1 / 8
+# The name under which the cache remembers how many iterations each token has taken.
+DEPTH = "depth"
 
 
-def among(
+def run_on_selected(
     step: Iteration, chosen: Marked, run: Run, x: Hidden, counts: Sequence[int], at_most: bool
 ) -> Hidden:
     """`run(x, step)` at the `chosen` tokens, and `x` at the others.
 
     At each iteration a row has about as many of them as `counts` says, or `at_most` that many.
     """
-    if step.rehearses or isinstance(step.held and step.held[0], LayerCache):
-        if step.held and step.model.config.cache_sharing == "none":
+    layers = step.given.layers
+    decodes = isinstance(layers and layers[0], LayerCache)
+    # What is captured has a place for every token.
+    if step.only_traces or decodes or step.context.scope.wanted:
+        if step.model.config.cache_sharing == "none" and not step.only_traces:
             _hide_others(step, chosen)
         return jnp.where(chosen[..., None], run(x, step), x)
 
     length, context = x.shape[1], step.context
     if context.live is not None:
         chosen &= context.live
-    if context.writes is not None and step.held is None:  # Others have been stopped from outside.
+    if context.writes is not None and layers is None:  # Others have been stopped from outside.
         chosen &= context.writes
     is_known = isinstance(step.number, np.integer)
     size = counts[int(step.number) - 1] if is_known else length // 2
     size = min(length, size if is_known and at_most else size + math.ceil(MARGIN * length))
     on_first = functools.partial(_on_first, step, run, jnp.argsort(~chosen, axis=1, stable=True))
     if size == length or (is_known and at_most):
-        y, held, side = on_first(size, x)
+        y, written, records = on_first(size, x)
     else:
         # Devices must agree on the branch. The rare one keeps nothing for the backward pass, or
         # the usual one would have to write as many zeros.
         most = jax.lax.pmax(chosen.sum(1).max(), jax.sharding.get_abstract_mesh().manual_axes)
         usual, rare = (functools.partial(on_first, count) for count in (size, length))
-        y, held, side = jax.lax.cond(most <= size, usual, jax.checkpoint(rare), x)
-    step.layers += held or ()
-    for name, value in side.items():
-        step.report(name, value * chosen)
+        y, written, records = jax.lax.cond(most <= size, usual, jax.checkpoint(rare), x)
+    step.written += written or ()
+    side = {name: value * chosen for name, value in records.by_position.items()}
+    context.scope.records += dataclasses.replace(records, by_position=side)
     return jnp.where(chosen[..., None], y, x)
 
 
 def _hide_others(step: Iteration, chosen: Marked) -> None:
     """Every token takes the first iteration, and so overwrites the depth of any that lay there."""
-    assert step.held
-    (*blocks, depths), context = step.held, step.context
-    chosen = chosen if context.writes is None else chosen & context.writes
-    number = jnp.full((*chosen.shape, 1, 1), step.number)
-    depths = depths.write(0, context.places, number, number, chosen)
-    seen = (depths.keys[:, 0, 0, :, 0] >= step.number if context.continues else chosen)[:, None]
-    mask = seen if context.mask is None else seen & context.mask
-    step.held, step.context = (*blocks, depths), dataclasses.replace(context, mask=mask)
+    context = step.context
+    seen = chosen = chosen if context.writes is None else chosen & context.writes
+    if step.given.remembered:
+        step.given = step.given.remember(DEPTH, context.places, step.number, chosen)
+        if context.continues:
+            seen = step.given.remembered[DEPTH] >= step.number  # type: ignore[index]
+    mask = seen[:, None] if context.mask is None else seen[:, None] & context.mask
+    step.context = dataclasses.replace(context, mask=mask)
 
 
 def _on_first(
     step: Iteration, run: Run, order: Columns, size: int, x: Hidden
-) -> tuple[Hidden, StackCache, dict[str, Float[Array, "batch length"]]]:
+) -> tuple[Hidden, StackCache, Records]:
     """Tokens that were not chosen fill a row up. They come last, so no chosen one sees them."""
     columns = order[:, :size]
-    context = _at(step.context, columns, sees_all=step.held is not None)
+    context = _at(step.context, columns, sees_all=step.given.layers is not None)
     part = step.narrowed(_take(step.source, columns), context)
     y = run(_take(x, columns), part)
 
@@ -89,8 +95,9 @@ def _on_first(
             whole, columns, values.astype(whole.dtype)
         )
 
-    side = {name: put(jnp.zeros(order.shape), value) for name, value in part.side.items()}
-    return put(x, y), part.cache, side
+    records = part.context.scope.records
+    side = {name: put(jnp.zeros(order.shape), x) for name, x in records.by_position.items()}
+    return put(x, y), part.cache.layers, dataclasses.replace(records, by_position=side)
 
 
 def _take(x: Array, columns: Columns) -> Array:

@@ -1,5 +1,6 @@
 """Parcae (arXiv 2604.12946): the state decays between iterations, so it cannot blow up."""
 
+import fnmatch
 import math
 from typing import ClassVar
 
@@ -7,10 +8,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from loopjax.families.huginn.cell import Injection
 from loopjax.layers.linear import Hidden, Linear
 from loopjax.layers.norms import stream_norm
+from loopjax.layers.parameters import Parameters
+from loopjax.model.cell import Cell
 from loopjax.model.config import ModelConfig
+from loopjax.model.iteration import Iteration
+from loopjax.model.mechanism import UNIT_SOFTPLUS, Injection, Weights
 
 FIRST_DECAY = math.sqrt(0.2)
 
@@ -24,33 +28,48 @@ def _identity(config: ModelConfig, rngs: nnx.Rngs) -> Linear:
 class Decay(Injection):
     """A step of dh/dt = -A h + B e, with a learned rate A and step size for each channel."""
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        super().__init__(config, rngs)
-        self.log_rate = nnx.Param(jnp.zeros(config.width))
-        # Its softplus is the step size.
-        self.step_bias = nnx.Param(jnp.full(config.width, math.log(1 / FIRST_DECAY - 1), float))
-        self.source_map = _identity(config, rngs)
+    def weights(self, config: ModelConfig, rngs: nnx.Rngs) -> Weights:
+        return {
+            "log_rate": nnx.Param(jnp.zeros(config.width)),
+            # Its softplus is the step size.
+            "step_bias": nnx.Param(jnp.full(config.width, math.log(1 / FIRST_DECAY - 1), float)),
+            "source_map": _identity(config, rngs),
+        }
 
-    def inject(self, state: Hidden, source: Hidden) -> Hidden:
-        size = jax.nn.softplus(self.step_bias[...].astype(jnp.float32))
-        decay = jnp.exp(-size * jnp.exp(self.log_rate[...].astype(jnp.float32)))
-        return decay * state + size * self.source_map(source)
+    def make_neutral(self, every: Parameters, fresh: Parameters, has_looped: bool) -> None:
+        """A whole step of the loop's input, and nearly all of the state or nearly none."""
+        for name in fnmatch.filter(fresh, "groups.*.step_bias"):
+            rate = name.replace("step_bias", "log_rate")
+            every[name] = jnp.full_like(fresh[name], UNIT_SOFTPLUS)
+            every[rate] = jnp.full_like(fresh[rate], -6.0 if has_looped else 3.0)
+
+    def __call__(self, cell: Cell, state: Hidden, source: Hidden) -> Hidden:
+        size = jax.nn.softplus(cell.step_bias[...].astype(jnp.float32))
+        decay = jnp.exp(-size * jnp.exp(cell.log_rate[...].astype(jnp.float32)))
+        return decay * state + size * cell.source_map(source)
 
 
-class Parcae(Decay):
+DECAY = Decay()
+
+
+class Parcae(Cell):
     """The loop's input is normed, and the coda reads the state through a matrix."""
 
     default_options: ClassVar = {"source_norm": True}
+    own_injection = DECAY
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)
         self.source_norm = stream_norm(config) if config.options.source_norm else None
         self.state_map = _identity(config, rngs)
 
-    def inject(self, state: Hidden, source: Hidden) -> Hidden:
-        return super().inject(
-            state, source if self.source_norm is None else self.source_norm(source)
-        )
+    def __call__(self, state: Hidden, step: Iteration) -> Hidden:
+        source = step.source if self.source_norm is None else self.source_norm(step.source)
+        return self.run_blocks(DECAY(self, state, source), step)
 
     def read(self, state: Hidden) -> Hidden:
         return self.state_map(state).astype(jnp.float32)
+
+
+CELLS = {"parcae": Parcae}
+INJECTIONS = {"decay": DECAY}

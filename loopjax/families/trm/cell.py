@@ -12,10 +12,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from loopjax.errors import require
-from loopjax.layers.block import make_blocks
+from loopjax.families.trm.mixer import MixerBlock
 from loopjax.layers.linear import Hidden, Linear
 from loopjax.layers.parameters import Buffer
-from loopjax.model.cell import Cell
+from loopjax.model.cell import Cell, make_blocks
 from loopjax.model.config import ModelConfig
 from loopjax.model.iteration import Iteration
 
@@ -118,3 +118,7 @@ class Hierarchical(TinyRecursive):
     @classmethod
     def first_with_gradient(cls, config: ModelConfig) -> int:
         return config.options.latent_steps - 1
+
+
+CELLS = {"trm": TinyRecursive, "hrm": Hierarchical}
+BLOCKS = {"mixer": MixerBlock}

@@ -16,6 +16,7 @@ class MixerBlock(nnx.Module):
     """It has weights for each position, so every row must be as long as `model.context`."""
 
     default_options: ClassVar = {"mixer_width": 256}
+    attends, has_fixed_length = False, True
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         require(
@@ -30,9 +31,9 @@ class MixerBlock(nnx.Module):
         self.norms_sum = config.norms_sum
 
     def __call__(self, x: Hidden, context: Context, cache: Any) -> tuple[Hidden, Any]:
-        scale = 1.0 if context.step_scale is None else context.step_scale
-        first = Residual(self.mixer_norm, self.mixer_post_norm, self.norms_sum, scale, 0.0)
-        second = Residual(self.ffn_norm, self.ffn_post_norm, self.norms_sum, scale, 0.0)
+        mixer_scales, ffn_scales = context.scales
+        first = Residual(self.mixer_norm, self.mixer_post_norm, self.norms_sum, mixer_scales)
+        second = Residual(self.ffn_norm, self.ffn_post_norm, self.norms_sum, ffn_scales)
         across = x.swapaxes(1, 2)
         x = first.add(across, self.mixer(first.read(across))).swapaxes(1, 2)
         return second.add(x, self.ffn(second.read(x))), cache

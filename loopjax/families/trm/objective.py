@@ -13,13 +13,13 @@ from pydantic import NonNegativeFloat
 
 from loopjax.config.depth import POISSON
 from loopjax.errors import require
-from loopjax.model.controls import Batch, controlled, controls_of
 from loopjax.model.network import Network
 from loopjax.model.predictions import predict
+from loopjax.model.spec import Batch, spec_of
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.observers import choose
 from loopjax.settings import Loops, Settings, Share, Unread, keys_in
-from loopjax.training.objectives.terms import Terms, run
+from loopjax.training.objectives.terms import Terms
 
 
 class Rows(NamedTuple):
@@ -73,8 +73,8 @@ class DeepSupervision(Settings):
     ) -> tuple[Terms, Rows]:
         fresh, plan = carry.done == 0, batch["plan"]
         example = choose(fresh, _example(batch), carry.example)
-        batch = controlled({**batch, **example}, state=carry.state, restarts=fresh)
-        output = run(model, batch, plan)
+        batch, spec = {**batch, **example}, spec_of(batch)
+        output = model.forward(batch, spec.but(state=carry.state, restarts=fresh))
         prediction, done = predict(model, output.state, batch), carry.done + plan.loops
 
         scored = batch["weights"].sum(1, keepdims=True)
@@ -101,7 +101,7 @@ class DeepSupervision(Settings):
             explores = jax.random.bernoulli(whether, self.exploration)
             return explores * jax.random.randint(how_many, (), 2, most + 1)
 
-        keys: Any = controls_of(batch).keys
+        keys: Any = spec_of(batch).keys
         return jax.vmap(draw)(keys)
 
 
@@ -124,7 +124,7 @@ def _head_losses(
     halt, go_on = cell.halt_logits(state).T
     losses = {"loss_halt": entropy(halt, solved)}
     if getattr(cell, "compares", False):  # Q-learning: going on is worth what the next loop is.
-        following = model.run(controlled(batch, state=state, restarts=None), batch["plan"]).state
+        following = model.forward(batch, spec_of(batch).but(state=state)).state
         logits = jax.lax.stop_gradient(cell.halt_logits(following))
         worth = jax.nn.sigmoid(jnp.where(last, logits[:, 0], logits.max(1)))
         losses["loss_continue"] = entropy(go_on, worth)

@@ -7,12 +7,14 @@ is the same for all examples.
 
 from collections.abc import Callable, Mapping
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from loopjax.errors import require
-from loopjax.model.cost import profile
-from loopjax.model.iteration import AUXILIARY_LOSS
-from loopjax.model.network import Batch, Network, Output
+from loopjax.model.network import Batch, Network
+from loopjax.model.output import CHANGE, SIDE_LOSSES, Output
+from loopjax.model.spec import spec_of
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.loop import Observer
 from loopjax.recurrence.plan import Plan
@@ -23,22 +25,30 @@ Objective = Callable[[Network, Batch, PRNGKeyArray], Terms]
 
 
 def run(model: Network, batch: Batch, plan: Plan, observe: Observer | None = None) -> Output:
-    """A pass with its side values. Its logits are not to be used, and so are never made."""
-    if type(model).run is LoopedTransformer.run:
-        return model.output(batch, plan, None, observe)
-    return Output(None, *model.run(batch, plan, observe=observe))  # type: ignore[arg-type]
+    """A pass as the trainer has set it up, with its side values and without its logits."""
+    return model.forward(batch, spec_of(batch, plan).but(observe=observe))
 
 
-def with_auxiliary_loss(model: Network, batch: Batch, terms: Terms) -> Terms:
-    """Adds the cell's own loss to the one that is trained."""
-    name = f"cell/{AUXILIARY_LOSS}"
-    if name in terms:
-        return {**terms, "loss": (terms["loss"][0] + terms[name][0], terms["loss"][1])}
-    if isinstance(model, LoopedTransformer) and (model.config.own_code or model.config.routes):
-        require(
-            AUXILIARY_LOSS not in profile(model.config, batch["inputs"].shape[1]).side,
-            "The cell reports a loss, which this objective leaves out. Run the model with "
-            "output = model.output(batch, plan, None, None), and return the entries of "
-            "output.side_terms(batch['weights']) with your own.",
-        )
-    return terms
+def with_side_losses(terms: Terms) -> Terms:
+    """Adds the losses that blocks and cells report to the one that is trained."""
+    total, weight = terms["loss"]
+    for name in SIDE_LOSSES:
+        if name in terms:
+            total += terms[name][0]
+    return {**terms, "loss": (total, weight)}
+
+
+def require_side_terms(model: Network, batch: Batch, terms: Terms) -> None:
+    """A user's objective could leave out a reported loss, or the change to a buffer."""
+    if not (
+        isinstance(model, LoopedTransformer) and (model.config.own_code or model.config.routes)
+    ):
+        return
+    every = jax.eval_shape(lambda: run(model, batch, batch["plan"]).side_terms(jnp.ones(())))
+    needed = {name for name in every if name in SIDE_LOSSES or name.startswith(CHANGE)}
+    require(
+        needed <= terms.keys(),
+        "The cell or a block reports a loss or changes a buffer, which this objective leaves out. "
+        "Run the model with output = model.output(batch, plan, None, None), and return the entries "
+        "of output.side_terms(batch['weights']) with your own.",
+    )

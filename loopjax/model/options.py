@@ -1,30 +1,35 @@
 """The cell and the block that a config names, and the options that they declare."""
 
-import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
 from ml_collections import FrozenConfigDict
 
 from loopjax.errors import require, unknown
-
-# What `model.cell` and `model.block` may name. These need the config, so they are imported later.
-SHIPPED = {
-    "trm": "loopjax.families.trm.cell:TinyRecursive",
-    "hrm": "loopjax.families.trm.cell:Hierarchical",
-    "hrm_text": "loopjax.families.hrm_text.cell:HierarchicalText",
-    "parcae": "loopjax.families.parcae.cell:Parcae",
-    "mor_expert": "loopjax.families.mor.cell:ExpertChoice",
-    "mor_token": "loopjax.families.mor.cell:TokenChoice",
-    "mixer": "loopjax.families.trm.mixer:MixerBlock",
-}
-
-ShippedCell = Literal["trm", "hrm", "hrm_text", "parcae", "mor_expert", "mor_token"]
+from loopjax.registry import registered
 
 
-def resolve(code: Callable | str | None) -> Any:
-    return pkgutil.resolve_name(SHIPPED[code]) if isinstance(code, str) else code
+def code_named(key: str, code: Any) -> Any:
+    """The class that `model.cell` or `model.block` stands for."""
+    if not isinstance(code, str):
+        return code
+    return shipped(key, f"{key.upper()}S", code)
+
+
+def shipped(key: str, table: str, name: str) -> Any:
+    known = registered("cell", table)
+    if name not in known:
+        raise unknown(f"model.{key}", name, known)
+    return known[name]
+
+
+def declared_options(cell: Any, block: Any) -> dict[str, Any]:
+    layers = getattr(block, "attention_type", None), getattr(block, "ffn_type", None)
+    declared: dict[str, Any] = {}
+    for code in (*layers, block, cell):
+        declared |= getattr(code, "default_options", {})
+    return declared
 
 
 def with_defaults(given: Any, declared: dict[str, Any]) -> FrozenConfigDict:

@@ -1,0 +1,89 @@
+"""What a pass through a network gives."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+from loopjax.layers.scope import AUXILIARY_LOSS, GATE_LOGIT, Records
+from loopjax.registry import registered
+
+# The names of the terms that hold side values, and changes to buffers, start with these.
+SIDE, CHANGE = "cell/", "change/"
+OUTER_LOSSES = f"{SIDE}prelude/{AUXILIARY_LOSS}", f"{SIDE}coda/{AUXILIARY_LOSS}"
+SIDE_LOSSES = SIDE + AUXILIARY_LOSS, *OUTER_LOSSES
+# A side value that is a vector of up to this many numbers has each of them logged.
+MOST_LOGGED = 256
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Output:
+    logits: Float[Array, "batch *positions classes"] | None
+    state: PyTree
+    observed: PyTree = None
+    edited: PyTree = None
+    # What the head reads: the state after the coda and the final norm.
+    features: Float[Array, "batch length width"] | None = None
+    cache: Any = None
+    exit_loops: Int[Array, "groups batch length"] | None = None
+    # How many iterations ran.
+    loops: Int[Array, ""] | int = 1
+    # Side values begin [groups, loops] here, and the others [loops].
+    in_loops: Records = dataclasses.field(default_factory=Records)
+    # Those of the prelude and the coda, whose names start with `prelude/` and `coda/`.
+    outside: Records = dataclasses.field(default_factory=Records)
+
+    @property
+    def side(self) -> dict[str, Array]:
+        """What was reported. A value from the loop is [groups, ..., loops]."""
+        looped = self.in_loops.by_position | self.in_loops.whole
+        looped = {name: jnp.moveaxis(x, 1, -1) for name, x in looped.items()}
+        return looped | self.outside.by_position | self.outside.whole
+
+    @property
+    def captured(self) -> dict[str, Array]:
+        """Each begins [loops, layers], or outside the loop [layers]."""
+        return self.in_loops.captured | self.outside.captured
+
+    @property
+    def gate_logits(self) -> Float[Array, "groups batch length loops"] | None:
+        logits = self.in_loops.by_position.get(GATE_LOGIT)
+        return None if logits is None else jnp.moveaxis(logits, 1, -1)
+
+    def __getattr__(self, name: str) -> Any:
+        """A family may add a summary of its side values."""
+        if name.startswith("_") or name not in (summaries := registered("cell", "SUMMARIES")):
+            raise AttributeError(f"A call's result has no '{name}'.")
+        return summaries[name](self)
+
+    def side_terms(self, weights: Float[Array, "batch length"]) -> dict[str, tuple[Array, Array]]:
+        """For an objective to return: each side value's mean, and the changes to buffers."""
+
+        def mean(x: Array) -> Array:
+            return x.sum(1).mean(0) / self.loops
+
+        by_position = {name: mean(x) for name, x in self.in_loops.by_position.items()}
+        by_position.pop(GATE_LOGIT, None)
+        by_position |= self.outside.by_position
+        whole = {name: mean(x) for name, x in self.in_loops.whole.items()} | self.outside.whole
+        for name, x in whole.items():
+            by_position[name] = x.mean()
+            if x.ndim == 1 and x.size <= MOST_LOGGED:
+                by_position |= {f"{name}/{index}": entry for index, entry in enumerate(x)}
+        terms = {
+            SIDE + name: ((x * weights).sum(), weights.sum()) for name, x in by_position.items()
+        }
+        changes = jax.tree.map(lambda x: x.sum(0), self.in_loops.changes) | self.outside.changes
+        for name, change in changes.items():
+            terms[CHANGE + name] = change.total / jnp.maximum(change.count, 1), jnp.ones(())
+        return terms
+
+    def up_to(self, loops: int | None) -> "Output":
+        """Without the records of a plan's spare iterations."""
+        records = self.in_loops
+        side = jax.tree.map(lambda x: x[:, :loops], (records.by_position, records.whole))
+        captured = jax.tree.map(lambda x: x[:loops], records.captured)
+        return dataclasses.replace(self, in_loops=Records(*side, captured, records.changes))

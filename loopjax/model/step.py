@@ -1,0 +1,113 @@
+"""One iteration as a pure function, which every form of the loop runs, and a dry run of it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from loopjax.errors import require
+from loopjax.layers.block import is_shipped
+from loopjax.layers.context import Context
+from loopjax.layers.linear import Hidden
+from loopjax.layers.scope import Records
+from loopjax.layers.variables import working_copy
+from loopjax.model.cache import LoopCache
+from loopjax.model.cell import Cell
+from loopjax.model.iteration import Iteration
+from loopjax.model.mechanism import Mechanism
+from loopjax.recurrence.loop import Tick
+
+
+def iterate(
+    model: Any,
+    cell: Cell,
+    state: PyTree,
+    source: Hidden,
+    context: Context,
+    cache: LoopCache,
+    tick: Tick,
+) -> tuple[PyTree, LoopCache, Records]:
+    scope = context.scope.inner(tick.iteration)
+    step = Iteration(model, cell, source, tick, dataclasses.replace(context, scope=scope), cache)
+    return _advance(state, step), step.cache, scope.records
+
+
+def _advance(state: PyTree, step: Iteration) -> PyTree:
+    """With a clear refusal of a state that no loop could carry."""
+    cell, rows = step.cell, step.source.shape[:2]
+    if callable(cell.config.cell):
+        with working_copy(cell, step.context.scope) as own:
+            new = own(state, step)
+        new = _with_what_run_blocks_adds(new, step)
+    else:
+        new = cell(state, step)
+    before, after = (jax.tree.map(jnp.shape, each) for each in (state, new))
+    require(
+        before == after and all(x.shape[:2] == rows for x in jax.tree.leaves(state)),
+        f"{type(cell).__name__} turned a state of shapes {before} into {after}. A cell returns "
+        f"the shapes that `start` made, and each begins with the batch and the length, {rows}.",
+    )
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), new, state)
+
+
+def _with_what_run_blocks_adds(state: PyTree, step: Iteration) -> PyTree:
+    """For a cell that applies its blocks one by one."""
+    name = type(step.cell).__name__
+    for mechanism in step.cell.config.mechanisms:
+        require(
+            step.has_opened or type(mechanism).before_blocks is Mechanism.before_blocks,
+            f"{name} never calls self.run_blocks, which is what reads {mechanism.description}. "
+            "Call it, if need be with a list of one block.",
+        )
+    if not (step.owes_norm or (step.cell.config.loop_norm and not step.has_opened)):
+        return state
+    leaves = jax.tree.leaves(state)
+    read = leaves[0] if len(leaves) == 1 else step.cell.read(state)
+    require(
+        any(leaf is read for leaf in leaves),
+        f"model.loop_norm cannot tell which part of {name}'s state to normalise. End the "
+        "iteration with self.run_blocks, or let `read` return one part of the state as it is.",
+    )
+    return jax.tree.map(lambda x: step.close(x) if x is read else x, state)
+
+
+class CellTrace(NamedTuple):
+    """What an iteration does, found by tracing it."""
+
+    block_passes: int
+    # Those of `loopjax.Block`, which are left out of `jaxpr`.
+    shipped_passes: int
+    # With shapes in place of arrays.
+    records: Records
+    jaxpr: Any
+
+
+class _Skipping(Iteration):
+    """Tracing blocks is slow, and what the shipped one does is known."""
+
+    only_traces, skipped = True, 0
+
+    def apply(self, block: Any, x: Hidden) -> Hidden:
+        if not is_shipped(block) or self.context.scope.wanted:
+            return super().apply(block, x)
+        self.written.append(None)
+        self.skipped += 1
+        self.owes_norm = self.model.config.loop_norm
+        return x
+
+
+def trace_cell(
+    model: Any, cell: Cell, state: PyTree, source: Hidden, context: Context
+) -> CellTrace:
+    steps = []
+
+    def run(state: PyTree) -> tuple[PyTree, Records]:
+        first = Tick(jnp.int32(1), jnp.zeros(()), jnp.ones(()), None)
+        told = dataclasses.replace(context, scope=context.scope.inner(first.iteration))
+        steps.append(_Skipping(model, cell, source, first, told, LoopCache()))
+        return _advance(state, steps[0]), told.scope.records
+
+    jaxpr, (_, records) = jax.make_jaxpr(run, return_shape=True)(state)
+    return CellTrace(len(steps[0].written), steps[0].skipped, records, jaxpr)
