@@ -10,6 +10,8 @@ import loopjax
 from loopjax.halting import early_exit
 from loopjax.halting.readouts import READOUTS
 
+pytestmark = pytest.mark.interpreted
+
 TOKENS = np.random.default_rng(0).integers(0, 256, (5, 11)).astype(np.int32)
 LOOPS = 4
 

@@ -13,6 +13,8 @@ from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.jaxpr_flops import count_flops
 from loopjax.model.token_flops import forward_flops
 
+pytestmark = pytest.mark.interpreted
+
 LAYERS, TOKENS = 6, np.random.default_rng(0).integers(0, 257, (2, 12))
 SIZES = {"vocab_size": 257, "context": 32, "width": 16, "heads": 2, "ffn_width": 24}
 FAMILIES = {

@@ -17,6 +17,8 @@ from loopjax.pretrained import weights
 from loopjax.pretrained.files import STAGING
 from loopjax.pretrained.mapping import function_of, mapping_that
 
+pytestmark = pytest.mark.interpreted
+
 NAMES = ["gpt2", "llama", "ouro", "huginn", "loopformer", "adaptive_memory"]
 
 

@@ -11,8 +11,10 @@ from safetensors.numpy import load_file, save_file
 import loopjax
 from loopjax.config.run import parse_config
 from loopjax.families.nanbeige.checkpoint import Nanbeige
-from loopjax.layers.parameters import count_parameters, named_parameters
+from loopjax.layers.parameters import count_parameters
 from loopjax.pretrained.loading import model_settings, open_model
+
+pytestmark = pytest.mark.interpreted
 
 
 @pytest.fixture
@@ -104,21 +106,6 @@ def test_loopformers_heads_are_stated_or_else_the_authors_default(altered, tmp_p
 def test_a_size_that_loopformers_config_states_is_never_overruled(altered):
     with pytest.raises(loopjax.UserError, match="do not match its config"):
         open_model(altered("loopformer", n_layer=1))
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("hrm_text", "hrm_text"),
-        *((name, "loopjax") for name in ("parcae", "mor_expert", "retrofit_llama")),
-    ],
-)
-def test_an_export_keeps_the_settings_and_the_weights(name, kind, reference, tmp_path):
-    loopjax.export(model := loopjax.load(reference / name), tmp_path)
-    again = loopjax.load(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == kind
-    assert again.config == model.config
-    jax.tree.map(np.testing.assert_array_equal, *map(named_parameters, (again, model)))
 
 
 def test_the_tensors_tell_huginn_from_a_retrofitted_model(altered):

@@ -22,6 +22,8 @@ from loopjax.runs import saved as runs
 from loopjax.runs.folder import RunFolder
 from loopjax.training.setup import opened
 
+pytestmark = pytest.mark.interpreted
+
 FOLDERS = Path(__file__).parent / "folders"
 EARLY_RUN = Path(__file__).parents[1] / "released" / "703d8b1" / "adamw"
 NAMES = ["llama2", "llama3", "qwen2", "qwen3"]

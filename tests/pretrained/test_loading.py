@@ -18,6 +18,8 @@ from loopjax.data.bpe import byte_level_spec
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.parallel.mesh import make_mesh
 
+pytestmark = pytest.mark.interpreted
+
 INDEX = "model.safetensors.index.json"
 
 

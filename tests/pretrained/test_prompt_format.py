@@ -16,6 +16,8 @@ from loopjax.model.dtypes import reconfigured
 from loopjax.pretrained.loading import open_model
 from loopjax.tasks.answers import AnswerData
 
+pytestmark = pytest.mark.interpreted
+
 LETTERS = ["\n", *map(chr, range(32, 121))]
 TAGS = "im_start im_end box_end object_ref_start object_ref_end quad_start quad_end"
 START, END, END_OF_ANSWER, DIRECT, COT, NOISY, SYNTH = range(90, 97)

@@ -8,6 +8,8 @@ from safetensors.numpy import load_file
 
 import loopjax
 
+pytestmark = pytest.mark.interpreted
+
 
 def sigmoid(x):
     return 1 / (1 + np.exp(-x))

@@ -14,6 +14,8 @@ from loopjax.parallel.mesh import make_mesh
 from loopjax.training.start import start_from
 from loopjax.training.step import Learner
 
+pytestmark = pytest.mark.interpreted
+
 
 @pytest.fixture
 def source(release, tmp_path):
