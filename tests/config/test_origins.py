@@ -68,6 +68,7 @@ def test_a_config_that_is_written_out_in_full_chooses_only_what_differs():
         ("trm:smoke", {"depth.gradient_loops": 1}),
         ("trm:smoke", {"depth.kind": "uniform"}),
         ("trm:smoke", {"data.valid_tokens": 64}),
+        ("trm:smoke", {"data.format": "csv"}),
         ("arithmetic:demo", {"data.train": "a.txt"}),
         ("arithmetic:demo", {"data.tokenizer": "bpe:300"}),
         ("arithmetic:demo", {"data.mask_documents": True}),

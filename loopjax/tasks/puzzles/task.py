@@ -14,6 +14,7 @@ from loopjax.data.config import DataConfig
 from loopjax.data.sources import Names, Source, find_sources
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
+from loopjax.settings import Unread
 from loopjax.tasks.held_out import Codes, codes_of, count_left_out, digest_of, held_out_mask
 from loopjax.tasks.puzzles.origins import Origin
 from loopjax.tasks.task import Batch, Rows, ShippedTask, padded
@@ -83,6 +84,12 @@ class PuzzleTask(ShippedTask):
     batch_size: int = 1
     seed: int = 0
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
+
+    @classmethod
+    def unread(cls, values: Mapping[str, Any]) -> Unread:
+        yield from super().unread(values)
+        if not (values["data.train"] or values["data.valid"]):
+            yield ["data.format"], "without data.train or data.valid"
 
     def read_files(self) -> dict[str, Puzzles]:
         """Those of `data.train` and of `data.valid`, by key, where it is set."""
