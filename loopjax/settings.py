@@ -12,11 +12,10 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar, Union
 import numpy as np
 import pydantic
 
-from loopjax.errors import UserError, require, unknown
-from loopjax.limits import MOST_LOOPS, require_within_limits
+from loopjax.errors import UserError, unknown
+from loopjax.limits import MOST_LOOPS
 
 T = TypeVar("T")
-OUR_PACKAGES = ("loopjax.", "loopjax_experiments.")
 # Dotted keys, and the words that follow "has no effect".
 Unread: TypeAlias = Iterator[tuple[Iterable[str], str]]
 
@@ -59,14 +58,6 @@ class Settings:
         """
         yield from ()
 
-    def at_least(self, least: float, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            require(
-                value is None or value >= least,
-                f"{self.section}.{name} must be at least {least}, not {value}.",
-            )
-
 
 def keys_in(values: Mapping[str, Any], section: str, but: Iterable[str] = ()) -> list[str]:
     """The dotted keys of one section, other than those that `but` names."""
@@ -86,8 +77,6 @@ def _convert_fields(cls: Any, section: str, values: Mapping[str, Any]) -> dict[s
         if name not in hints:
             raise unknown("config key", f"{section}.{name}", [f"{section}.{n}" for n in hints])
         converted[name] = convert(f"{section}.{name}", value, hints[name])
-    if cls.__module__.startswith(OUR_PACKAGES):  # A user's task may have keys of the same names.
-        require_within_limits({f"{section}.{name}": value for name, value in converted.items()})
     return converted
 
 

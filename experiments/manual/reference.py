@@ -11,11 +11,13 @@ from typing import Any, Literal
 import loopjax
 from loopjax.cli import make_parsers
 from loopjax.config.run import SECTIONS, TASKS
-from loopjax.registry import shipped_objectives
+from loopjax.registry import registered, shipped_objectives
 
 NOTICE = "<!-- Written by `python -m loopjax_experiments.manual`. Edit the source instead. -->\n"
 # The trainer gives these to a task.
 SUPPLIED = ("batch_size", "seed", "data")
+# The keys of `model.` that take a name from one of the families' tables.
+OFFERED = {"cell": "CELLS", "block": "BLOCKS", "injection": "INJECTIONS", "gate": "GATES"}
 
 
 def pages() -> dict[str, str]:
@@ -110,11 +112,14 @@ def _keys(heading: str, schema: Any, supplied: Sequence[str] = ()) -> Iterator[s
     """A schema's docstring, or that of a class it inherits from, must describe each of its keys."""
     defaults = {f.name: f.default for f in dataclasses.fields(schema) if f.name not in supplied}
     hints, rows = typing.get_type_hints(schema), []
-    for owner in schema.__mro__:
+    for owner in (schema, *reversed(schema.__mro__[1:])):  # its own keys, then the most basic
         for entry, meaning in parsed(owner)[1].items():
             names = entry.split(", ")
             for name in names:
-                if choices := list(_choices(hints[name])):
+                choices = list(_choices(hints[name]))
+                if schema is loopjax.ModelConfig and name in OFFERED:
+                    choices += registered("cell", OFFERED[name])
+                if choices:
                     of = f" for `{name}`" if names[1:] else ""
                     meaning += f" The choices{of} are {_code(choices)}."
             rows.append((_code(names), _code(repr(defaults.pop(name)) for name in names), meaning))

@@ -23,7 +23,7 @@ from loopjax.model.config import ModelConfig
 from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.mesh import MeshConfig, MeshShape, choose_shape
-from loopjax.settings import build, convert
+from loopjax.settings import build, convert, keys_in
 from loopjax.tasks.kinds import TASKS, TEXT_TASKS
 from loopjax.tasks.puzzles import PUZZLES
 from loopjax.tasks.puzzles.arc_identifiers import ArcIdentifiers
@@ -91,6 +91,8 @@ class RunConfig:
     reuse: ReuseConfig
     # The dotted keys that the user set, as against those of a recipe and the defaults.
     chosen: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    # Those of them that the user set just now, and so must have an effect, with their values.
+    asked: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     from_recipe: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
     recipe: str | None = dataclasses.field(default="", compare=False)
     # What the user's own config said, before any override.
@@ -190,13 +192,18 @@ def parse_config(config: Values) -> RunConfig:
     values, origins = dotted(config), origins_of(config)
     seed = convert("seed", values.pop("seed", 0), Seed)
     sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS | DEFAULT_KINDS}
+    asked = {key: value for key, value in values.items() if origins[key] == Origin.USER}
     unread = unread_keys(values)
+    if values.get("init.source"):
+        # Its model may read what this one would not. `check_with_source` looks at those keys.
+        for key in keys_in(unread, "model"):
+            del values[key], origins[key], unread[key]
     for key, value in values.items():
         name, _, inner = key.partition(".")
         if name not in sections:
             raise unknown("config key", name, ["seed", *sections])
         require(inner or value == {}, f"config.{name} must be a section, not {value!r}.")
-        if key in unread and origins[key] < Origin.USER:
+        if key in unread and key not in asked:
             continue
         if inner.startswith("options."):
             sections[name].setdefault("options", {})[inner.removeprefix("options.")] = value
@@ -207,20 +214,21 @@ def parse_config(config: Values) -> RunConfig:
     for name, section in sections.items():
         if name in DEFAULT_KINDS or (name == "model" and "kind" in section):
             kind = section.pop("kind", DEFAULT_KINDS.get(name))
-            spare = {key for key in section if origins.get(f"{name}.{key}") != Origin.USER}
+            spare = {key for key in section if f"{name}.{key}" not in asked}
             parsed[name] = Component(name, kind, section, frozenset(spare))
         else:
             parsed[name] = build(SECTIONS[name], name, section)
-    refuse_unread(values, [key for key in values if origins[key] == Origin.USER])
+    refuse_unread(unread, asked)
     run = RunConfig(
         seed=seed,
         **parsed,
         chosen=frozenset(key for key, origin in origins.items() if origin >= Origin.INHERITED),
+        asked=asked,
         from_recipe=frozenset(key for key, origin in origins.items() if origin == Origin.RECIPE),
         recipe=recipe_of(config),
     )
     if not run.init.source:  # otherwise the model is not yet known
-        check_depth(run)
+        _check_depth(run)
     return run
 
 
@@ -238,7 +246,22 @@ def require_data(run: RunConfig) -> None:
     )
 
 
-def check_depth(run: RunConfig) -> None:
+def check_with_source(run: RunConfig) -> None:
+    """What `parse_config` could not check, for a run whose model is now that of `init.source`."""
+    values = dotted(run.to_dict())
+    unread = unread_keys(values | dict(run.asked), source_is_read=True)
+    refuse_unread(unread, run.asked)
+    for key in set(keys_in(run.asked, "model")) - run.chosen - unread.keys():
+        value = run.asked[key]
+        require(
+            values[key] == (tuple(value) if isinstance(value, list) else value),
+            f"{key} is {value!r} here, and {values[key]!r} in the model of init.source="
+            f"{run.init.source}, which keeps its own. Leave it out.",
+        )
+    _check_depth(run)
+
+
+def _check_depth(run: RunConfig) -> None:
     run.reuse.check_model(run.transformer)
     require(
         not run.depth.by_row

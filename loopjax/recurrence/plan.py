@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from loopjax.errors import require
-from loopjax.limits import require_within_limits
+from loopjax.limits import require_counts
 
 Count = int | Int[Array, ""]
 
@@ -63,7 +63,7 @@ class Plan:
             max_loops is not None or isinstance(loops, Integral),
             "A depth held in an array needs max_loops, the greatest value that it can take.",
         )
-        require_within_limits({"loops": max_loops or int(loops)})
+        require_counts(1, loops=int(max_loops or loops))
         index = jnp.arange(max_loops or int(loops))
         return cls(
             time=index / loops,

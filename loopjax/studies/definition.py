@@ -212,7 +212,7 @@ class Design:
         for name in self.conditions:
             values = dotted(self.run_config(name, 0))
             keys = [key for key in keys if key in unread_keys(values) or key not in values]
-        refuse_unread(values, keys)
+        refuse_unread(unread_keys(values), {key: values[key] for key in keys if key in values})
 
     def _overrules(self, name: str, key: str, overrides: Mapping[str, Any]) -> bool:
         """Whether a condition sets `key`, and to nothing that follows from the user's value."""

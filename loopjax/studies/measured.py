@@ -9,7 +9,6 @@ from typing import Any
 
 from loopjax.api import scored_digest
 from loopjax.config.run import parse_config
-from loopjax.settings import OUR_PACKAGES
 from loopjax.studies.definition import Design
 
 BENCHMARKS = "measure.tasks content"
@@ -59,4 +58,6 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def _is_users(function: FunctionType) -> bool:
     is_installed = "-packages" in function.__code__.co_filename
-    return not (is_installed or f"{function.__module__}.".startswith(OUR_PACKAGES))
+    return not (
+        is_installed or f"{function.__module__}.".startswith(("loopjax.", "loopjax_experiments."))
+    )

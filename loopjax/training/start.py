@@ -7,7 +7,7 @@ import os
 import jax.numpy as jnp
 
 from loopjax.config.init import InitConfig
-from loopjax.config.run import TEXT_TASKS, RunConfig, check_depth
+from loopjax.config.run import TEXT_TASKS, RunConfig, check_with_source
 from loopjax.data.generation_config import GenerationConfig
 from loopjax.data.prepare import bpe_size
 from loopjax.data.tokenizer import Tokenizer
@@ -67,12 +67,6 @@ def start_from(run: RunConfig, workdir: str | os.PathLike | None) -> tuple[RunCo
         init, asked = _asked_for(run, own)
         insisted = [key for key in asked if f"model.{key}" in run.chosen]
         model = derived_settings(saved.settings, init, own, asked, resuming, insisted)
-        require(
-            model.step_scale is not None
-            or run.optimizer.step_scale_boost == 1
-            or "optimizer.step_scale_boost" not in run.chosen,
-            f"optimizer.step_scale_boost has no effect, as {run.init.source} has no step scales.",
-        )
         train, chosen = run.train, run.chosen
         if run.task.kind == "answers" and train.length is None:
             # The examples of a new run may yet lengthen its rows.
@@ -82,7 +76,7 @@ def start_from(run: RunConfig, workdir: str | os.PathLike | None) -> tuple[RunCo
         elif run.task.kind == "text" and train.length is None:
             train = dataclasses.replace(train, length=min(run.model.context, model.context))
         run = dataclasses.replace(run, model=model, train=train, init=init, chosen=chosen)
-        check_depth(run)
+        check_with_source(run)
         if run.task.kind == "arc_agi" and not resuming:
             run = _with_known_tasks(run, saved)
         log.info("The model is that of %s, at %d loop(s).", run.init.source, model.loops)

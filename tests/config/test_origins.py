@@ -1,9 +1,11 @@
 """A config knows which keys the user set, and refuses those that nothing would read."""
 
+import contextlib
 import copy
 import functools
 import json
 import pickle
+from pathlib import Path
 
 import optax
 import pytest
@@ -15,8 +17,10 @@ from loopjax.config.run import parse_config
 from loopjax.runs.folder import as_json
 from loopjax.studies.definition import Design, find_study
 from loopjax.training.objectives import make_objective
+from loopjax.training.start import start_from
 
 SHIPPED = loopjax.shipped()
+STORED = Path(__file__).parents[1] / "released" / "27288ee"
 
 
 def parsed(config, overrides=None):
@@ -74,7 +78,10 @@ def test_a_config_that_is_written_out_in_full_chooses_only_what_differs():
         ("arithmetic:demo", {"data.mask_documents": True}),
         ("maze:smoke", {"data.train": "a.txt"}),
         ("lm:smoke", {"init.source": "a", "init.prelude": 0}),
-        ("lm:smoke", {"eval.enable_thinking": False}),
+        ("lm:smoke", {"model.adapter_bias": True}),
+        ("lm:smoke", {"model.modulation_init": "normal"}),  # its default
+        ("trm:smoke", {"model.heads": 4}),
+        ("trm:smoke", {"model.cell": None, "objective.exploration": 0.2}),
         ("lm:smoke", {"reuse.sequences": 0, "reuse.share": 0.5}),
         ("lm:smoke", {"objective.kind": "progressive", "objective.alpha": 0.5}),
         (
@@ -125,8 +132,25 @@ def test_a_recipes_leftover_is_dropped(config, keys, left_over):
 def test_switching_a_key_off_and_overriding_ones_own_config_are_no_mistakes():
     parsed("lm:base", {"depth.kind": "fixed", "depth.max_loops": None})
     parsed("lm:smoke", {"optimizer.kind": "sgd", "optimizer.weight_decay": 0})
+    parsed("lm:smoke", {"model.cell": "mor_token", "model.injection": "none", "model.state_std": 0})
     mine = load_config("lm:smoke", {"depth.kind": "uniform", "depth.min_loops": 2})
     assert parsed(mine, loopjax.same_flops(mine)).depth.min_loops == 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"model.lora_blocks": "all"}, None),
+        ({"model.lora_loops": 7}, "model.lora_loops is 7 here, and . in the model of init.source"),
+        ({"model.adapter_bias": True}, "model.adapter_bias has no effect unless model.injection"),
+        ({"optimizer.step_scale_boost": 3}, "step_scale_boost has no effect without"),
+        ({"depth.gradient_loops": 99}, "gradient_loops has no effect when no step runs"),
+    ],
+)
+def test_beside_a_source_its_model_decides_what_is_read(keys, message):
+    run = parsed("finetune", {"init.source": str(STORED / "lora"), **keys})
+    with pytest.raises(UserError, match=message) if message else contextlib.nullcontext():
+        assert start_from(run, None)[0].model.lora_rank
 
 
 def test_a_task_that_a_function_makes_may_hold_examples_out():

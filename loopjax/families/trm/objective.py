@@ -14,6 +14,7 @@ from pydantic import NonNegativeFloat
 from loopjax.config.depth import POISSON
 from loopjax.errors import require
 from loopjax.model.network import Network
+from loopjax.model.options import code_named
 from loopjax.model.predictions import predict
 from loopjax.model.spec import Batch, spec_of
 from loopjax.model.transformer import LoopedTransformer
@@ -57,6 +58,9 @@ class DeepSupervision(Settings):
             spared = ["extra", "kind"] if kind == "fixed" else ["extra"]
             keys = keys_in(values, "depth", but=spared)
             yield keys, "under deep supervision, where a step runs one loop"
+        cell = code_named("cell", values.get("model.cell"))
+        if "model.cell" in values and not hasattr(cell, "halt_logits"):
+            yield ["objective.halt_weight", "objective.exploration"], "without a halting head"
 
     def initial_carry(self, model: Network, batch: Batch) -> Rows:
         require(
