@@ -6,6 +6,9 @@ A folder may have these files, each with any of these tables:
     cell.py        CELLS, BLOCKS, INJECTIONS, GATES and MECHANISMS
     checkpoint.py  CHECKPOINTS, the layouts of its released weights
     objective.py   OBJECTIVES
+
+Its cell.py or its checkpoint.py must have EXAMPLES, the settings of tiny models for
+tests/families/test_contract.py.
 """
 
 import functools

@@ -36,7 +36,7 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         groups, blocks: The number of loops, one after another, and the blocks in each.
         loops: The trained depth.
         cell: The rule of one iteration: a shipped name, or your subclass of `loopjax.Cell`.
-        block: `mixer` mixes positions with a feed-forward layer. You may also give your own class.
+        block: What the loop, prelude and coda are made of: a shipped name, or your own class.
         options: The keys that the cell or the block declares, set as `model.options.NAME`.
         cache_sharing: Whether an iteration reads its own keys and values, the first iteration's, or
             those of one of N slots that the iterations take in turn.

@@ -22,6 +22,8 @@ class Cost(NamedTuple):
     shipped_passes: int
     # For one position, apart from the shipped blocks.
     flops: float
+    # For one position, of reading the last state.
+    read_flops: float
 
 
 def iteration_cost(config: ModelConfig, length: int | None = None) -> Cost:
@@ -35,7 +37,7 @@ def iteration_cost(config: ModelConfig, length: int | None = None) -> Cost:
 
 @functools.lru_cache(256)
 def _cost(config: ModelConfig, length: int) -> Cost:
-    found, positions = [], config.registers + length
+    found, reads, positions = [], [], config.registers + length
 
     def trace() -> None:
         model = LoopedTransformer(config, nnx.Rngs(0))
@@ -43,14 +45,16 @@ def _cost(config: ModelConfig, length: int) -> Cost:
             [cell], source = model.groups, jnp.zeros((rows, positions, config.width))
             context = model.context({"inputs": source[:, :length]})
             context.scope.rows = None  # Nothing is kept of what it reports.
-            found.append(trace_cell(model, cell, cell.start(source, None), source, context))
+            state = cell.start(source, None)
+            found.append(trace_cell(model, cell, state, source, context))
+        reads.append(count_flops(jax.make_jaxpr(cell.read)(state)) / (rows * positions))
 
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jax.eval_shape(trace)
     one, two = found
     # The difference leaves out what is computed once for the whole batch.
     flops = (count_flops(two.jaxpr) - count_flops(one.jaxpr)) / positions
-    return Cost(one.block_passes, one.shipped_passes, flops)
+    return Cost(one.block_passes, one.shipped_passes, flops, *reads)
 
 
 def empty_cache(

@@ -35,6 +35,10 @@ class Mechanism:
     depth_limit: ClassVar[str | None] = None
     # Whether a plain transformer can compute the same logits, given its `scales`.
     unrolls: ClassVar[bool] = False
+    # The `model.` keys that may be set as it joins a trained model, besides its own switch.
+    joins_with: ClassVar[tuple[str, ...]] = ()
+    # Its keys whose values only choose first weights.
+    init_keys: ClassVar[tuple[str, ...]] = ()
 
     def check(self, config: "ModelConfig") -> None:
         """Raises UserError if it cannot join this model."""
@@ -75,6 +79,7 @@ class Injection(Mechanism):
     """Brings the loop's input into each iteration. The state then starts at zero, or from noise."""
 
     description = "the injection of the loop's input (model.injection)"
+    joins_with: ClassVar[tuple[str, ...]] = ("state_std",)
 
     def start(self, cell: "Cell", source: Hidden, keys: PRNGKeyArray | None) -> Hidden:
         if keys is None or not cell.config.state_std:

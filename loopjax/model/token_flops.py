@@ -34,7 +34,8 @@ def flops_at_depth(config: ModelConfig, length: int, loops: float) -> float:
     if config.block and config.prelude + config.coda:
         alone = config.changed(**config.plain_settings, blocks=1, value_tables=False)
         block = iteration_cost(alone, length).flops / 2
-    stacks = 2 * block * (config.prelude + config.coda) + iteration * config.groups * loops
+    loop = iteration * loops + cell.read_flops
+    stacks = 2 * block * (config.prelude + config.coda) + loop * config.groups
     return stacks * (positions / length) + 2 * width * config.classes
 
 

@@ -115,7 +115,7 @@ def convert(
     mesh = make_mesh((1, 1, 1), jax.local_devices())
     hand_on(saved.skeleton, skeleton)
     old, wanted = named_parameters(saved.load(mesh)), laid_out(skeleton, mesh)
-    new = derived_parameters(old, saved.settings, init, wanted, draw)
+    new = derived_parameters(old, saved.settings, skeleton.config, init, wanted, draw)
     if seed is not None:
         # Most new weights start at fixed values, or are overwritten with neutral ones.
         others = draw_parameters(make, seed + 1, {name: wanted[name].sharding for name in drawn})

@@ -6,17 +6,24 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
+from flax import nnx
 
 from loopjax.config.init import InitConfig
 from loopjax.errors import listing, require
 from loopjax.layers.parameters import Parameters
 from loopjax.model.config import EXECUTION, ModelConfig
-from loopjax.pretrained.added_mechanisms import additions, with_additions
-from loopjax.pretrained.mapping import INCIDENTAL, explicit_settings
+from loopjax.pretrained.mapping import explicit_settings, incidental_keys
 from loopjax.pretrained.regrouping import regrouped_parameters, regrouped_settings
+from loopjax.registry import registered
 from loopjax.runs.folder import as_json
 
-GATE = "groups.0.gate*"
+# Besides the mechanisms, each key that adds a part to a trained model, and those that go with it.
+_PARTS = {
+    "loop_norm": (),
+    "lora_rank": ("lora_loops", "lora_blocks", "lora_layers"),
+    "cell": ("options",),
+    "block": ("options",),
+}
 
 
 def derived_settings(
@@ -59,15 +66,15 @@ def derived_settings(
         source = dataclasses.replace(source, gate=init.gate)
     # No weight depends on these.
     free = (*EXECUTION, *(key for key in ("visibility", "cache_sharing") if key in chosen))
-    changes = {key: getattr(asked, key) for key in free} | additions(source, asked, chosen)
+    changes = {key: getattr(asked, key) for key in free} | _additions(source, asked, chosen)
     model = dataclasses.replace(source, loops=loops, context=context, **changes)
 
-    given, explicit = vars(asked), explicit_settings(model)
+    given, explicit, incidental = vars(asked), explicit_settings(model), incidental_keys()
     differing = [key for key in chosen if given[key] not in (getattr(model, key), explicit[key])]
     conflicts = [
         f"model.{key} is {as_json(given[key])!r} here and {as_json(explicit[key])!r} there"
         for key in differing
-        if key not in INCIDENTAL and (key, given[key]) != ("vocab_size", 0)
+        if key not in incidental and (key, given[key]) != ("vocab_size", 0)
     ]
     require(
         not conflicts,
@@ -77,10 +84,20 @@ def derived_settings(
     )
     for key in differing:
         require(
-            key not in INCIDENTAL or (insisted is not None and key not in insisted),
+            key not in incidental or (insisted is not None and key not in insisted),
             f"model.{key} has no effect: the weights come from init.source. Leave it out.",
         )
     return model
+
+
+def _additions(source: ModelConfig, asked: ModelConfig, chosen: Collection[str]) -> dict[str, Any]:
+    """The settings of each part that was `chosen`, and that `source` lacks."""
+    by_value = {"injection": asked.injection_mechanism, "gate": asked.gate_mechanism}
+    mechanisms = registered("cell", "MECHANISMS") | by_value
+    parts = _PARTS | {key: each.joins_with for key, each in mechanisms.items() if each}
+    absent, has, wants = vars(ModelConfig()), vars(source), vars(asked)
+    added = [key for key in parts if key in chosen and has[key] == absent[key] != wants[key]]
+    return {key: wants[key] for name in added for key in (name, *parts[name]) if key in chosen}
 
 
 def chosen_keys(asked: ModelConfig, overridden: Collection[str]) -> list[str]:
@@ -94,23 +111,22 @@ def chosen_keys(asked: ModelConfig, overridden: Collection[str]) -> list[str]:
 def derived_parameters(
     old: Parameters,
     source: ModelConfig,
+    model: ModelConfig,
     init: InitConfig,
     wanted: Mapping[str, Any],
     draw: Callable[[Collection[str]], Parameters],
 ) -> Parameters:
     """`wanted` has the new model's shapes and shardings, and `draw` gives its first values."""
-    trained = {
-        name: x for name, x in old.items() if not (init.gate and fnmatch.fnmatch(name, GATE))
-    }
+    trained = _without_gate(old, source) if init.gate else old
     if init.regroups:
         adapters = draw(fnmatch.filter(wanted, "*.lora_*") if init.rank else [])
         trained = regrouped_parameters(trained, source, init, adapters)
     fresh = draw([name for name in wanted if name not in trained])
-    new = with_additions(trained, fresh, has_looped=source.loops > 1 or bool(init.fold))
-    if "position_embedding" in new:
-        new["position_embedding"] = new["position_embedding"][
-            : wanted["position_embedding"].shape[0]
-        ]
+    new, has_looped = fresh | trained, source.loops > 1 or bool(init.fold)
+    for mechanism in model.mechanisms:  # A user's own weights stay as they were drawn.
+        mechanism.make_neutral(new, fresh, has_looped)
+    if model.positions == "learned":
+        new["position_embedding"] = new["position_embedding"][: model.registers + model.context]
     lost = [name for name in new if name not in wanted or new[name].shape != wanted[name].shape]
     require(
         not lost,
@@ -118,3 +134,11 @@ def derived_parameters(
         "Subclass loopjax.Cell or loopjax.Block, and keep the parts that it makes.",
     )
     return {name: jax.device_put(new[name], shape.sharding) for name, shape in wanted.items()}
+
+
+def _without_gate(parameters: Parameters, config: ModelConfig) -> Parameters:
+    if not (gate := config.gate_mechanism):
+        return parameters
+    parts = jax.eval_shape(lambda: gate.weights(config, nnx.Rngs(0)))
+    prefixes = tuple(f"groups.0.{part}." for part in parts)
+    return {name: x for name, x in parameters.items() if not f"{name}.".startswith(prefixes)}

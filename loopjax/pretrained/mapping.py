@@ -227,14 +227,20 @@ def explicit_settings(config: ModelConfig) -> Fields:
     }
 
 
-# These choose the first weights, or how the work is done, and not what given weights compute.
-INCIDENTAL = (
-    *("init_std", "embedding_std", "memory_gate_bias", "modulation_init", "residual_init"),
-    *EXECUTION,
-)
+def incidental_keys() -> set[str]:
+    """They choose first weights, or how the work is done, and not what given weights compute."""
+    own = {"init_std", "embedding_std", "residual_init", *EXECUTION}
+    return own | (_init_keys() - registered("cell", "MECHANISMS").keys())
+
+
+def _init_keys() -> set[str]:
+    tables = (registered("cell", table) for table in ("INJECTIONS", "MECHANISMS", "GATES"))
+    return {key for table in tables for each in table.values() for key in each.init_keys}
 
 
 def function_of(config: ModelConfig) -> Fields:
     """The settings that decide what a model computes from its weights."""
-    settings = explicit_settings(config) | {"step_scale": config.step_scale is not None}
-    return {name: value for name, value in settings.items() if name not in INCIDENTAL}
+    settings, incidental = explicit_settings(config), incidental_keys()
+    for switch in _init_keys() - incidental:  # Only whether it is on matters.
+        settings[switch] = settings[switch] != getattr(ModelConfig, switch)
+    return {key: value for key, value in settings.items() if key not in incidental}

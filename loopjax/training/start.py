@@ -51,7 +51,7 @@ class Start:
                 old["identifier_vectors"] = jnp.pad(vectors, ((0, added), (0, 0)))
             else:
                 log.info("The source does not list its ARC tasks, so each gets a new vector.")
-        return derived_parameters(old, before, learner.config.init, wanted, learner.drawn)
+        return derived_parameters(old, before, after, learner.config.init, wanted, learner.drawn)
 
 
 def start_from(run: RunConfig, workdir: str | os.PathLike | None) -> tuple[RunConfig, Start]:

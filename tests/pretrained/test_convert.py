@@ -8,10 +8,12 @@ from flax import nnx
 
 import loopjax
 from loopjax.cli import main
+from loopjax.config.init import InitConfig
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.jaxpr_flops import count_flops
 from loopjax.model.token_flops import forward_flops
+from loopjax.pretrained.derived import derived_parameters
 
 pytestmark = pytest.mark.interpreted
 
@@ -127,6 +129,38 @@ class Damped(loopjax.Cell):
 
     def __call__(self, state, step):
         return self.run_blocks(state, step) - self.damping[...] * state
+
+
+class Namesake(loopjax.Cell):
+    """Its parts have the names of those of shipped mechanisms."""
+
+    def __init__(self, config, rngs):
+        super().__init__(config, rngs)
+        self.step_scales = nnx.Param(jnp.full(2, 7.0))
+        self.gate_keeper = nnx.Param(jnp.full(2, 7.0))
+
+
+def test_a_users_weights_are_not_taken_for_a_mechanisms(sources):
+    def derive(source, **changes):
+        asked = source.config.changed(**changes)
+        init = InitConfig("source", gate=changes.get("gate", ""))
+        derived = jax.eval_shape(lambda: loopjax.LoopedTransformer(asked, nnx.Rngs(0)))
+        wanted = named_parameters(derived)
+
+        def draw(names):
+            return {name: jnp.full(wanted[name].shape, 7.0) for name in names}
+
+        old = named_parameters(source)
+        return with_parameters(
+            derived, derived_parameters(old, source.config, asked, init, wanted, draw)
+        )
+
+    first = derive(loopjax.load(sources / "llama"), cell=Namesake)
+    assert first.groups[0].step_scales[...].tolist() == [7, 7]
+    trained = scrambled(derive(first, gate="linear"), "gate")
+    cell, refitted = trained.groups[0], derive(trained, gate="mlp").groups[0]
+    np.testing.assert_array_equal(refitted.gate_keeper[...], cell.gate_keeper[...])
+    assert np.all(refitted.gate.kernel[...] == 7) and np.all(cell.gate.kernel[...] != 7)
 
 
 class Forgetful(loopjax.Cell):

@@ -15,7 +15,8 @@ from loopjax.data.tokenizer import Tokenizer
 from loopjax.parallel.mesh import make_mesh
 from loopjax.pretrained import weights
 from loopjax.pretrained.files import STAGING
-from loopjax.pretrained.mapping import function_of, mapping_that
+from loopjax.pretrained.mapping import function_of, mapping_that, mappings
+from loopjax.runs.remote_code import RemoteCode
 
 pytestmark = pytest.mark.interpreted
 
@@ -202,3 +203,27 @@ def test_a_fine_tune_names_its_sources_python_files(release, small_run, tmp_path
     for name, source in {"of_model": resumed, "of_run": tmp_path / "run"}.items():
         loopjax.export(source, tmp_path / name)
         assert saved_fields(tmp_path / name).items() >= OWN_FILES.items()
+
+
+def test_a_run_folders_record_of_python_files_still_finds_its_mapping(release, tmp_path):
+    model = loopjax.load(release("llama").write(tmp_path / "in"))
+    model.remote_code = RemoteCode("Llama", OWN_FILES)  # As run folders spell it.
+    loopjax.export(model, tmp_path / "out")
+    assert saved_fields(tmp_path / "out").items() >= OWN_FILES.items()
+    stored = "GPT2 Llama Qwen2 Qwen3 Ouro Huginn LoopFormer AdaptiveMemory TRM HRM HRMText Nanbeige"
+    assert set(stored.split()) <= {type(mapping).__name__ for mapping in mappings()}
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_precedence_and_not_order_chooses_among_mappings(order, release, monkeypatch):
+    every = list(order(mappings()))
+    monkeypatch.setattr("loopjax.pretrained.mapping.mappings", lambda: every)
+
+    def reader(fields):
+        return type(mapping_that(lambda mapping: mapping.describes(fields))).__name__
+
+    names = {"huginn": "Huginn", "retrofit_llama": "Retrofit", "llama": "Llama"}
+    names["mor_token"] = "MixtureOfRecursions"
+    assert {name: reader(release(name).config) for name in names} == names
+    with pytest.raises(UserError, match="is both"):
+        reader(release("mor_token").config | {"_class_name": "ParcaeConfig"})

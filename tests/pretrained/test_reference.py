@@ -16,8 +16,14 @@ from loopjax.pretrained.loading import model_settings
 from loopjax.pretrained.mapping import mapping_that
 from loopjax_experiments.speed.reference import OUTPUTS, reference_outputs
 
+# XLA runs each family here. Those with stored gradients would take it three times as long.
+WITH_GRADIENTS = ("loopformer", "trm", "trm_mlp")
 
-@pytest.mark.parametrize("name", OUTPUTS)
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.interpreted) if n in WITH_GRADIENTS else n for n in OUTPUTS],
+)
 def test_every_expected_tensor_is_matched(name, reference, record_property):
     found, expected = reference_outputs(reference / name)
     assert found.keys() == expected.keys()

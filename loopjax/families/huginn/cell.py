@@ -18,6 +18,8 @@ class Add(Injection):
 
 
 class Adapter(Injection):
+    joins_with = ("adapter_bias", "state_std")
+
     def weights(self, config: ModelConfig, rngs: nnx.Rngs) -> Weights:
         width = config.width
         return {"adapter": Linear(config, 2 * width, width, rngs, bias=config.adapter_bias)}

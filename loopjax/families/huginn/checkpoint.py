@@ -74,7 +74,7 @@ class Huginn(CheckpointMapping):
         return fields | {NORMS_IN_A_BLOCK: 4 if any(".norm_3." in key for key in shapes) else 2}
 
     def settings(self, fields: Fields) -> Fields:
-        width = ModelConfig(**super().settings(fields)).width  # checked before we take its root
+        width = ModelConfig.of(super().settings(fields)).width  # checked before we take its root
         return super().settings(fields) | {"embedding_scale": math.sqrt(width)}
 
     def fields(self, config: ModelConfig) -> Fields:

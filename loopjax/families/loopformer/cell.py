@@ -56,6 +56,7 @@ class Modulation(Linear):
 class Modulated(Mechanism):
     description = "the modulation (model.modulation)"
     counts_iterations = unrolls = True
+    joins_with, init_keys = ("modulation_scale",), ("modulation_init",)
 
     def check(self, config: ModelConfig) -> None:
         require(

@@ -82,6 +82,8 @@ class Recall(Mechanism):
     """Reads the banks, through gates, before the blocks run."""
 
     description = "the memory banks (model.local_slots and model.global_slots)"
+    joins_with = ("memory_gate", "memory_gate_bias", "memory_norm_eps")
+    init_keys = ("memory_gate_bias",)
 
     def weights(self, config: ModelConfig, rngs: nnx.Rngs) -> Weights:
         return {"memory": Memory(config, rngs)}
@@ -109,6 +111,7 @@ class StepScales(Mechanism):
 
     description, depth_limit = "the step scales (model.step_scale)", "step scales"
     counts_iterations = unrolls = True
+    init_keys = ("step_scale",)
 
     def weights(self, config: ModelConfig, rngs: nnx.Rngs) -> Weights:
         first = jnp.asarray([config.step_scale] * config.loops, jnp.float32)

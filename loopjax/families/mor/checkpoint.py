@@ -72,7 +72,7 @@ class MixtureOfRecursions(Llama):
         else:
             options |= {"selection_weight": weight, "capacities": _capacities(fields)}
             options["update_scale"] = _field(fields, "mor.expert.alpha", 0.1)
-        between = ModelConfig(**super().settings(fields)).blocks - 2
+        between = ModelConfig.of(super().settings(fields)).blocks - 2
         return super().settings(fields) | {
             "prelude": 1,
             "blocks": _field(fields, "recursive.base_depth", between // loops),

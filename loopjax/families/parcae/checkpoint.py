@@ -60,7 +60,7 @@ class Parcae(CheckpointMapping):
         return super().describes(fields) or fields.get("_class_name") == "ParcaeConfig"
 
     def settings(self, fields: Fields) -> Fields:
-        sizes = ModelConfig(**super().settings(fields))
+        sizes = ModelConfig.of(super().settings(fields))
         for name, other in _SAME.items():
             require_implemented(name, fields.get(name), (fields[other], None))
         rotary, kept = fields.get("rope_settings") or {}, fields["mean_backprop_depth"]
