@@ -46,8 +46,8 @@ class LoraKeys(Settings):
         if not values["model.lora_rank"]:
             keys = ["model.lora_loops", "model.lora_blocks", "model.lora_layers"]
             yield keys, "without model.lora_rank"
-        elif not callable(values["model.block"]):
-            yield ["model.lora_layers"], "without a block of your own"
+        elif not (callable(values["model.block"]) or callable(values["model.cell"])):
+            yield ["model.lora_layers"], "without a block or a cell of your own"
 
 
 def _adaptable(block: nnx.Module) -> list[Any]:

@@ -143,7 +143,8 @@ def make_cell(config: ModelConfig, rngs: nnx.Rngs) -> Cell:
         f"{kind.__name__}.__init__ must call super().__init__(config, rngs).",
     )
     if callable(config.cell):
-        _complete(_blocks_made_by_hand(cell), config, rngs, looped=True)
+        adapts = config.lora_layers == "all"
+        _complete(_blocks_made_by_hand(cell), config, rngs, looped=True, adapts=adapts)
     for mechanism in config.mechanisms:
         for name, weights in mechanism.weights(config, rngs).items():
             require(
@@ -156,10 +157,13 @@ def make_cell(config: ModelConfig, rngs: nnx.Rngs) -> Cell:
 
 def make_blocks(config: ModelConfig, count: int, rngs: nnx.Rngs, *, looped: bool) -> nnx.List:
     kind = config.block_type or Block
-    return _complete((kind(config, rngs) for _ in range(count)), config, rngs, looped)
+    blocks = (kind(config, rngs) for _ in range(count))
+    return _complete(blocks, config, rngs, looped, adapts=looped or config.lora_blocks == "all")
 
 
-def _complete(blocks: Iterable, config: ModelConfig, rngs: nnx.Rngs, looped: bool) -> nnx.List:
+def _complete(
+    blocks: Iterable, config: ModelConfig, rngs: nnx.Rngs, looped: bool, adapts: bool
+) -> nnx.List:
     """Gives new blocks what the config adds to each."""
     completed = []
     for block in blocks:
@@ -168,7 +172,7 @@ def _complete(blocks: Iterable, config: ModelConfig, rngs: nnx.Rngs, looped: boo
                 mechanism.join_block(block, config, rngs)
         block.is_complete = True
         completed.append(block)
-    if config.lora_rank and (looped or config.lora_blocks == "all"):
+    if config.lora_rank and adapts:
         for block in completed:
             add_adapters(block, config, rngs, looped)
     return nnx.List(completed)

@@ -1,0 +1,230 @@
+"""What a user's block or cell can do, and what it gets."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import loopjax
+from loopjax import ModelConfig, UserError
+from loopjax.layers.parameters import named_parameters, with_parameters
+from loopjax.model.cost import empty_cache
+from loopjax.model.spec import RunSpec
+
+
+def shapes(function, *arguments, **options):
+    return jax.eval_shape(lambda: function(*arguments, **options))
+
+
+class Reporting(loopjax.Block):
+    def __call__(self, x, context, cache):
+        context.report("by_expert", jnp.arange(8.0))
+        context.report("by_row_and_expert", jnp.ones((len(x), 8)))
+        context.report("by_row", x[:, 0, 0])
+        context.report("by_position", x[..., 0])
+        return *super().__call__(x, context, cache), {
+            "loss": 2.0 if context.iteration is None else 1
+        }
+
+
+@pytest.mark.parametrize(("rows", "length"), [(8, 8), (2, 5)])
+def test_a_side_value_keeps_its_shape_whatever_the_batch(make_model, rows, length):
+    model = make_model(block=Reporting, prelude=1, coda=1)
+    side = jax.eval_shape(lambda: model(np.zeros((rows, length), int)).side)
+    assert side["by_expert"].shape == (1, 8, 3)
+    assert side["by_row_and_expert"].shape == (1, rows, 8, 3)
+    assert side["by_row"].shape == side["by_position"].shape == (1, rows, length, 3)
+    assert side["prelude/by_expert"].shape == side["coda/by_expert"].shape == (8,)
+    assert side["coda/by_row"].shape == (rows, length)
+
+
+def test_losses_of_the_prelude_and_the_coda_are_trained(make_model, tokens):
+    from loopjax.training.objectives.terms import with_side_losses
+
+    output = make_model(block=Reporting, prelude=1, coda=1)(tokens, loops=2)
+    terms = output.side_terms(np.ones(tokens.shape))
+    assert terms["cell/by_expert/5"] == (5 * tokens.size, tokens.size)
+    assert with_side_losses(terms | {"loss": (0, 1)})["loss"][0] == (2 + 1 + 2) * tokens.size
+
+
+class Noisy(loopjax.Block):
+    def __init__(self, config, rngs):
+        super().__init__(config, rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x, context, cache):
+        context.capture("kept", self.dropout(jnp.ones_like(x)) > 0)
+        return super().__call__(x, context, cache)
+
+
+def test_each_pass_of_a_block_has_a_mask_of_its_own_and_only_with_a_key(make_model, tokens):
+    model = make_model(block=Noisy, blocks=2, prelude=1, coda=1)
+    assert all(kept.all() for kept in model(tokens, capture="kept").captured.values())
+    first, again, other = (
+        model(tokens, capture="kept", key=jax.random.key(seed)).captured for seed in (0, 0, 1)
+    )
+    masks = np.concatenate([x.reshape(-1, tokens[0].size * 16) for x in first.values()])
+    assert len(np.unique(masks, axis=0)) == (1 + 3 * 2 + 1) * len(tokens)
+    assert masks.mean() == pytest.approx(0.5, abs=0.05)
+    assert (first["kept"] == again["kept"]).all()
+    assert (first["kept"] != other["kept"]).any()
+
+
+class Counting(loopjax.Cell):
+    def __init__(self, config, rngs):
+        super().__init__(config, rngs)
+        self.count = loopjax.Buffer(jnp.zeros(2))
+
+    def __call__(self, state, step):
+        step.report("seen", self.count[...])
+        self.count[...] += step.number
+        return state
+
+
+def test_a_buffer_is_constant_within_a_pass_which_gives_its_mean_change(make_model, tokens):
+    model = make_model(cell=Counting)
+    before = np.array(model.groups[0].count[...])
+    output = model(tokens, loops=2)  # Its plan has a third iteration, which is skipped.
+    np.testing.assert_array_equal(output.side["seen"][0].T, [before] * 2)
+    change, weight = output.side_terms(np.ones(tokens.shape))["change/groups.0.count"]
+    np.testing.assert_allclose(change / weight, [1.5, 1.5], rtol=1e-6)
+    np.testing.assert_array_equal(model.groups[0].count[...], before)
+
+
+class Serial(nnx.Module):
+    """The shipped block, written by a user."""
+
+    def __init__(self, config, rngs):
+        self.attention = loopjax.Attention(config, rngs)
+        self.ffn = loopjax.FeedForward(config, rngs)
+
+    def __call__(self, x, context, cache):
+        def norm(x):
+            return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6)
+
+        attention, ffn = context.scales
+        mixed, cache = self.attention(attention.input * norm(x), context, cache)
+        x += attention.update * mixed
+        return x + ffn.update * self.ffn(ffn.input * norm(x)), cache
+
+
+class OneByOne(loopjax.Cell):
+    def __call__(self, state, step):
+        for block in self.blocks:
+            state = step.apply(block, state)
+        return state
+
+
+def test_own_code_gets_the_loops_norm_step_scales_and_modulation(make_model, tokens):
+    settings = {"step_scale": 0.0, "modulation": "time_and_step", "loop_norm": True}
+    shipped = make_model(**settings)
+    own = make_model(**settings, block=Serial, cell=OneByOne)
+    own = with_parameters(own, named_parameters(shipped))
+    ours, theirs = (model(tokens, schedule=[0.7, 0.3]).logits for model in (own, shipped))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+class Deaf(Serial):
+    def __call__(self, x, context, cache):
+        return self.attention(x, context, cache)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"block": Deaf, "step_scale": 0.0}, "context.scales"),
+        ({"block": Deaf, "modulation": "iteration"}, "context.scales"),
+        ({"cell": OneByOne, "local_slots": 2}, "never calls self.run_blocks"),
+    ],
+)
+def test_a_mechanism_that_would_not_act_is_refused(make_model, tokens, settings, message):
+    with pytest.raises(UserError, match=message):
+        shapes(make_model(**settings), tokens)
+
+
+class Unmixed(nnx.Module):
+    def __init__(self, config, rngs):
+        pass
+
+    def __call__(self, x, context, cache):
+        return jnp.cumsum(x, axis=1), cache
+
+
+class WithoutCache(loopjax.Block):
+    attention_type = Unmixed
+
+
+def test_attention_that_keeps_no_cache_runs_whole_rows_and_refuses_to_decode(make_model, tokens):
+    model = make_model(block=WithoutCache)
+    assert shapes(model, tokens).logits.shape == (2, 8, 11)
+    with pytest.raises(UserError, match="keeps nothing in the cache"):
+        cache = empty_cache(model.config, 2, 8, 3)
+        shapes(model.forward, {"inputs": tokens}, RunSpec(loopjax.Plan.fixed(3)), cache)
+
+
+def test_captured_values_add_up_to_the_stream(make_model, tokens):
+    model = make_model(blocks=2, prelude=1, kv_heads=1)
+    names = ["attention_map", "values", "attention_output", "ffn_output", "block_output"]
+    segments = np.array([[0] * 3 + [1] * 5] * 2)
+    output = model(tokens, loops=2, segments=segments, capture=names)
+    found = jax.device_get(output.captured)
+    assert found["attention_map"].shape == (2, 2, 2, 2, 8, 8)
+    stream = found["prelude/block_output"][0]
+    for loop, layer in np.ndindex(2, 2):
+        maps, values = found["attention_map"][loop, layer], found["values"][loop, layer]
+        assert not np.triu(maps, 1).any() and not maps[..., 3:, :3].any()
+        mixed = np.einsum("bhqk,bkd->bqhd", maps, values[:, :, 0]).reshape(2, 8, -1)
+        update = mixed @ np.asarray(model.groups[0].blocks[layer].attention.out.kernel[...])
+        np.testing.assert_allclose(found["attention_output"][loop, layer], update, atol=1e-5)
+        stream = stream + update + found["ffn_output"][loop, layer]
+        np.testing.assert_allclose(found["block_output"][loop, layer], stream, atol=1e-4)
+    np.testing.assert_allclose(output.state, stream, atol=1e-4)
+
+
+def test_a_router_hides_the_tokens_that_have_left_from_the_maps(make_model, tokens):
+    model = make_model(cell="mor_token")
+    output = model(tokens, capture="attention_map")
+    active = np.asarray(output.side["active"][0, :, :, -1]) > 0
+    maps = np.asarray(output.captured["attention_map"][-1, 0]).sum(1)
+    assert 0 < active.mean() < 1
+    assert not (maps * ~active[:, None]).any()
+    np.testing.assert_allclose(output.logits, model(tokens).logits, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ({"capture": "attention_maps"}, "Did you mean 'attention_map'"),
+        ({"capture": "keys", "readout": "entropy", "threshold": 1}, "no capture"),
+    ],
+)
+def test_what_cannot_be_captured_is_refused(make_model, tokens, call, message):
+    with pytest.raises(UserError, match=message):
+        shapes(make_model(), tokens, **call)
+
+
+def test_embeddings_take_the_place_of_tokens(make_model, tokens):
+    model = make_model(positions="learned", embedding_scale=2.0)
+    vectors = np.asarray(model.embedding[...])[tokens]
+    np.testing.assert_array_equal(model.embed(tokens), vectors)
+    np.testing.assert_allclose(model(vectors).logits, model(tokens).logits, atol=1e-5)
+    with pytest.raises(UserError, match=r"embeddings of shape \[batch, length, 16\]"):
+        model(vectors[..., :8])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"adapter_bias": True},
+        {"modulation_init": "zero"},
+        {"memory_gate": "scalar"},
+        {"positions": "learned", "rotary_base": 500},
+        {"block": "mixer", "visibility": "bidirectional", "positions": "none", "kv_heads": 1},
+    ],
+)
+def test_a_key_that_nothing_reads_is_refused_unless_it_was_stored(settings):
+    *others, key = settings
+    with pytest.raises(UserError, match=f"model.{key} has no effect"):
+        ModelConfig(**settings)
+    assert ModelConfig.of(settings) == ModelConfig(**{name: settings[name] for name in others})
