@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from loopjax.errors import require
+from loopjax.recurrence.fixed_point import Convergence, fixed_point
 from loopjax.recurrence.plan import Plan
 
 # Marks the loop's operations in profiles and in compiled programs.
@@ -38,6 +40,8 @@ class Outcome(NamedTuple):
     state: PyTree
     observed: PyTree = None
     edited: PyTree = None
+    # Only under `Plan.until_converged`.
+    convergence: Convergence | None = None
 
 
 Step = Callable[[Any, Tick], Any]
@@ -94,6 +98,9 @@ def loop(
 ) -> Outcome:
     """Runs `state = step(state, tick)` once for each active iteration of `plan`.
 
+    Under `Plan.until_converged` it runs to a fixed point. All iterations then get the same key, and
+    none is kept, so there is nothing to edit, observe, unroll or recompute.
+
     Args:
         step: Gives the next state.
         state: The first state, any pytree.
@@ -107,6 +114,15 @@ def loop(
         until: Makes it a while-loop that ends once `until(state)` holds, and has no gradient.
         unroll: Traces each iteration apart, with a `tick.iteration` that shapes may depend on.
     """
+    if plan.seeks_fixed_point:
+        hooks = {"edit": edit, "observer": observe, "until": until, "unroll": unroll or None}
+        for name, hook in hooks.items():
+            require(
+                hook is None,
+                f"A loop that runs until it converges keeps no iteration, so it takes no {name}. "
+                "Give it a depth instead.",
+            )
+        return _converged(step, state, plan, key)
 
     def run(carry: Outcome, tick: Tick) -> Outcome:
         return with_hooks(carry, step(carry.state, tick), At(index, tick.iteration), edit, observe)
@@ -153,3 +169,13 @@ def loop(
             known = [functools.partial(branch, tick=tick) for branch in branches]
             first = wrap(functools.partial(jax.lax.switch, choice[done], known))(first)
         return first
+
+
+def _converged(step: Step, state: PyTree, plan: Plan, key: PRNGKeyArray | None) -> Outcome:
+    def with_key(state: PyTree, tick: Tick) -> PyTree:
+        return step(state, tick._replace(key=key))
+
+    first = Tick(np.int32(1), np.float32(0), np.float32(1), None)
+    with jax.named_scope(SCOPE):
+        state, convergence = fixed_point(with_key, state, first, plan)
+    return Outcome(state, convergence=convergence)

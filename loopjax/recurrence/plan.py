@@ -3,18 +3,28 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from numbers import Integral
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from loopjax.errors import require
 from loopjax.limits import require_counts
 
 Count = int | Int[Array, ""]
+
+
+class Tally(NamedTuple):
+    """Sums over the fixed points that a gradient went through."""
+
+    solves: Float[ArrayLike, ""] = 0.0
+    # Those that converged both ways.
+    converged: Float[ArrayLike, ""] = 0.0
+    forward_iterations: Float[ArrayLike, ""] = 0.0
+    backward_iterations: Float[ArrayLike, ""] = 0.0
 
 
 @jax.tree_util.register_dataclass
@@ -29,12 +39,20 @@ class Plan:
         step_size: How far each goes.
         active: Which iterations run.
         keeps_gradient: Which of them gradients flow through.
+        tolerance: If set, the loop ends once no position's relative change is greater.
+        tally: Zeros, whose gradient says how such a loop went. A backward pass has no other output.
     """
 
     time: Float[Array, " iterations"]
     step_size: Float[Array, " iterations"]
     active: Bool[Array, " iterations"] | None = None
     keeps_gradient: Bool[Array, " iterations"] | None = None
+    tolerance: Float[Array, ""] | None = None
+    tally: Tally | None = None
+
+    @property
+    def seeks_fixed_point(self) -> bool:
+        return self.tolerance is not None
 
     @property
     def max_loops(self) -> int:
@@ -71,6 +89,19 @@ class Plan:
             active=None if max_loops is None else index < loops,
             keeps_gradient=None if gradient_loops is None else index >= loops - gradient_loops,
         )
+
+    @classmethod
+    def until_converged(cls, max_loops: int, tolerance: float | Float[Array, ""]) -> "Plan":
+        """Runs until no position's relative change exceeds `tolerance`, or for `max_loops`.
+
+        The gradient is that of the fixed point, and its memory does not grow with the iterations.
+        """
+        require(
+            isinstance(tolerance, jax.Array) or (isinstance(tolerance, Real) and 0 < tolerance < 1),
+            f"tolerance is a relative change between 0 and 1, such as 0.001, not {tolerance!r}.",
+        )
+        plan = cls.fixed(max_loops)
+        return dataclasses.replace(plan, tolerance=jnp.float32(tolerance), tally=Tally())
 
     @classmethod
     def from_schedule(cls, schedule: Sequence[float], max_loops: int | None = None) -> "Plan":
