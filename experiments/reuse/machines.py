@@ -63,5 +63,5 @@ def _frozen_when_sure(
         return jnp.where(sure, jnp.minimum(due, at.iteration + delay), due), new
 
     last = jnp.full(batch["weights"].shape, plan.max_loops)
-    state, _, depths = model.run(batch, plan, loopjax.Fold(edit, last))
-    return predict(model, state, batch), depths
+    outcome = model.run(batch, plan, loopjax.Fold(edit, last))
+    return predict(model, outcome.state, batch), outcome.edited

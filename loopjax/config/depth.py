@@ -13,7 +13,14 @@ from loopjax.settings import AtLeastOne, Loops, Settings, Unread
 POISSON_REACH = 4
 POISSON = ("poisson", "plain_poisson")
 Kind = Literal[
-    "fixed", "uniform", "jitter", "poisson", "plain_poisson", "progressive", "random_exit"
+    "fixed",
+    "uniform",
+    "jitter",
+    "poisson",
+    "plain_poisson",
+    "progressive",
+    "random_exit",
+    "fixed_point",
 ]
 # The kinds that read each key.
 _READ_BY = {
@@ -21,6 +28,7 @@ _READ_BY = {
     "jitter": ("jitter",),
     "sigma": ("poisson",),
     "max_loops": POISSON,
+    "tolerance": ("fixed_point",),
     "by_row": ("uniform", "jitter", *POISSON, "random_exit"),
 }
 
@@ -39,6 +47,7 @@ class DepthConfig(Settings):
         gradient_loops: Gradients go through only this many of the last loops.
         ramp_steps: R rises from 1 over this many steps.
         by_row: Whether each row of a batch draws a depth of its own.
+        tolerance: `fixed_point` ends its loop once no position's relative change is greater.
     """
 
     section = "depth"
@@ -52,6 +61,7 @@ class DepthConfig(Settings):
     gradient_loops: AtLeastOne | None = None
     ramp_steps: NonNegativeInt = 0
     by_row: bool = False
+    tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.01
 
     @property
     def is_unbounded(self) -> bool:
@@ -66,7 +76,10 @@ class DepthConfig(Settings):
         for name, kinds in _READ_BY.items():
             if kind not in kinds:
                 yield [f"depth.{name}"], f"unless depth.kind is {' or '.join(map(repr, kinds))}"
-        if kind == "progressive":
+        if kind == "fixed_point":
+            keys = ["depth.extra", "depth.gradient_loops", "depth.ramp_steps"]
+            yield keys, "with depth.kind='fixed_point', which runs model.loops at the most"
+        elif kind == "progressive":
             yield ["depth.gradient_loops"], "with depth.kind='progressive', which draws its own"
         elif kind not in ("jitter", *POISSON) and not callable(values.get("model.cell")):
             loops = values.get("model.loops")

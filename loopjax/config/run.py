@@ -274,6 +274,18 @@ def _check_depth(run: RunConfig) -> None:
         "With depth.by_row, a shallow row starts late. That needs a transformer whose iterations "
         "are all alike, objective.kind='last_loop' or your own, and no reuse.share.",
     )
+    if run.depth.kind == "fixed_point":
+        require(
+            (run.objective.kind in ("last_loop", "distill") or callable(run.objective.kind))
+            and not run.reuse.share,
+            "depth.kind='fixed_point' keeps no iteration but the last. It needs objective.kind="
+            "'last_loop', 'distill' or your own, and no reuse.share.",
+        )
+        require(
+            not run.transformer or run.transformer.cell or run.transformer.injection_mechanism,
+            "With depth.kind='fixed_point', a loop forgets its first state, so its input must "
+            "enter every iteration. Set model.injection.",
+        )
     if model := run.transformer:
         require(
             (deepest := run.depth.deepest(model.loops)) <= MOST_LOOPS,

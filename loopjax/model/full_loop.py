@@ -80,4 +80,5 @@ def full_loop(
     remat = (REMAT_ONCE if unroll else REMAT)[config.remat]
     last = loop(step, _Carry(start, held, rows, gate), plan, remat=remat, unroll=unroll).state
     outcome = last.outcome._replace(state=last.gate.mixture) if last.gate else last.outcome
-    return Output(None, *outcome, cache=last.cache if decodes else cache, in_loops=last.records)
+    cache = last.cache if decodes else cache
+    return Output.of(outcome, cache=cache, in_loops=last.records)

@@ -85,8 +85,7 @@ class Network(nnx.Module):
 
     def forward(self, batch: Batch, spec: RunSpec) -> Output:
         """A pass without its logits."""
-        outcome = self.run(batch, spec.plan, spec.edit, spec.observe)
-        return Output(None, outcome.state, outcome.observed, outcome.edited)
+        return Output.of(self.run(batch, spec.plan, spec.edit, spec.observe))
 
     def with_logits(self, output: Output, batch: Batch) -> Output:
         return dataclasses.replace(output, logits=self.read(output.state, batch))
@@ -126,7 +125,7 @@ class Network(nnx.Module):
                 network of your own reads.
             loops: The depth.
             schedule: Step sizes that sum to 1, one for each iteration.
-            plan: A `Plan`, in place of those two.
+            plan: A `Plan`, such as `Plan.until_converged`, in place of those two.
             edit: Changes the state after each iteration, as `Swap` does.
             observe: Chooses what is kept of each iteration, as `Trace` does.
             key: Draws the first state, in a model that starts from noise, and turns on dropout.

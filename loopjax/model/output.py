@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from loopjax.layers.scope import AUXILIARY_LOSS, GATE_LOGIT, Records
+from loopjax.recurrence.fixed_point import Convergence
+from loopjax.recurrence.loop import Outcome
 from loopjax.registry import registered
 
 # The names of the terms that hold side values, and changes to buffers, start with these.
@@ -29,12 +31,17 @@ class Output:
     features: Float[Array, "batch length width"] | None = None
     cache: Any = None
     exit_loops: Int[Array, "groups batch length"] | None = None
-    # How many iterations ran.
+    # How many iterations were recorded: all that ran, or else the one at the fixed point.
     loops: Int[Array, ""] | int = 1
+    convergence: Convergence | None = None
     # Side values begin [groups, loops] here, and the others [loops].
     in_loops: Records = dataclasses.field(default_factory=Records)
     # Those of the prelude and the coda, whose names start with `prelude/` and `coda/`.
     outside: Records = dataclasses.field(default_factory=Records)
+
+    @classmethod
+    def of(cls, outcome: Outcome, **fields: Any) -> "Output":
+        return cls(None, **outcome._asdict(), **fields)
 
     @property
     def side(self) -> dict[str, Array]:

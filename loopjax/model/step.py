@@ -28,8 +28,10 @@ def iterate(
     context: Context,
     cache: LoopCache,
     tick: Tick,
+    draws_as: int | None = None,
 ) -> tuple[PyTree, LoopCache, Records]:
-    scope = context.scope.inner(tick.iteration)
+    """Its random numbers are its own, unless it `draws_as` the iteration of another number."""
+    scope = context.scope.inner(draws_as or tick.iteration)
     step = Iteration(model, cell, source, tick, dataclasses.replace(context, scope=scope), cache)
     return _advance(state, step), step.cache, scope.records
 

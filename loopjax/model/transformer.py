@@ -28,6 +28,7 @@ from loopjax.model.cell import cell_class, make_blocks, make_cell, prepared
 from loopjax.model.chunks import in_chunks
 from loopjax.model.config import ModelConfig
 from loopjax.model.contexts import CODA, FIRST_LOOP, PRELUDE, context_of, within
+from loopjax.model.converged_loop import converged_loop
 from loopjax.model.exit_loop import exit_loop
 from loopjax.model.full_loop import full_loop
 from loopjax.model.network import Network, cross_entropy
@@ -36,6 +37,7 @@ from loopjax.model.readout_scores import refusal
 from loopjax.model.records import of_loops, of_stack, require_captured
 from loopjax.model.registers import check_whole_rows, first_registers, with_registers
 from loopjax.model.spec import Batch, RunSpec, Span, Training, spec_of
+from loopjax.recurrence.fixed_point import worst_of
 from loopjax.recurrence.loop import Edit, Observer, Outcome, first_carry
 from loopjax.recurrence.observers import choose
 from loopjax.recurrence.plan import Plan
@@ -151,7 +153,8 @@ class LoopedTransformer(Network):
             loops[-1],
             cache=Cache(prelude, tuple(each.cache for each in loops), cache.coda),
             exit_loops=depths,
-            loops=spec.plan.loops,
+            loops=1 if spec.plan.seeks_fixed_point else spec.plan.loops,
+            convergence=worst_of([each.convergence for each in loops if each.convergence]),
             in_loops=of_loops([each.in_loops for each in loops], self.config),
             outside=of_stack("prelude", first.scope.records, self.config),
         )
@@ -232,6 +235,8 @@ class LoopedTransformer(Network):
 
     def _loop(self, spec: RunSpec) -> Callable[..., Output]:
         """The form of loop that the spec and the cache policy call for."""
+        if spec.plan.seeks_fixed_point:
+            return converged_loop
         looks_inside = spec.edit is not None or spec.observe is not None or spec.capture
         run, by_row = full_loop, isinstance(spec.depth, Span)
         if isinstance(spec.depth, Exit):
@@ -261,7 +266,7 @@ class LoopedTransformer(Network):
     ) -> Outcome:
         spec = spec_of(batch, plan).but(edit=edit, observe=observe)
         output = self._through_loops(batch, spec, self.context(batch, spec), None)
-        return Outcome(output.state, output.observed, output.edited)
+        return Outcome(output.state, output.observed, output.edited, output.convergence)
 
     def features(self, state: PyTree, batch: Batch, spec: RunSpec | None = None) -> Hidden:
         """What the head reads: the state after the coda and the final norm."""

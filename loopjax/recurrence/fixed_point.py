@@ -5,7 +5,7 @@ and carries the cotangent through it until that too stops changing (Liao et al. 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -27,6 +27,13 @@ class Convergence(NamedTuple):
     # The greatest relative change of any position, in the last iteration.
     change: Float[Array, ""]
     converged: Bool[Array, ""]
+
+
+def worst_of(loops: Sequence[Convergence]) -> Convergence | None:
+    if not loops:
+        return None
+    each = jax.tree.map(lambda *values: jnp.stack(values), *loops)
+    return Convergence(each.iterations.max(), each.change.max(), each.converged.all())
 
 
 class _Series(NamedTuple):

@@ -26,6 +26,7 @@ Changes = dict[str, tuple[Any, Any]]
 # The rest define the run. Inputs are compared by content, so their paths and formats may change.
 MAY_CHANGE = (
     *("mesh.*", "data.*", "eval.*", "train.*", "optimizer.*", "init.source"),
+    "depth.tolerance",
     *(f"model.{key}" for key in EXECUTION),
 )
 MAY_NOT_CHANGE = (

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from loopjax.config.depth import DepthConfig
+from loopjax.errors import require
 from loopjax.recurrence.plan import Count, Plan
 
 
@@ -59,6 +60,13 @@ def draw_plan(
     step: Count | None = None,
 ) -> tuple[Plan, Bool[Array, ""]]:
     """A step's plan, and whether its depth had to be clipped. With no `step`, a ramp is over."""
+    if config.kind == "fixed_point":
+        require(
+            batch_loops is None,
+            "This task sets each batch's depth, which depth.kind='fixed_point' would ignore. "
+            "Choose another kind.",
+        )
+        return Plan.until_converged(loops, config.tolerance), jnp.asarray(False)
     base = (loops if batch_loops is None else batch_loops) + config.extra
     if config.ramp_steps and step is not None:  # McLeish et al. 2025
         share = 1 - jnp.sqrt(1 - jnp.minimum(step / config.ramp_steps, 1))

@@ -5,13 +5,17 @@ from dataclasses import replace
 
 from loopjax.config.run import RunConfig
 from loopjax.model.config import ModelConfig
-from loopjax.model.token_flops import training_flops
+from loopjax.model.token_flops import forward_flops, training_flops
 
 
 def logged_flops(
     run: RunConfig, model: ModelConfig, length: int, row: Mapping[str, float]
 ) -> float:
     """Of training on one row, on average over the steps of a logged `row` of metrics."""
+    if run.depth.kind == "fixed_point":
+        # Two more iterations run at the solution, and only they have a gradient for the weights.
+        backward = 2 * forward_flops(model, length, 2 + row["gradient_loops"] / 2)
+        return length * (forward_flops(model, length, row["loops"] + 2) + backward)
     depths = row["loops"], row.get("shortcut_loops"), row.get("gradient_loops")
     return example_flops(run, model, length, *depths)
 

@@ -28,6 +28,7 @@ from loopjax.runs.behaviour import Summary, Unmeasurable, draws, summary
 from loopjax.runs.code import PROGRESS, CodeRecord, code_names, entries, model_record
 from loopjax.runs.specimens import ROWS, BatchForm, Specimen, inputs_like, specimens
 from loopjax.training.objectives import make_objective
+from loopjax.training.objectives.terms import Carries, Term, call_objective, depth_of_step
 from loopjax.training.tasks import give_tokenizer
 
 TASK_SEED = 7919
@@ -97,11 +98,11 @@ def _batch_measures(batch: Batch) -> behaviour.Measures:
 def _probe_objective(section: Component, has_teacher: bool, specimen: Specimen) -> CodeRecord:
     """Its loss and that loss's gradient. Terms that are only logged do not count."""
     skeleton, objective = specimen.skeleton(), make_objective(section)
-    shapes, loops = named_parameters(skeleton), getattr(objective, "loops_per_step", skeleton.loops)
-    extras = {}
+    shapes, loops = named_parameters(skeleton), depth_of_step(objective, skeleton)
+    teacher = None
     if has_teacher:  # The real one may be of any size, so a twin stands for it.
         other = jax.tree.map(jnp.asarray, behaviour.made_up_weights(shapes, "teacher"))
-        extras["teacher"] = with_parameters(skeleton, other)
+        teacher = with_parameters(skeleton, other)
 
     def loss(weights: Parameters, rows: Batch, depth: Array, progress: Array) -> dict[str, Summary]:
         model, key = with_parameters(skeleton, weights), behaviour.fixed_key("objective")
@@ -111,16 +112,16 @@ def _probe_objective(section: Component, has_teacher: bool, specimen: Specimen) 
             rows, RunSpec(Plan.fixed(depth, loops), keys=keys, training=training)
         )
 
-        def step(carry: Any, key: Array) -> tuple[Any, Any]:
-            terms, carry = objective(model, batch, key, carry=carry, **extras)  # type: ignore[call-arg, misc]
-            return jax.lax.stop_gradient(carry), terms["loss"]  # type: ignore[index]
+        def step(carry: Any, key: Array) -> tuple[Any, Term]:
+            terms, carry = call_objective(objective, model, batch, key, carry, teacher)
+            return jax.lax.stop_gradient(carry), terms["loss"]
 
-        if hasattr(objective, "initial_carry"):
+        if isinstance(objective, Carries):
             carry = jax.lax.stop_gradient(objective.initial_carry(model, batch))
-            total, weight = jax.lax.scan(step, carry, jax.random.split(key, 3))[1]
+            _, term = jax.lax.scan(step, carry, jax.random.split(key, 3))
         else:
-            total, weight = objective(model, batch, key, **extras)["loss"]
-        return {"loss": summary(total / jnp.where(weight > 0, weight, 1))}
+            _, term = step(None, key)
+        return {"loss": summary(term.total / term.divisor)}
 
     batch, depths = specimen.batch(), (loops, max(1, loops // 2), loops)
     cases = {

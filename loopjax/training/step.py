@@ -31,11 +31,22 @@ from loopjax.model.spec import RunSpec, Span, Training, objective_batch
 from loopjax.parallel.mesh import row_shards
 from loopjax.parallel.sharding import Gradient, gather_once, gathered, layouts_like
 from loopjax.pretrained.loading import open_model
-from loopjax.recurrence.plan import Count, Plan
+from loopjax.recurrence.plan import Count, Plan, Tally
 from loopjax.runs.saved import Saved
+from loopjax.training.convergence import tally_terms
 from loopjax.training.depth import Drawn, draw_depths
 from loopjax.training.objectives import make_objective
-from loopjax.training.objectives.terms import Terms, require_side_terms, with_side_losses
+from loopjax.training.objectives.terms import (
+    Carries,
+    DrawsRowDepths,
+    Term,
+    call_objective,
+    depth_of_step,
+    first_carry,
+    require_side_terms,
+    shapes_of,
+    with_side_losses,
+)
 from loopjax.training.optimizer import (
     learning_rate,
     make_optimizer,
@@ -94,13 +105,13 @@ class Learner:
             "Cache slots modulo a budget have no parallel pass, and are for inference only. Train "
             "with model.cache_sharing 'none' or 'first', and give the budget to loopjax.load.",
         )
-        self.objective: Any = make_objective(config.objective)
-        self.has_carry = hasattr(self.objective, "initial_carry")
+        self.objective = make_objective(config.objective)
+        self.has_carry = isinstance(self.objective, Carries)
         _require_arguments(self.objective, carry=self.has_carry, teacher=bool(source))
         self.teacher = _open_teacher(config) if source else None
         self.skeleton: Network = skeleton_of(config.make_network)
         # The depth that a step's plan is drawn around.
-        self.loops: int = getattr(self.objective, "loops_per_step", self.skeleton.loops)
+        self.loops = depth_of_step(self.objective, self.skeleton)
         shapes = named_parameters(self.skeleton)
         _require_no_streams(shapes)
         # Buffers that a pattern freezes stay as they are, too.
@@ -192,26 +203,26 @@ class Learner:
     def _first_carry(self, state: TrainState, batch: Batch, seed: Int[Array, ""]) -> PyTree:
         rows, shared, _ = self._inputs(state.step, batch, seed)
         given = objective_batch(*self._batch_and_spec(rows, shared))
-        carry = self.objective.initial_carry(self.network(state.parameters), given)
+        carry = first_carry(self.objective, self.network(state.parameters), given)
         size = self.config.train.batch_size
         require(
             all(jnp.shape(x)[:1] == (size,) for x in jax.tree.leaves(carry)),
             f"Each array of an objective's carry needs a row for each of the {size} examples, so "
-            f"that devices and micro-batches can share it out. It is {_shapes(carry)}.",
+            f"that devices and micro-batches can share it out. It is {shapes_of(carry)}.",
         )
         return _strongly_typed(carry)
 
     def _step(
         self, state: TrainState, batch: Batch, seed: Int[Array, ""]
-    ) -> tuple[TrainState, Terms]:
+    ) -> tuple[TrainState, dict[str, Term]]:
         config, carry = self.config, state.carry
         rows, shared, drawn = self._inputs(state.step, batch, seed)
         if self.has_carry and carry is None:  # as in planning, which has only `abstract_state`
             carry = self._first_carry(state, batch, seed)
         models = state.parameters, state.teacher
         sums, terms, carry = self._sharded_gradient()(models, rows._replace(carry=carry), shared)
-        weight = terms["loss"][1]
-        gradients = jax.tree.map(lambda total: total / jnp.where(weight > 0, weight, 1), sums)
+        divisor = terms["loss"].divisor
+        gradients = jax.tree.map(lambda total: total / divisor, sums)
 
         trained = self._trained(state.parameters)
         with jax.default_matmul_precision("highest"):  # Accelerators would round Muon's matmuls.
@@ -236,13 +247,14 @@ class Learner:
             "learning_rate": learning_rate(config.optimizer, state.step, config.train.steps),
             "gradient_norm": optax.tree.norm(gradients),
             "parameter_norm": optax.tree.norm(trained),
-            "loops": drawn.loops,
         }
+        if not drawn.plan.seeks_fixed_point:
+            gauges["loops"] = drawn.loops
         if drawn.plan.keeps_gradient is not None:
             gauges["gradient_loops"] = drawn.gradient_loops
         if config.depth.is_unbounded:
             gauges["depth_clipped"] = drawn.clipped
-        terms |= {name: (jnp.float32(value), jnp.float32(1)) for name, value in gauges.items()}
+        terms |= {name: Term(jnp.float32(value), jnp.float32(1)) for name, value in gauges.items()}
         parameters = state.parameters | trained | changed
         return TrainState(step, parameters, optimizer, average, state.teacher, carry), terms
 
@@ -260,7 +272,7 @@ class Learner:
 
         return of_whole_batch
 
-    def _changed_buffers(self, parameters: Parameters, terms: Terms) -> Parameters:
+    def _changed_buffers(self, parameters: Parameters, terms: dict[str, Term]) -> Parameters:
         changed = {}
         for name in self.moving:
             if CHANGE + name in terms:
@@ -272,53 +284,35 @@ class Learner:
                 )
         return changed
 
-    def _terms(
-        self, model: Network, teacher: Parameters, batch: Batch, carry: PyTree, key: PRNGKeyArray
-    ) -> tuple[Terms, PyTree]:
-        """The one call of the objective."""
-        extras = {"carry": carry} if self.has_carry else {}
-        if self.teacher:
-            extras["teacher"] = as_teacher(with_parameters(self.teacher.skeleton, teacher))
-        terms = self.objective(model, batch, key, **extras)
-        if self.has_carry:
-            require(
-                isinstance(terms, tuple) and len(terms) == 2,
-                "An objective with initial_carry must return (terms, carry).",
-            )
-            terms, carry = terms
-            require(
-                (after := _shapes(carry)) == (before := _shapes(extras["carry"])),
-                f"An objective must return a carry like the one it got, {before}, not {after}.",
-            )
-        require(
-            isinstance(terms, dict)
-            and "loss" in terms
-            and all(isinstance(term, tuple) and len(term) == 2 for term in terms.values()),
-            "An objective must return {'loss': (sum, weight), ...}.",
-        )
-        if callable(self.config.objective.kind):
-            require_side_terms(model, batch, terms)
-        return jax.tree.map(jnp.float32, with_side_losses(terms)), _strongly_typed(carry)
-
     def _summed_gradient(
         self, models: tuple[Parameters, ...], examples: Rows, shared: Shared
-    ) -> tuple[Parameters, Terms, PyTree]:
+    ) -> tuple[Parameters, dict[str, Term], PyTree]:
         """The summed loss's gradient, and the objective's terms and carry, of all micro-batches."""
-        parameters, teacher = models
+        parameters, taught = models
+        teacher = self.teacher and as_teacher(with_parameters(self.teacher.skeleton, taught))
 
-        def loss(trained: Parameters, rows: Rows) -> tuple[Array, tuple]:
+        def loss(trained: Parameters, tally: Tally | None, rows: Rows) -> tuple[Array, tuple]:
             model = self.network(parameters | trained)
             batch, spec = self._batch_and_spec(rows, shared)
+            spec = spec.but(plan=replace(spec.plan, tally=tally))
             if self.config.reuse.share:
                 spec = spec.but(
                     depth=draw_stops(self.config.reuse, model, batch, spec, shared.step)
                 )
             given = objective_batch(batch, spec)
-            terms, carry = self._terms(model, teacher, given, rows.carry, shared.key)
-            return terms["loss"][0], (terms, carry)
+            terms, carry = call_objective(
+                self.objective, model, given, shared.key, rows.carry, teacher
+            )
+            if callable(self.config.objective.kind):
+                require_side_terms(model, given, terms)
+            terms = with_side_losses(terms)
+            return terms["loss"].total, (terms, _strongly_typed(carry))
 
-        def gradient(rows: Rows) -> tuple[tuple[Parameters, Terms], PyTree]:
-            sums, (terms, carry) = jax.grad(loss, has_aux=True)(self._trained(parameters), rows)
+        def gradient(rows: Rows) -> tuple[tuple[Parameters, dict[str, Term]], PyTree]:
+            inputs = self._trained(parameters), shared.plan.tally, rows
+            (sums, tally), (terms, carry) = jax.grad(loss, (0, 1), has_aux=True)(*inputs)
+            if tally:
+                terms |= tally_terms(tally)
             return (sums, terms), carry
 
         def accumulate(total: Any, rows: Rows) -> tuple[Any, PyTree]:
@@ -338,7 +332,7 @@ class Learner:
 
     def _grouped_by_depth(self, examples: Rows, shared: Shared) -> Rows:
         """A micro-batch runs as long as its deepest row, so rows of like depth go together."""
-        if self.has_carry or not hasattr(self.objective, "loops_by_row"):
+        if self.has_carry or not isinstance(self.objective, DrawsRowDepths):
             return examples
         batch = objective_batch(*self._batch_and_spec(examples, shared))
         if (loops := self.objective.loops_by_row(self.skeleton, batch, shared.key)) is None:
@@ -362,10 +356,6 @@ def _open_teacher(config: RunConfig) -> Saved:
         return open_model(config.train.teacher, config.to_dict())
     except UserError as error:
         raise UserError(f"train.teacher: {error}") from None
-
-
-def _shapes(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: f"{jax.typeof(x).dtype}{list(jnp.shape(x))}", tree)
 
 
 def _strongly_typed(tree: PyTree) -> PyTree:

@@ -28,8 +28,9 @@ from loopjax.runs.folder import RunFolder
 from loopjax.runs.metrics import MetricSums, MetricsWriter
 from loopjax.tasks.task import Task, require_rows
 from loopjax.tasks.text import TextData
+from loopjax.training.convergence import RecentSteps
 from loopjax.training.objectives import make_objective
-from loopjax.training.objectives.terms import Terms
+from loopjax.training.objectives.terms import Term
 from loopjax.training.profiling import Profiler
 from loopjax.training.progress import ProgressBar
 from loopjax.training.refusals import require_fitting_visibility
@@ -45,7 +46,7 @@ log = logging.getLogger("loopjax")
 
 
 class Diverged(UserError):
-    """Training produced a value that is not finite."""
+    """Training produced a value that is not finite, or a loop that does not converge."""
 
 
 class Evaluator(Protocol):
@@ -107,6 +108,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self.settings, self.mesh = self.learner.config.train, self.learner.mesh
         self.seed = np.int32(self.learner.config.seed)
+        self.recent = RecentSteps(self.settings.steps)
         self.validate = Validator(self.learner, self.task)
 
     def announce(self) -> None:
@@ -133,7 +135,7 @@ class Trainer:
         sums, take_step = MetricSums(saved["window"]), TunedStep(learner, saved.get("tuned", {}))
         progress = ProgressBar(learner.config, self.mesh, first)
         batches = self._batches(first)
-        unread: list[tuple[int, Terms]] = []
+        unread: list[tuple[int, dict[str, Term]]] = []
 
         with (
             StopRequest(self.mesh) as stop,
@@ -256,10 +258,19 @@ class Trainer:
         contests = [ranking(self.folder.path, contest) for contest in contests_of(record)]
         return contests + [[step] for step in record["kept"]]
 
-    def _checked(self, step: int, terms: Terms) -> Terms:
+    def _checked(self, step: int, terms: dict[str, Term]) -> dict[str, Term]:
         terms = jax.device_get(terms)
         for name in ("loss", "gradient_norm", "parameter_norm"):
-            self._require_finite(step, name, float(terms[name][0]))
+            self._require_finite(step, name, float(terms[name].total))
+        if self.learner.config.depth.kind == "fixed_point":
+            self.recent.add(terms["converged"])
+            if fault := self.recent.fault():
+                raise Diverged(
+                    f"At step {step}, {fault} within {self.learner.loops} loops. The gradient of "
+                    "such a step is wrong. Raise depth.tolerance or lower optimizer.learning_rate, "
+                    "and run again. Or begin a run with more model.loops, with "
+                    "model.dtype=float32, or with a cell that contracts its state more."
+                )
         return terms
 
     def _require_finite(self, step: int, name: str, value: float) -> None:

@@ -19,7 +19,15 @@ from loopjax.model.network import Batch, Network
 from loopjax.model.spec import RunSpec, objective_batch
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.plan import Plan
-from loopjax.training.objectives.terms import Terms, require_side_terms, run, with_side_losses
+from loopjax.training.objectives.terms import (
+    Objective,
+    Terms,
+    call_objective,
+    first_carry,
+    require_side_terms,
+    run,
+    with_side_losses,
+)
 
 # As shares of the largest logit. Unseen tokens change no bit; another order of sums changes a few.
 SAME_PROGRAM, ROUNDING = 1e-6, 1e-4
@@ -35,7 +43,7 @@ class Finding(NamedTuple):
 def causality(subject: Subject) -> Finding:
     if skipped := _not_causal(subject.model):
         return skipped
-    model, batch, plan = subject[:3]
+    model, batch, plan = subject.model, subject.batch, subject.plan
     whole, length = _outputs(model, batch, plan), batch["inputs"].shape[1]
     cuts = np.linspace(max(1, _prefix(model, batch)), length - 1, MOST_CUTS).astype(int)
     for cut in np.unique(cuts[cuts < length]):
@@ -55,7 +63,7 @@ def causality(subject: Subject) -> Finding:
 def cache(subject: Subject) -> Finding:
     if skipped := _not_causal(subject.model):
         return skipped
-    model, batch, plan = subject[:3]
+    model, batch, plan = subject.model, subject.batch, subject.plan
     start = max(batch["inputs"].shape[1] // 3, _prefix(model, batch), 1)
     unpacked = {name: x for name, x in batch.items() if name not in ("segments", "positions")}
     full = _outputs(model, unpacked, plan)[0]
@@ -69,7 +77,7 @@ def cache(subject: Subject) -> Finding:
 
 
 def rows(subject: Subject) -> Finding:
-    model, batch, plan = subject[:3]
+    model, batch, plan = subject.model, subject.batch, subject.plan
     # The first row comes last, and its companions are other ones.
     inputs = np.array(batch["inputs"])[::-1].copy()
     inputs[:-1] = np.roll(inputs[0], 1, axis=0)
@@ -89,7 +97,7 @@ def gradients(subject: Subject) -> Finding:
     model, batch, plan, objective, trained = subject
     if isinstance(model, LoopedTransformer) and model.config.cache_budget:
         model = reconfigured(model, cache_sharing="none")
-    moves = jax.device_get(_gradient_sizes(model, batch, plan, objective, tuple(trained)))
+    moves = jax.device_get(_gradient_sizes(model, batch, plan, objective or _everything, trained))
     for fault, names in (
         ("have a gradient that is not finite", [n for n in trained if not np.isfinite(moves[n])]),
         ("get no gradient", [n for n in trained if moves[n] == 0]),
@@ -147,20 +155,18 @@ def _decoded(
 
 
 def _gradient_sizes(
-    model: Network, batch: Batch, plan: Plan, objective: Any, trained: tuple[str, ...]
+    model: Network, batch: Batch, plan: Plan, objective: Objective, trained: list[str]
 ) -> Mapping[str, Array]:
     def loss(moving: dict[str, Array], every: dict[str, Array]) -> Array:
         network, keys = with_parameters(model, every | moving), jax.random.split(key, count)
         given = objective_batch(batch, RunSpec(plan, keys=keys, causal_routing=False))
-        extras = {}
-        if hasattr(objective, "initial_carry"):
-            extras["carry"] = objective.initial_carry(network, given)
-        if objective and "teacher" in inspect.signature(objective).parameters:
-            extras["teacher"] = jax.tree.map(lambda x: jax.lax.stop_gradient(1.1 * x), network)
-        terms: Any = (objective or _everything)(network, given, key, **extras)
-        terms = terms[0] if "carry" in extras else terms
+        teacher = None
+        if "teacher" in inspect.signature(objective).parameters:
+            teacher = jax.tree.map(lambda x: jax.lax.stop_gradient(1.1 * x), network)
+        carry = first_carry(objective, network, given)
+        terms, _ = call_objective(objective, network, given, key, carry, teacher)
         require_side_terms(network, given, terms)
-        return with_side_losses(terms)["loss"][0]
+        return with_side_losses(terms)["loss"].total
 
     @jax.jit
     def sizes(every: dict[str, Array]) -> dict[str, Array]:
