@@ -32,6 +32,7 @@ nav:
       - guides/model.md
       - guides/diagnose.md
       - guides/halting.md
+      - guides/fixed-points.md
       - guides/reuse.md
       - guides/loopformer.md
       - guides/memory.md
