@@ -192,7 +192,7 @@ def _is_null(message: Any) -> bool:
     return bool(contents) and all(map(is_missing, contents)) and not _says_more(message)
 
 
-def _says_more(message: Record) -> bool:
+def _says_more(message: Mapping[str, Any]) -> bool:
     return any(not is_blank(message.get(key)) for key in _SAID)
 
 

@@ -21,7 +21,7 @@ from loopjax.data.answer_layouts import (
     with_instruction,
 )
 from loopjax.data.documents import as_text, report_skipped
-from loopjax.data.formats import DEFAULT_FIELD, HAVE_FIELDS, describe_kinds
+from loopjax.data.formats import DEFAULT_FIELD, HAVE_FIELDS, Record, describe_kinds
 from loopjax.data.messages import ASSISTANT, is_missing
 from loopjax.data.records import read_records
 from loopjax.data.sources import Source
@@ -81,9 +81,7 @@ def answer_turns(example: Example) -> list[int]:
     return [turn for turn in turns if turn and turn not in example.untrained]
 
 
-def _rows(
-    source: Source, fields: str, left_out: set[str]
-) -> Iterator[tuple[str, dict[str, Any], Layout]]:
+def _rows(source: Source, fields: str, left_out: set[str]) -> Iterator[tuple[str, Record, Layout]]:
     named = [] if fields == DEFAULT_FIELD else [name.strip() for name in fields.split(",")]
     choose = functools.partial(_choose, source, named, left_out)
     is_whole = functools.cache(functools.partial(_holds_whole_numbers, source))
@@ -108,7 +106,7 @@ def _holds_whole_numbers(source: Source, field: str) -> bool:
     return all(x.is_integer() and abs(x) <= 2**53 for x in floats)
 
 
-def _layout(row: Mapping[str, Any], named: Sequence[str]) -> Layout:
+def _layout(row: Record, named: Sequence[str]) -> Layout:
     if named:
         return Layout(tuple(named[:-1]), named[-1], context=None)
     # A table that joins several layouts has the columns of each, and a row fills only its own.

@@ -195,6 +195,7 @@ class Trainer:
     def _batches(self, done: int) -> Iterator[Batch]:
         """Those after `done` steps. The first is checked."""
         size = self.settings.batch_size
+        batches: Iterator[Batch]
         if isinstance(self.task, TextData):
             rows = own_rows(self.mesh, size)
             batches, size = self.task.batches(done, rows), len(rows)
