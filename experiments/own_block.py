@@ -25,10 +25,11 @@ class ParallelBlock(nnx.Module):
             config.hidden_width, config.width, kernel_metadata=narrows, rngs=rngs
         )
 
-    def __call__(self, x: Hidden, context: Any, cache: Any) -> tuple[Hidden, Any]:
-        normed = self.norm(x)
-        mixed, cache = self.attention(normed, context, cache)
-        return x + mixed + self.down(jax.nn.gelu(self.up(normed))), cache
+    def __call__(self, x: Hidden, context: loopjax.Context, cache: Any) -> tuple[Hidden, Any]:
+        normed, (attention, ffn) = self.norm(x), context.scales
+        mixed, cache = self.attention(attention.input * normed, context, cache)
+        hidden = jax.nn.gelu(self.up(ffn.input * normed))
+        return x + attention.update * mixed + ffn.update * self.down(hidden), cache
 
 
 def get_config(size: str = "tiny") -> ConfigDict:

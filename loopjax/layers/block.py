@@ -18,6 +18,7 @@ from loopjax.layers.context import Context
 from loopjax.layers.feed_forward import FeedForward, FeedForwardKeys
 from loopjax.layers.linear import Hidden
 from loopjax.layers.lora import LoraKeys, with_own_adapters
+from loopjax.layers.parameters import parts_by_name
 from loopjax.layers.remat import BLOCK_INPUT
 from loopjax.layers.residual import Residual, layer_norms
 from loopjax.layers.scope import Records, Scales
@@ -86,6 +87,10 @@ def is_shipped(block: Any) -> bool:
     if type(block) is not Block:
         return False
     return type(block.attention) is Attention and type(block.ffn) is FeedForward
+
+
+def holds_shipped_block(block: Any) -> bool:
+    return bool(parts_by_name(block, Block))
 
 
 def apply_block(

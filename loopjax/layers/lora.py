@@ -31,23 +31,23 @@ class LoraKeys(Settings):
         lora_loops: The first N iterations each have adapters of their own, with offsets to gains
             and biases, and later ones use the last. With 0, all share one set.
         lora_blocks: With `loop`, the prelude and the coda have no adapters.
-        lora_layers: With `shipped`, a block of your own has adapters only in loopjax's layers, such
-            as `Attention`.
+        applies_to: With `shipped`, adapters, step scales, modulation and the loop's norm reach your
+            own code only through loopjax's layers and `run_blocks`. Models that were stored before
+            version 0.2 have that value.
     """
 
     lora_rank: NonNegativeInt = 0
     lora_loops: Annotated[int, Field(ge=0, le=MOST_BLOCKS)] = 0
     lora_blocks: Literal["all", "loop"] = "all"
-    lora_layers: Literal["all", "shipped"] = "all"
+    applies_to: Literal["all", "shipped"] = "all"
 
     @classmethod
     def unread(cls, values: Mapping[str, Any]) -> Unread:
         yield from super().unread(values)
         if not values["model.lora_rank"]:
-            keys = ["model.lora_loops", "model.lora_blocks", "model.lora_layers"]
-            yield keys, "without model.lora_rank"
-        elif not (callable(values["model.block"]) or callable(values["model.cell"])):
-            yield ["model.lora_layers"], "without a block or a cell of your own"
+            yield ["model.lora_loops", "model.lora_blocks"], "without model.lora_rank"
+        if not (callable(values["model.block"]) or callable(values["model.cell"])):
+            yield ["model.applies_to"], "without a block or a cell of your own"
 
 
 def _adaptable(block: nnx.Module) -> list[Any]:
@@ -82,12 +82,12 @@ def add_adapters(block: Any, config: LoraKeys, rngs: nnx.Rngs, looped: bool) -> 
         for name in VECTORS if loops else ():
             if (vector := getattr(layer, name, None)) is not None:
                 setattr(layer, f"lora_{name}", _zeros(*loops, *vector.shape))
-    if config.lora_layers == "all" and (own := _own_adapters(block, loops, config.lora_rank, rngs)):
+    if config.applies_to == "all" and (own := _own_adapters(block, loops, config.lora_rank, rngs)):
         block.lora_own = nnx.data(own)
     require(
         any(name.endswith(".lora_a") for name in named_parameters(block)),
         f"{type(block).__name__} has no matrix that model.lora_rank could adapt, with "
-        f"model.lora_layers={config.lora_layers}.",
+        f"model.applies_to={config.applies_to}.",
     )
 
 

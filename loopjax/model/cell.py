@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from loopjax.errors import require
-from loopjax.layers.block import Block
+from loopjax.layers.block import Block, holds_shipped_block
 from loopjax.layers.linear import Hidden
 from loopjax.layers.lora import add_adapters
 from loopjax.model.config import ModelConfig
@@ -143,7 +143,7 @@ def make_cell(config: ModelConfig, rngs: nnx.Rngs) -> Cell:
         f"{kind.__name__}.__init__ must call super().__init__(config, rngs).",
     )
     if callable(config.cell):
-        adapts = config.lora_layers == "all"
+        adapts = config.applies_to == "all"
         _complete(_blocks_made_by_hand(cell), config, rngs, looped=True, adapts=adapts)
     for mechanism in config.mechanisms:
         for name, weights in mechanism.weights(config, rngs).items():
@@ -167,7 +167,7 @@ def _complete(
     """Gives new blocks what the config adds to each."""
     completed = []
     for block in blocks:
-        if looped:
+        if looped and (config.applies_to == "all" or holds_shipped_block(block)):
             for mechanism in config.mechanisms:
                 mechanism.join_block(block, config, rngs)
         block.is_complete = True

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
 from loopjax.errors import require
-from loopjax.layers.block import apply_block
+from loopjax.layers.block import apply_block, holds_shipped_block
 from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden
 from loopjax.layers.lora import at_iteration
@@ -80,7 +80,9 @@ class Iteration:
             block: A `loopjax.Block`, or a module with its signature.
             x: Its input, as [batch, length, width].
         """
-        config, scales = self.model.config, block_scales(self.cell, block, self._tick)
+        config, scales = self.model.config, None
+        if config.applies_to == "all" or (self.has_opened and holds_shipped_block(block)):
+            scales = block_scales(self.cell, block, self._tick)
         layer = self.given.layers[len(self.written)] if self.given.layers else None
         if config.lora_loops:
             block = at_iteration(block, self.number)

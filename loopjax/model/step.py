@@ -42,7 +42,8 @@ def _advance(state: PyTree, step: Iteration) -> PyTree:
     if callable(cell.config.cell):
         with working_copy(cell, step.context.scope) as own:
             new = own(state, step)
-        new = _with_what_run_blocks_adds(new, step)
+        if cell.config.applies_to == "all":
+            new = _with_what_run_blocks_adds(new, step)
     else:
         new = cell(state, step)
     before, after = (jax.tree.map(jnp.shape, each) for each in (state, new))

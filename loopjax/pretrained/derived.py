@@ -20,7 +20,7 @@ from loopjax.runs.folder import as_json
 # Besides the mechanisms, each key that adds a part to a trained model, and those that go with it.
 _PARTS = {
     "loop_norm": (),
-    "lora_rank": ("lora_loops", "lora_blocks", "lora_layers"),
+    "lora_rank": ("lora_loops", "lora_blocks"),
     "cell": ("options",),
     "block": ("options",),
 }

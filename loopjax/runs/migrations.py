@@ -103,21 +103,25 @@ def run_record(record: Record, folder: Path, newest_step: Callable[[], int]) -> 
     """A run's `config.json`."""
     if record["version"] < 3:
         record = _run_of_version_3(record, folder, newest_step)
-    added = _absent_adapters(record["config"]["model"])
+    added = _narrower_reach(record["config"]["model"])
     record["config"]["model"] |= added
     return record | {"pinned": [*record["pinned"], *(f"model.{key}" for key in added)]}
 
 
 def exported_model(model: Record) -> Record:
     """The section `model` of an export in our own layout."""
-    return model | _absent_adapters(model)
+    return model | _narrower_reach(model)
 
 
-def _absent_adapters(model: Mapping[str, Any]) -> Record:
-    """Before there was this key, the layers of a user's own had no adapters."""
+def _narrower_reach(model: Mapping[str, Any]) -> Record:
+    """Before there was this key, these mechanisms passed a user's own code by."""
     has_own_code = any(isinstance(model.get(key), dict) for key in ("block", "cell"))
-    lacks = has_own_code and model.get("lora_rank") and "lora_layers" not in model
-    return {"lora_layers": "shipped"} if lacks else {}
+    idle = {"lora_rank": 0, "step_scale": None, "modulation": "none", "loop_norm": False}
+    idle |= {"local_slots": 0, "global_slots": 0}
+    has_any = any(model.get(key, value) != value for key, value in idle.items())
+    return (
+        {"applies_to": "shipped"} if has_own_code and has_any and "applies_to" not in model else {}
+    )
 
 
 def _run_of_version_3(record: Record, folder: Path, newest_step: Callable[[], int]) -> Record:
@@ -167,7 +171,7 @@ def result_record(record: Record) -> Record:
     if record["version"] < 2:
         record = _result_of_version_2(record)
     model = _nested(record["settings"])["model"]
-    added = {f"model.{key}": value for key, value in _absent_adapters(model).items()}
+    added = {f"model.{key}": value for key, value in _narrower_reach(model).items()}
     return record | {"settings": record["settings"] | added, "pinned": [*record["pinned"], *added]}
 
 

@@ -11,6 +11,7 @@ from loopjax import ModelConfig, UserError
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.cost import empty_cache
 from loopjax.model.spec import RunSpec
+from loopjax.training.objectives.terms import with_side_losses
 
 
 def shapes(function, *arguments, **options):
@@ -40,8 +41,6 @@ def test_a_side_value_keeps_its_shape_whatever_the_batch(make_model, rows, lengt
 
 
 def test_losses_of_the_prelude_and_the_coda_are_trained(make_model, tokens):
-    from loopjax.training.objectives.terms import with_side_losses
-
     output = make_model(block=Reporting, prelude=1, coda=1)(tokens, loops=2)
     terms = output.side_terms(np.ones(tokens.shape))
     assert terms["cell/by_expert/5"] == (5 * tokens.size, tokens.size)
@@ -141,6 +140,15 @@ class Deaf(Serial):
 def test_a_mechanism_that_would_not_act_is_refused(make_model, tokens, settings, message):
     with pytest.raises(UserError, match=message):
         shapes(make_model(**settings), tokens)
+
+
+def test_a_model_that_was_stored_with_mechanisms_that_passed_it_by_stays_so(make_model, tokens):
+    plain = make_model(block=Deaf, cell=OneByOne)
+    settings = {"step_scale": 0.0, "modulation": "iteration", "loop_norm": True}
+    stored = make_model(block=Deaf, cell=OneByOne, **settings, applies_to="shipped")
+    assert not [name for name in named_parameters(stored) if "modulation" in name]
+    stored = with_parameters(stored, named_parameters(stored) | named_parameters(plain))
+    np.testing.assert_allclose(stored(tokens).state, plain(tokens).state, atol=1e-5)
 
 
 class Unmixed(nnx.Module):

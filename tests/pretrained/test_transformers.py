@@ -83,6 +83,21 @@ def test_logits_match_at_every_position_of_a_long_text(record_property):
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOLLM])
+def test_captured_attention_maps_are_theirs(name, released, record_property):
+    ours = loopjax.load(released(name))
+    ids = np.array([ours.tokenizer.encode(LONG_TEXT)[:128]])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        released(name), dtype=torch.float32, attn_implementation="eager"
+    )
+    with torch.no_grad():
+        expected = torch.stack(theirs.eval()(torch.tensor(ids), output_attentions=True).attentions)
+    [maps] = ours(ids, capture="attention_map").captured["attention_map"]
+    assert maps.shape == expected.shape
+    record_property("error", error := float(abs(maps - expected.numpy()).max()))
+    assert error < 1e-4
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOLLM])
 def test_a_released_model_gives_their_logits_and_text(name, released, tmp_path, record_property):
     source = released(name)
     ours, (theirs, _) = loopjax.load(source), their_model(source)

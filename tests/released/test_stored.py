@@ -179,6 +179,6 @@ def test_a_users_block_keeps_the_adapters_that_it_was_stored_with(later):
     record["config"]["model"]["block"] = {"python": "Own"}
     Path("lora/config.json").write_text(json.dumps(record))
     migrated = RunFolder("lora").record()
-    assert migrated["config"]["model"]["lora_layers"] == "shipped"
-    assert "model.lora_layers" in migrated["pinned"]
-    assert migrations.exported_model(record["config"]["model"])["lora_layers"] == "shipped"
+    assert migrated["config"]["model"]["applies_to"] == "shipped"
+    assert "model.applies_to" in migrated["pinned"]
+    assert migrations.exported_model(record["config"]["model"])["applies_to"] == "shipped"

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from loopjax.errors import UserError, require
 from loopjax.layers.block import Block
 from loopjax.layers.linear import Linear
-from loopjax.layers.parameters import Parameters
+from loopjax.layers.parameters import Parameters, parts_by_name
 from loopjax.layers.scope import Scales
 from loopjax.model.cell import Cell
 from loopjax.model.config import ModelConfig
@@ -112,7 +112,7 @@ class Modulated(Mechanism):
 
 
 def _parts(module: Any, kind: type) -> list[Any]:
-    return [part for _, part in nnx.iter_modules(module) if isinstance(part, kind)]
+    return list(parts_by_name(module, kind).values())
 
 
 def _take_over_norms(every: Parameters, block: str) -> None:
