@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from loopjax.device_memory import explaining_memory, held_bytes, require_memory
@@ -48,7 +47,7 @@ from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.readout_scores import own_exit
 from loopjax.model.transformer import LoopedTransformer
-from loopjax.model.weights_mesh import holding_mesh, without_mesh
+from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.batch_size import decoding_row_bytes, decoding_rows, free_bytes
 from loopjax.parallel.mesh import row_shards
 from loopjax.parallel.placement import mesh_of, whole_shards
@@ -100,9 +99,9 @@ class Engine:
         generation_config: SettingsLike = True,
     ) -> None:
         model = language_model(model)
-        self._mesh = mesh = mesh_of(model)
-        if holding_mesh(model) is None:  # Or the first weights would have programs of their own.
-            model = jax.device_put(model, NamedSharding(mesh, PartitionSpec()))
+        weights = jax.tree.leaves(model)  # Once, since a model is slow to flatten.
+        self._mesh = mesh = mesh_of(weights)
+        self._weight_bytes = held_bytes(weights)
         self.max_length = window_length(model, max_length)
         self._capacity = cache_capacity(model, self.max_length)
         self._generation_config = generation_config
@@ -128,7 +127,7 @@ class Engine:
             check_hooks(model, Plan.fixed(max_loops), edit, observe)
         self._settings = settings
         if batch_size is None:
-            free, caches = free_bytes(model, mesh), (settings.cached_loops, settings.reads_logits)
+            free, caches = free_bytes(weights, mesh), (settings.cached_loops, settings.reads_logits)
             batch_size = decoding_rows(model.config, mesh, free, self._capacity, *caches)
         self.batch_size = whole_shards(mesh, batch_size)
 
@@ -244,11 +243,8 @@ class Engine:
         old = self._settings.model
         new = with_dtypes(language_model(model), old.config.dtype)
         require(new.config == old.config, "This model has another config. Make a new Engine.")
-        weights = [
-            jax.device_put(own.astype(like.dtype), like.sharding)
-            for own, like in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
-        ]
-        model = jax.tree.unflatten(jax.tree.structure(old), weights)
+        present, structure = jax.tree.flatten(old)
+        model = jax.tree.unflatten(structure, map(_placed_like, jax.tree.leaves(new), present))
         self._settings = dataclasses.replace(self._settings, model=model)
 
     @explaining_memory(LESS_MEMORY)
@@ -310,7 +306,7 @@ class Engine:
         caches = settings.cached_loops, settings.reads_logits
         width = prompt_width(self._waiting, capacity)
         row_bytes = decoding_row_bytes(settings.model.config, mesh, capacity, *caches, width)
-        needed = rows // row_shards(mesh) * row_bytes + held_bytes(settings.model)
+        needed = rows // row_shards(mesh) * row_bytes + self._weight_bytes
         require_memory(needed, mesh, f"decoding {rows} x {capacity:,} tokens", LESS_MEMORY)
 
     def _decode(self, rounds: int) -> None:
@@ -358,6 +354,12 @@ class Engine:
             if request.finished or len(request.tokens) > count:
                 changed.append(request)
         return changed
+
+
+def _placed_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    """Another type or layout would compile again, as would binding to a device what was free."""
+    new = new.astype(old.dtype)
+    return jax.device_put(new, old.sharding) if old.committed else jax.device_put(np.asarray(new))
 
 
 def _of_new_tokens(rows: PyTree, row: int, request: Request) -> PyTree:

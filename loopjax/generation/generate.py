@@ -175,7 +175,9 @@ def _by_length(
     shards = row_shards(mesh_of(model))
     while requests:
         capacity = cache_capacity(model, requests[0].limit)
-        most = batch_size or make_engine(max_length=capacity).batch_size
+        most = batch_size or len(requests)
+        if batch_size is None and most > 1:
+            most = make_engine(max_length=capacity).batch_size
         alike = sum(4 * request.limit > capacity for request in requests)
         count = len(requests) if capacity <= SMALLEST_CACHE else max(most, alike)
         count = 1 if most == 1 else count  # Its prompt is then read straight into its row.

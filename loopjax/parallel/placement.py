@@ -30,7 +30,7 @@ def mesh_with_shape(shape: Sequence[int] | None, devices: Sequence[Any] | None =
     return make_mesh(shape, devices)
 
 
-def mesh_of(model: Network) -> Mesh:
+def mesh_of(model: Network | list[jax.Array]) -> Mesh:
     """The mesh that holds the parameters, or else one made of the device that does."""
     if (mesh := holding_mesh(model)) is not None:
         require_auto_axes(mesh)
