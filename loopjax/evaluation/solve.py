@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 from tqdm import tqdm
 
 from loopjax.config.names import load_config
@@ -35,6 +36,7 @@ from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.hosts import is_first
 from loopjax.parallel.placement import mesh_of
+from loopjax.recurrence.loop import Tick, loop
 from loopjax.recurrence.plan import Plan
 from loopjax.storage.paths import as_path
 from loopjax.tasks.puzzles import ArcTask
@@ -114,12 +116,33 @@ def solve(
     return results
 
 
-@jax.jit
 def _segment(
-    model: LoopedTransformer, batch: Batch, state: PyTree, fresh: Bool[Array, " batch"]
-) -> tuple[PyTree, tuple[Array, Array]]:
-    state = model.forward(batch, RunSpec(Plan.fixed(1), state=state, restarts=fresh)).state
-    return state, read_state(model, batch, state)
+    model: LoopedTransformer, batch: Batch, state: PyTree, fresh: Bool[Array, " batch"] | None
+) -> PyTree:
+    return model.forward(batch, RunSpec(Plan.fixed(1), state=state, restarts=fresh)).state
+
+
+class _Segments(NamedTuple):
+    state: PyTree
+    count: Int[Array, ""]
+    # Whether a puzzle has halted, or has answers that are not finite.
+    ended: Bool[Array, ""]
+
+
+@jax.jit
+def _until_one_ends(
+    model: LoopedTransformer, batch: Batch, state: PyTree, plan: Plan
+) -> tuple[PyTree, Int[Array, ""], tuple[Array, Array]]:
+    """The new state, the segments that it took, and what it says. `fresh` rows start anew."""
+
+    def one_more(before: _Segments, tick: Tick) -> _Segments:
+        state = _segment(model, batch, before.state, batch["fresh"] & (tick.iteration == 1))
+        _, halts = read_state(model, batch, state)
+        return _Segments(state, tick.iteration, (batch["busy"] & ~(halts <= 0)).any())
+
+    first = _Segments(state, jnp.int32(0), jnp.array(False))
+    last = loop(one_more, first, plan, until=lambda segments: segments.ended).state
+    return last.state, last.count, read_state(model, batch, last.state)
 
 
 class _Runner:
@@ -144,17 +167,19 @@ class _Runner:
         bar = tqdm(desc="Solving", total=count, leave=False, disable=None, unit="puzzle")
         with bar, jax.set_mesh(self.mesh):
             while (live := held < count).any():
-                batch = puzzles.take(held.clip(max=count - 1)).batch() | {"fresh": fresh}
-                placed = place_batch(batch, self.mesh)
-                restarts = placed.pop("fresh")
-                if state is None:
-                    shapes = _segment.eval_shape(self.model, placed, None, restarts)[0]
-                    state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-                state, read = _segment(self.model, placed, state, restarts)
+                batch = puzzles.take(held.clip(max=count - 1)).batch()
+                batch = place_batch(batch | {"fresh": fresh, "busy": live}, self.mesh)
                 own = held[live]
+                if state is None:
+                    shapes = jax.eval_shape(_segment, self.model, batch, None, None)
+                    state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+                # A puzzle that is drawn is read after every segment.
+                most = 1 if (own < drawn).any() else self.loops - int(segments[own].max())
+                plan = Plan.fixed(most, self.loops)
+                state, taken, read = _until_one_ends(self.model, batch, state, plan)
                 tokens[own], logits[own] = (x[live] for x in jax.device_get(read))
                 require_finite(logits[own])
-                segments[own] += 1
+                segments[own] += int(taken)
                 for index in own[own < drawn].tolist():
                     self.history.setdefault(len(self.segments) + index, []).append(
                         tokens[index].copy()

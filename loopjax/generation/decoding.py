@@ -55,16 +55,16 @@ def empty_state(settings: DecodeSettings, prompts: Prompts, capacity: int) -> De
         lengths=prompts.rows.prompt_length,
         stopped=no,
         failed=no,
-        record=_repeated(TokenRecord(zero, zero, zero, observed), rows, capacity),
+        record=_zeros_for_each(TokenRecord(zero, zero, zero, observed), rows, capacity),
         rows=prompts.rows,
-        first=prompts.first or FirstState(_repeated(token, rows, 1), restarts=~no),
+        first=prompts.first or FirstState(_zeros_for_each(token, rows, 1), restarts=~no),
         cache=cache,
         draft_cache=draft_caches[0] if draft_caches else None,
     )
     return _laid_out(state)
 
 
-def _repeated(tree: PyTree, *counts: int) -> PyTree:
+def _zeros_for_each(tree: PyTree, *counts: int) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros(counts + jnp.shape(x), jnp.result_type(x)), tree)
 
 
@@ -159,12 +159,11 @@ def _prepared(settings: DecodeSettings, plan: Plan | None) -> DecodeSettings:
 
 def layouts(state: PyTree, tensor: int) -> PyTree:
     """Caches are split by row and head. The rest is whole on each device, for any host to read."""
+    by_row = PartitionSpec(BATCH_AXES)
 
     def of_cached(part: LayerCache | Array) -> PyTree:
         by_head = isinstance(part, LayerCache) and part.keys.shape[2] % tensor == 0
-        layout = (
-            PartitionSpec(BATCH_AXES, None, TENSOR_AXIS) if by_head else PartitionSpec(BATCH_AXES)
-        )
+        layout = PartitionSpec(BATCH_AXES, None, TENSOR_AXIS) if by_head else by_row
         return jax.tree.map(lambda _: layout, part)
 
     def of_part(part: Cache | Array) -> PyTree:

@@ -113,8 +113,8 @@ def _started(
 ) -> Tokens:
     [cell] = settings.model.groups
     first = choose(state.first.restarts, cell.start(source, None), state.first.state)
-    progress = TokenState.start(cell, _own_readout(settings.readouts, 0), first, source)
-    return jax.vmap(Tokens.start)(progress, live[:, None], state.rows.depth.plan)
+    start = TokenState.start(cell, _own_readout(settings.readouts, 0), first, source)
+    return jax.vmap(Tokens.start)(start, live[:, None], state.rows.depth.plan)
 
 
 def _finish(

@@ -31,7 +31,7 @@ from loopjax.generation.decoding import (
 )
 from loopjax.generation.depth import Depth
 from loopjax.generation.depth_batching import can_mix_depths, nothing_in_loop
-from loopjax.generation.hooks import check_hooks, first_states
+from loopjax.generation.hooks import checked_carry, first_states
 from loopjax.generation.language_model import language_model, window_length
 from loopjax.generation.options import checked_options
 from loopjax.generation.policy import with_policy
@@ -118,13 +118,15 @@ class Engine:
             as_pytree(edit),
             as_pytree(observe),
         )
+        self._observed_bytes = 0  # Of one token.
         if edit is not None or observe is not None:
             require(
                 not settings.readouts,
                 "A run whose tokens leave the loop, by a readout or by a router, takes no edit or "
                 "observer.",
             )
-            check_hooks(model, Plan.fixed(max_loops), edit, observe)
+            carry = checked_carry(model, Plan.fixed(max_loops), edit, observe)
+            self._observed_bytes = held_bytes(carry)
         self._settings = settings
         if batch_size is None:
             free, caches = free_bytes(weights, mesh), (settings.cached_loops, settings.reads_logits)
@@ -307,6 +309,7 @@ class Engine:
         width = prompt_width(self._waiting, capacity)
         row_bytes = decoding_row_bytes(settings.model.config, mesh, capacity, *caches, width)
         needed = rows // row_shards(mesh) * row_bytes + self._weight_bytes
+        needed += rows * capacity * self._observed_bytes
         require_memory(needed, mesh, f"decoding {rows} x {capacity:,} tokens", LESS_MEMORY)
 
     def _decode(self, rounds: int) -> None:

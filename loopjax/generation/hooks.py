@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from loopjax.errors import UserError, require
-from loopjax.model.step import trace_cell
+from loopjax.model.cost import iteration_cost
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.loop import At, Edit, Observer, Outcome, first_carry, with_hooks
 from loopjax.recurrence.plan import Plan
@@ -63,9 +63,11 @@ def token_state(model: LoopedTransformer) -> PyTree:
     return jax.eval_shape(start, model)
 
 
-def check_hooks(
+def checked_carry(
     model: LoopedTransformer, plan: Plan, edit: Edit | None, observe: Observer | None
-) -> None:
+) -> PyTree:
+    """The shapes of what is observed of a token. Hooks that cannot take one token are refused."""
+
     def once(state: PyTree, number: Array) -> list[Outcome]:
         first = Outcome(state, first_carry(observe, state, plan), first_carry(edit, state, plan))
         at = TokenAt(0, number, number, number)
@@ -82,29 +84,12 @@ def check_hooks(
     except (TypeError, ValueError, IndexError) as error:
         raise UserError(f"{rule} This one raised: {error}") from error
     require(shapes(before) == shapes(after), rule)
-
-
-def _reads_source(model: LoopedTransformer) -> bool:
-    """Whether an iteration uses the loop's input, found by tracing one."""
-
-    def trace(model: LoopedTransformer, source: Array) -> None:
-        cell, context = (
-            model.groups[0],
-            model.context({"inputs": jnp.zeros((1, 1), int)}),
-        )
-        state = jax.tree.map(jnp.zeros_like, cell.start(source, None))
-        captured.extend(
-            x is source for x in trace_cell(model, cell, state, source, context).jaxpr.consts
-        )
-
-    captured: list[bool] = []
-    jax.eval_shape(trace, model, jax.ShapeDtypeStruct((1, 1, model.config.width), jnp.float32))
-    return any(captured)
+    return after.observed
 
 
 def require_own_start(model: LoopedTransformer, option: str) -> None:
     require(
-        _reads_source(model) and not model.config.routes,
+        iteration_cost(model.config).reads_source and not model.config.routes,
         f"{option} would erase each token, which enters this model's loop only as its first state. "
         "Use a model that takes its input in at every iteration, as with model.injection.",
     )

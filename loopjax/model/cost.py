@@ -24,6 +24,8 @@ class Cost(NamedTuple):
     flops: float
     # For one position, of reading the last state.
     read_flops: float
+    # Whether it uses the loop's input, which otherwise enters only as the first state.
+    reads_source: bool
 
 
 def iteration_cost(config: ModelConfig, length: int | None = None) -> Cost:
@@ -38,6 +40,7 @@ def iteration_cost(config: ModelConfig, length: int | None = None) -> Cost:
 @functools.lru_cache(256)
 def _cost(config: ModelConfig, length: int) -> Cost:
     found, reads, positions = [], [], config.registers + length
+    reads_source = []
 
     def trace() -> None:
         model = LoopedTransformer(config, nnx.Rngs(0))
@@ -48,13 +51,14 @@ def _cost(config: ModelConfig, length: int) -> Cost:
             state = cell.start(source, None)
             found.append(trace_cell(model, cell, state, source, context))
         reads.append(count_flops(jax.make_jaxpr(cell.read)(state)) / (rows * positions))
+        reads_source.append(any(value is source for value in found[-1].jaxpr.consts))
 
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jax.eval_shape(trace)
     one, two = found
     # The difference leaves out what is computed once for the whole batch.
     flops = (count_flops(two.jaxpr) - count_flops(one.jaxpr)) / positions
-    return Cost(one.block_passes, one.shipped_passes, flops, *reads)
+    return Cost(one.block_passes, one.shipped_passes, flops, *reads, *reads_source)
 
 
 def empty_cache(
