@@ -1,6 +1,9 @@
+import pytest
+
 from loopjax_experiments import warm_start
 
 
+@pytest.mark.interpreted
 def test_a_warm_start_writes_what_the_reference_does_and_a_cold_one_does_not(capsys):
     warm_start.main()
     cold, warm, reference = (

@@ -12,6 +12,8 @@ from loopjax import Engine, UserError
 from loopjax.generation import decoding
 from loopjax.generation import engine as engine_module
 
+pytestmark = pytest.mark.interpreted
+
 PROMPTS = [[5], [9, 200, 31, 7, 7, 64, 120, 3, 88], [17, 4, 250], [1, 2, 3, 4, 5, 6]]
 PROGRAMS = decoding.prefill, decoding.decode_in_lockstep, decoding.decode_at_own_depths
 DEPTHS = {
@@ -93,6 +95,7 @@ def test_requests_that_join_at_any_time_get_what_the_full_pass_gives_each(random
     assert not readouts or len(set(asked[2][0].depths + asked[7][0].depths)) > 1
 
 
+@pytest.mark.compiled
 def test_other_settings_and_weights_compile_nothing(random_model):
     model = random_model("huginn")
     other = jax.tree.map(lambda x: 1.5 * x, model)
@@ -147,6 +150,7 @@ def test_generate_gives_the_engines_text_and_log_probabilities(random_model):
     np.testing.assert_allclose(written.sampling_log_probs, written.log_probs, atol=1e-5)
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize(
     ("rows", "depths"), [(1, [{}]), (1, [{"loops": 2}]), (2, [{}, {"loops": 2}])]
 )

@@ -8,6 +8,8 @@ from scipy import special
 import loopjax
 from loopjax import UserError, generate
 
+pytestmark = pytest.mark.interpreted
+
 PROMPTS = [[5], [9, 200, 31, 7, 7, 64, 120, 3, 88], [17, 4, 250]]
 NEW, CONTEXT, WIDTH = 6, 32, 16
 VECTORS = np.random.default_rng(0).standard_normal((3, 1, WIDTH), np.float32)
