@@ -105,7 +105,7 @@ def _generation(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, pl
     looped = held_bytes([group.blocks for group in model.groups])
     cache = rows // row_shards(mesh) * sizes.cache_bytes(config, mesh, length, loops)
     flops = rows * forward_flops(config, 2 * length, loops)  # The last token sees every key.
-    keys = state.cache.groups[0][0].keys
+    keys = state.cache.groups[0].layers[0].keys
     own_rows, _, *one_row = keys.sharding.shard_shape(keys.shape)
     slot = (own_rows, *one_row)
     return Job(mesh, model, [filling, decoding], flops, loops * looped + cache, cache_slot=slot)
