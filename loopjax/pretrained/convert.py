@@ -73,8 +73,8 @@ def convert(
         For `before` and `after`: `parameters`, `block_parameters`, `loops`, and `flops_per_token`
         in a sequence of 1,024.
     """
-    keys = {"loop_layers": loop_layers, "prelude": prelude, "coda": coda, "fold": fold}
-    keys |= {"fold_by": fold_by, "rank": rank, "loops": loops, "source": os.fspath(source)}
+    looping = {"loop_layers": loop_layers, "loops": loops, "prelude": prelude, "coda": coda}
+    keys = {"source": os.fspath(source), **looping, "fold": fold, "fold_by": fold_by, "rank": rank}
     given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
     init = InitConfig(**given)
     for key, reason in unread_keys({f"init.{name}": x for name, x in given.items()}).items():

@@ -58,6 +58,5 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def _is_users(function: FunctionType) -> bool:
     is_installed = "-packages" in function.__code__.co_filename
-    return not (
-        is_installed or f"{function.__module__}.".startswith(("loopjax.", "loopjax_experiments."))
-    )
+    is_ours = f"{function.__module__}.".startswith(("loopjax.", "loopjax_experiments."))
+    return not (is_installed or is_ours)

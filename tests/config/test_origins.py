@@ -171,6 +171,10 @@ def test_a_key_of_a_study_must_suit_one_of_its_conditions():
     assert [parse_config(sigma(name)).depth.sigma for name in study.conditions] == [0.5, 2.0]
     with pytest.raises(UserError, match=r"depth\.jitter has no effect"):
         Design(study, {"depth.jitter": 2})
+    tuning = Study("finetune", {"plain": {}, "adapted": {"model.lora_rank": 2}})
+    design = Design(tuning, {"init.source": "a", "model.lora_loops": 2})
+    runs = [parse_config(design.run_config(name, 0)) for name in tuning.conditions]
+    assert [run.asked.get("model.lora_loops") for run in runs] == [None, 2]
     with pytest.raises(UserError, match=r"Condition 'a': depth\.sigma has no effect"):
         Design(Study("lm:smoke", {"a": {"depth.sigma": 1.0}}), {})
 
