@@ -18,6 +18,8 @@ from loopjax.training.example_flops import logged_flops
 from loopjax.training.trainer import Diverged
 from loopjax_experiments import fixed_point
 
+pytestmark = pytest.mark.interpreted
+
 SIZES = {"vocab_size": 32, "context": 8, "width": 8, "heads": 2, "blocks": 1, "embedding_std": 1.0}
 TOKENS = np.arange(12).reshape(2, 6)
 PLAN = Plan.until_converged(100, 1e-5)
