@@ -27,7 +27,7 @@ class Change(NamedTuple):
     """The changes that were made to a variable, summed, and how many there were."""
 
     total: Float[Array, "*shape"]
-    count: Float[Array, ""]
+    times: Float[Array, ""]
 
 
 @jax.tree_util.register_dataclass

@@ -67,7 +67,7 @@ def working_copy(module: Module, scope: Scope) -> Iterator[Module]:
     for name, variable in buffers(copy).items():
         is_changed = name in before and variable.get_raw_value() is not before[name]
         if is_changed and scope.rows is not None and NAME in variable.get_metadata():
-            change = jax.lax.stop_gradient(jnp.float32(variable[...] - before[name]))
+            change = jax.lax.stop_gradient(jnp.float32(variable[...]) - jnp.float32(before[name]))
             changes = {variable.get_metadata(NAME): Change(change, jnp.ones(()))}
             scope.records += Records(changes=changes)
 

@@ -31,10 +31,11 @@ def by_position(
     cache: LoopCache,
 ) -> Output:
     """`run` is one of the other forms of the loop, and is given one position at a time."""
+    rows, length = source.shape[:2]
     held, decodes = cache, cache.layers is not None
     if not decodes:
         passes = trace_cell(model, model.groups[index], start.state, source, context).block_passes
-        held = empty_loop_cache(model.config, passes, spec.plan.max_loops, *source.shape[:2], True)
+        held = empty_loop_cache(model.config, passes, spec.plan.max_loops, rows, length, True)
 
     def one_position(held: LoopCache, inputs: PyTree) -> tuple[LoopCache, PyTree]:
         start, source, context = jax.tree.map(lambda x: x[:, None], inputs)
@@ -48,7 +49,7 @@ def by_position(
     def swap(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
 
-    inputs = start, source, context.by_token(len(source), decodes)
+    inputs = start, source, context.by_token(rows, decodes)
     held, (of_rows, records) = jax.lax.scan(one_position, held, swap(inputs))
     state, depths = swap(of_rows)
     records = Records(
@@ -56,4 +57,4 @@ def by_position(
         {name: x.mean(0) for name, x in records.whole.items()},
     )
     held = held if decodes else cache
-    return Output(None, state, cache=held, exit_loops=depths, in_loops=records)
+    return Output.of(Outcome(state), cache=held, exit_loops=depths, in_loops=records)

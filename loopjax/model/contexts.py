@@ -1,17 +1,21 @@
 """What a pass tells its blocks, from its batch and its spec."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from loopjax.halting.readouts import Exit
 from loopjax.layers.context import Context
 from loopjax.layers.rotary import rotary_table
 from loopjax.layers.scope import Scope
+from loopjax.model.config import ModelConfig
 from loopjax.model.padding import not_padding
-from loopjax.model.spec import Batch, RunSpec
+from loopjax.model.spec import Batch, RunSpec, Training
+from loopjax.recurrence.plan import Plan
 
 # The parts of a model, each of which draws random numbers of its own.
 PRELUDE, CODA, FIRST_LOOP = 1, 2, 3
@@ -47,7 +51,7 @@ def context_of(model: Any, batch: Batch, spec: RunSpec) -> Context:
         live=live,
         examples=examples,
         tokens=jnp.asarray(tokens) if config.value_tables else None,
-        progress=spec.training and spec.training.progress,
+        progress=spec.training.progress if spec.training else None,
         causal_routing=spec.causal_routing,
         continues=spec.continues,
         scope=_scope(model, (len(tokens), columns.size), spec),
@@ -71,3 +75,29 @@ def _scope(model: Any, rows: tuple[int, int], spec: RunSpec) -> Scope:
         # One key for the batch, whose numbers do not depend on how the rows are sharded.
         scope.key = jax.random.fold_in(spec.keys[0], STREAM)
     return scope
+
+
+@functools.lru_cache(256)
+def names_of_fixed_size(model_class: Any, config: ModelConfig) -> set[str]:
+    """The side values of a user's code that are not one for each row or position.
+
+    A number for each of 8 experts looks like one for each of 8 rows. Two dry runs tell them apart.
+    """
+    names: set[str] = set()
+
+    def dry_run(rows: int, length: int) -> None:
+        model = model_class(config.changed(attention="xla", cache_sharing="none"), nnx.Rngs(0))
+        batch = {"inputs": jnp.zeros((rows, length), int)}
+        keys = jax.random.split(jax.random.key(0), rows)
+        spec = RunSpec(Plan.fixed(1), keys=keys, training=Training(jnp.zeros(())))
+        output = model.forward(batch, spec, context=context_of(model, batch, spec))
+        names.update(output.in_loops.whole)
+        names.update(name.partition("/")[2] for name in output.outside.whole)
+
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        jax.eval_shape(lambda: dry_run(2, config.context))
+        try:
+            jax.eval_shape(lambda: dry_run(3, 2 * config.context))
+        except (TypeError, ValueError):  # It has weights for each position.
+            jax.eval_shape(lambda: dry_run(3, config.context))
+    return names

@@ -67,7 +67,7 @@ def exit_loop(
     held, decodes, by_row = cache, cache.layers is not None, exit.decide_at is not None
     if not decodes and (not by_row or config.cache_sharing == "first"):
         passes = trace_cell(model, cell, start.state, source, context).block_passes
-        held = empty_loop_cache(config, passes, 1, *shape, exit.readout.reads_logits)
+        held = empty_loop_cache(config, passes, 1, shape[0], shape[1], exit.readout.reads_logits)
     live = jnp.ones(shape, bool) if context.live is None else context.live
     tokens, held = run_until_exit(
         functools.partial(exit_step, model, cell, exit.readout, plan),
@@ -82,7 +82,7 @@ def exit_loop(
         moves_rows=not decodes,
     )
     held = held if decodes else cache
-    return Output(None, tokens.state.result(), cache=held, exit_loops=tokens.depth)
+    return Output.of(Outcome(tokens.state.result()), cache=held, exit_loops=tokens.depth)
 
 
 def exit_step(

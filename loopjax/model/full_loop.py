@@ -40,21 +40,16 @@ def full_loop(
 ) -> Output:
     cell, config, shape = model.groups[index], model.config, source.shape[:2]
     plan, span = spec.plan, spec.depth if isinstance(spec.depth, Span) else None
-    traced, decodes = (
-        trace_cell(model, cell, start.state, source, context),
-        cache.layers is not None,
-    )
+    traced = trace_cell(model, cell, start.state, source, context)
+    serves_last_keys = span is not None and span.keeps_keys
+    held, decodes = cache, cache.layers is not None
     if not decodes:  # A decoder has prepared its cells already, once for all its tokens.
         cell = prepared(cell, plan)
-    serves_last_keys = span is not None and span.keeps_keys
-    held = cache
-    if not decodes and (
-        config.cache_sharing == "first" or (serves_last_keys and not config.routes)
-    ):
-        held = LoopCache(no_keys_yet(config, traced.block_passes, *shape))
+        if config.cache_sharing == "first" or (serves_last_keys and not config.routes):
+            held = LoopCache(no_keys_yet(config, traced.block_passes, *shape))
 
     def step(carry: _Carry, tick: Tick) -> _Carry:
-        old, running = carry.outcome.state, span and span.takes(tick.iteration)
+        old, running = carry.outcome.state, span.takes(tick.iteration) if span else None
         told = dataclasses.replace(context, writes=running if serves_last_keys else None)
         new, held, records = iterate(model, cell, old, source, told, carry.cache, tick)
         if running is not None:
@@ -65,9 +60,8 @@ def full_loop(
             records += Records({GATE_LOGIT: logit})
             if gate:
                 gate = gate.take(gate.chance(logit, tick.iteration == plan.loops), outcome.state)
-        rows = jax.tree.map(
-            lambda rows, x: rows.at[tick.iteration - 1].set(x), carry.records, records
-        )
+        row = tick.iteration - 1
+        rows = jax.tree.map(lambda rows, x: rows.at[row].set(x), carry.records, records)
         return _Carry(outcome, held, rows, gate)
 
     shapes = traced.records

@@ -5,7 +5,7 @@ A mechanism has no state: its weights become attributes of the cell that holds i
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,11 @@ from loopjax.layers.scope import Scales
 from loopjax.recurrence.loop import Tick
 from loopjax.recurrence.plan import Plan
 
-if TYPE_CHECKING:  # These hold mechanisms, and so cannot be imported here.
-    Cell = Iteration = ModelConfig = Any
-
+# A cell, with the attributes that its mechanisms gave it. Its config and its step hold mechanisms
+# too, so their classes cannot be imported here.
+Holder: TypeAlias = Any
+Config: TypeAlias = Any
+Step: TypeAlias = Any
 # The number whose softplus is 1.
 UNIT_SOFTPLUS = math.log(math.e - 1)
 Weights = dict[str, nnx.Module | nnx.Variable]
@@ -40,21 +42,21 @@ class Mechanism:
     # Its keys whose values only choose first weights.
     init_keys: ClassVar[tuple[str, ...]] = ()
 
-    def check(self, config: "ModelConfig") -> None:
+    def check(self, config: Config) -> None:
         """Raises UserError if it cannot join this model."""
 
-    def reads_schedule(self, config: "ModelConfig") -> bool:
+    def reads_schedule(self, config: Config) -> bool:
         return False
 
-    def weights(self, config: "ModelConfig", rngs: nnx.Rngs) -> Weights:
+    def weights(self, config: Config, rngs: nnx.Rngs) -> Weights:
         """Those of one loop."""
         return {}
 
-    def shared_weights(self, config: "ModelConfig", rngs: nnx.Rngs) -> Weights:
+    def shared_weights(self, config: Config, rngs: nnx.Rngs) -> Weights:
         """Those of all loops, which become attributes of the model."""
         return {}
 
-    def join_block(self, block: nnx.Module, config: "ModelConfig", rngs: nnx.Rngs) -> None:
+    def join_block(self, block: nnx.Module, config: Config, rngs: nnx.Rngs) -> None:
         """Gives a looped block any weights that it lacks."""
 
     def make_neutral(self, every: Parameters, fresh: Parameters, has_looped: bool) -> None:
@@ -64,13 +66,13 @@ class Mechanism:
         iteration is the trained one.
         """
 
-    def prepare(self, cell: "Cell", plan: Plan) -> None:
+    def prepare(self, cell: Holder, plan: Plan) -> None:
         """As `Cell.prepare`."""
 
-    def before_blocks(self, cell: "Cell", x: Hidden, step: "Iteration") -> Hidden:
+    def before_blocks(self, cell: Holder, x: Hidden, step: Step) -> Hidden:
         return x
 
-    def scales(self, cell: "Cell", block: Any, tick: Tick) -> tuple[Scales, Scales] | None:
+    def scales(self, cell: Holder, block: Any, tick: Tick) -> tuple[Scales, Scales] | None:
         """Those of the block's two layers."""
         return None
 
@@ -81,13 +83,13 @@ class Injection(Mechanism):
     description = "the injection of the loop's input (model.injection)"
     joins_with: ClassVar[tuple[str, ...]] = ("state_std",)
 
-    def start(self, cell: "Cell", source: Hidden, keys: PRNGKeyArray | None) -> Hidden:
+    def start(self, cell: Holder, source: Hidden, keys: PRNGKeyArray | None) -> Hidden:
         if keys is None or not cell.config.state_std:
             return jnp.zeros_like(source)
         draw = functools.partial(jax.random.truncated_normal, lower=-3, upper=3)
         return cell.config.state_std * jax.vmap(lambda key: draw(key, shape=source.shape[1:]))(keys)
 
-    def __call__(self, cell: "Cell", state: Hidden, source: Hidden) -> Hidden:
+    def __call__(self, cell: Holder, state: Hidden, source: Hidden) -> Hidden:
         raise NotImplementedError
 
 
@@ -99,11 +101,11 @@ class Gate(Mechanism):
     # Whether the loop ends in the sum of its states, weighted by the gate, and not in the last.
     mixes_states: ClassVar[bool] = False
 
-    def flops(self, config: "ModelConfig") -> int:
+    def flops(self, config: Config) -> int:
         """For one position."""
         return 2 * config.width
 
     def __call__(
-        self, cell: "Cell", x: Hidden, iteration: Int[Array, ""], loops: Int[Array, ""]
+        self, cell: Holder, x: Hidden, iteration: Int[Array, ""], loops: Int[Array, ""]
     ) -> Float[Array, "batch length"]:
         raise NotImplementedError

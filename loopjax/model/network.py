@@ -240,4 +240,4 @@ def deciding_positions(given: ArrayLike, rows: int, length: int) -> Int[np.ndarr
 @jax.jit
 def _compiled_output(network: Network, batch: Batch, spec: RunSpec) -> Output:
     output = network.with_logits(network.forward(batch, spec), batch)
-    return dataclasses.replace(output, features=None)
+    return dataclasses.replace(output, features=None)  # type: ignore[arg-type]

@@ -23,12 +23,13 @@ MOST_LOGGED = 256
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Output:
-    logits: Float[Array, "batch *positions classes"] | None
+    # None until `with_logits`, as is whatever else a pass has not made.
+    logits: Float[Array, "batch *positions classes"]
     state: PyTree
     observed: PyTree = None
     edited: PyTree = None
     # What the head reads: the state after the coda and the final norm.
-    features: Float[Array, "batch length width"] | None = None
+    features: Float[Array, "batch length width"] = None  # type: ignore[assignment]
     cache: Any = None
     exit_loops: Int[Array, "groups batch length"] | None = None
     # How many iterations were recorded: all that ran, or else the one at the fixed point.
@@ -41,7 +42,7 @@ class Output:
 
     @classmethod
     def of(cls, outcome: Outcome, **fields: Any) -> "Output":
-        return cls(None, **outcome._asdict(), **fields)
+        return cls(None, **outcome._asdict(), **fields)  # type: ignore[arg-type]
 
     @property
     def side(self) -> dict[str, Array]:
@@ -85,12 +86,15 @@ class Output:
         }
         changes = jax.tree.map(lambda x: x.sum(0), self.in_loops.changes) | self.outside.changes
         for name, change in changes.items():
-            terms[CHANGE + name] = change.total / jnp.maximum(change.count, 1), jnp.ones(())
+            terms[CHANGE + name] = change.total / jnp.maximum(change.times, 1), jnp.ones(())
         return terms
 
     def up_to(self, loops: int | None) -> "Output":
         """Without the records of a plan's spare iterations."""
         records = self.in_loops
-        side = jax.tree.map(lambda x: x[:, :loops], (records.by_position, records.whole))
+        side = records.by_position, records.whole
+        by_position, whole = jax.tree.map(lambda x: x[:, :loops], side)
         captured = jax.tree.map(lambda x: x[:loops], records.captured)
-        return dataclasses.replace(self, in_loops=Records(*side, captured, records.changes))
+        return dataclasses.replace(
+            self, in_loops=Records(by_position, whole, captured, records.changes)
+        )

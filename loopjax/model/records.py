@@ -22,8 +22,10 @@ def of_loops(loops: Sequence[Records], config: ModelConfig) -> Records:
 def of_stack(stack: str, records: Records, config: ModelConfig) -> Records:
     """Those of the prelude or the coda, under its name."""
     parts = _of_tokens(records.by_position, config), records.whole, records.captured
-    named = ({f"{stack}/{name}": value for name, value in part.items()} for part in parts)
-    return Records(*named, changes=records.changes)  # type: ignore[misc]
+    by_position, whole, captured = (
+        {f"{stack}/{name}": value for name, value in part.items()} for part in parts
+    )
+    return Records(by_position, whole, captured, records.changes)
 
 
 def _of_tokens(by_position: dict, config: ModelConfig) -> dict:

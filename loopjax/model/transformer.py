@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
@@ -27,16 +26,24 @@ from loopjax.model.cache import Cache, LoopCache
 from loopjax.model.cell import cell_class, make_blocks, make_cell, prepared
 from loopjax.model.chunks import in_chunks
 from loopjax.model.config import ModelConfig
-from loopjax.model.contexts import CODA, FIRST_LOOP, PRELUDE, context_of, within
+from loopjax.model.contexts import (
+    CODA,
+    FIRST_LOOP,
+    PRELUDE,
+    context_of,
+    names_of_fixed_size,
+    within,
+)
 from loopjax.model.converged_loop import converged_loop
 from loopjax.model.exit_loop import exit_loop
 from loopjax.model.full_loop import full_loop
+from loopjax.model.inputs import are_embeddings, check_batch
 from loopjax.model.network import Network, cross_entropy
 from loopjax.model.output import Output
 from loopjax.model.readout_scores import refusal
 from loopjax.model.records import of_loops, of_stack, require_captured
-from loopjax.model.registers import check_whole_rows, first_registers, with_registers
-from loopjax.model.spec import Batch, RunSpec, Span, Training, spec_of
+from loopjax.model.registers import first_registers, with_registers
+from loopjax.model.spec import Batch, RunSpec, Span, spec_of
 from loopjax.recurrence.fixed_point import worst_of
 from loopjax.recurrence.loop import Edit, Observer, Outcome, first_carry
 from loopjax.recurrence.observers import choose
@@ -59,9 +66,8 @@ class LoopedTransformer(Network):
         require(config.vocab_size > 0, "model.vocab_size must be set: no tokenizer supplies it.")
         self.config, self.loops = config, config.loops
         width, std = config.width, config.embedding_std
-        self.embedding = normal(
-            rngs, (config.vocab_size, width), std, ("vocab", "embed"), "vectors"
-        )
+        axes = "vocab", "embed"
+        self.embedding = normal(rngs, (config.vocab_size, width), std, axes, "vectors")
         self.position_embedding = (
             normal(rngs, (config.registers + config.context, width), std, role="vectors")
             if config.positions == "learned"
@@ -81,14 +87,8 @@ class LoopedTransformer(Network):
         for name, weights in shared.items():
             setattr(self, name, weights)
         self.final_norm: Any = None if config.norm_placement == "post" else stream_norm(config)
-        self.head = (
-            None
-            if config.tie_head
-            else Linear(
-                config, width, config.classes, rngs, axes=("embed", "vocab"), role="readout"
-            )
-        )
-
+        head = functools.partial(Linear, axes=("embed", "vocab"), role="readout")
+        self.head = None if config.tie_head else head(config, width, config.classes, rngs)
         if config.own_code:
             adopt(self)
 
@@ -113,13 +113,15 @@ class LoopedTransformer(Network):
         x = self.embedding[...][jnp.asarray(tokens)].astype(jnp.float32)
         return x.sum(2) if x.ndim == 4 else x
 
-    def forward(self, batch: Batch, spec: RunSpec, cache: Cache | None = None) -> Output:
-        """All but the logits. With a cache, the tokens start it, unless `spec.continues`."""
-        return self._forward(batch, spec, self.context(batch, spec), cache)
-
-    def _forward(
-        self, batch: Batch, spec: RunSpec, context: Context, cache: Cache | None
+    def forward(
+        self,
+        batch: Batch,
+        spec: RunSpec,
+        cache: Cache | None = None,
+        context: Context | None = None,
     ) -> Output:
+        """All but the logits. With a cache, the tokens start it, unless `spec.continues`."""
+        context = context or self.context(batch, spec)
         output = self._through_loops(batch, spec, context, cache)
         context = within(context, CODA)
         x = self.groups[-1].read(output.state)
@@ -174,7 +176,7 @@ class LoopedTransformer(Network):
         identifiers: Int[Array, " batch"] | None = None,
     ) -> tuple[Hidden, StackCache]:
         """The embedding and the prelude."""
-        x = jnp.float32(inputs) if _are_embeddings(inputs) else self.embed(inputs)
+        x = jnp.float32(inputs) if are_embeddings(inputs) else self.embed(inputs)
         if self.config.registers:
             table = None if self.identifier_vectors is None else self.identifier_vectors[...]
             x = jnp.concatenate([first_registers(self.config, table, identifiers, len(x)), x], 1)
@@ -217,12 +219,11 @@ class LoopedTransformer(Network):
         return logits.reshape(*logits.shape[:-1], *(self.config.outputs or (-1,)))
 
     def context(self, batch: Batch, spec: RunSpec | None = None) -> Context:
-        config, context = (
-            self.config,
-            context_of(self, batch, self._own_spec(spec or spec_of(batch))),
-        )
+        config, spec = self.config, self._own_spec(spec or spec_of(batch))
+        context = context_of(self, batch, spec)
         if config.own_code:
-            context.scope.follows_rows = lambda name: name not in _of_fixed_size(config)
+            of_fixed_size = functools.partial(names_of_fixed_size, LoopedTransformer, config)
+            context.scope.follows_rows = lambda name: name not in of_fixed_size()
         return context
 
     def _own_spec(self, spec: RunSpec) -> RunSpec:
@@ -297,66 +298,4 @@ class LoopedTransformer(Network):
             raise UserError(reason)
 
     def check(self, batch: Batch, loops: int | None) -> None:
-        config, tokens = self.config, batch["inputs"]
-        are_ids = tokens.ndim in (2, 3) and jnp.issubdtype(tokens.dtype, jnp.integer)
-        are_vectors = _are_embeddings(tokens) and tokens.shape[2:] == (config.width,)
-        require(
-            tokens.size and (are_ids or are_vectors),
-            f"Tokens must be integers of shape [batch, length], or embeddings of shape [batch, "
-            f"length, {config.width}], not {tokens.dtype}{tokens.shape}.",
-        )
-        require(
-            config.positions != "learned" or tokens.shape[1] <= config.context,
-            f"{tokens.shape[1]} tokens exceed the model's {config.context} learned positions.",
-        )
-        require(
-            not config.depth_limit or (loops or 0) <= config.loops,
-            f"This model has {config.depth_limit} for {config.loops} loops, so it cannot run "
-            f"{loops}.",
-        )
-        require(
-            not config.value_tables or (tokens.ndim == 2 and not config.registers),
-            "model.value_tables needs one token's id at each position, and no registers.",
-        )
-        check_whole_rows(config, batch)
-        if are_ids and not isinstance(tokens, jax.core.Tracer):
-            values = np.asarray(tokens)
-            require(
-                values.min() >= 0 and values.max() < config.vocab_size,
-                f"Token ids run from {values.min()} to {values.max()}, "
-                f"but the vocabulary has ids 0 to {config.vocab_size - 1}.",
-            )
-
-
-def _are_embeddings(inputs: Any) -> bool:
-    return jnp.issubdtype(inputs.dtype, jnp.floating)
-
-
-@functools.lru_cache(256)
-def _of_fixed_size(config: ModelConfig) -> set[str]:
-    """The side values of a user's code that are not one for each row or position.
-
-    A number for each of 8 experts looks like one for each of 8 rows. Two dry runs tell them apart.
-    """
-    names: set[str] = set()
-
-    def dry_run(rows: int, length: int) -> None:
-        model = LoopedTransformer(
-            config.changed(attention="xla", cache_sharing="none"), nnx.Rngs(0)
-        )
-        batch, keys = {"inputs": jnp.zeros((rows, length), int)}, jax.random.key(0)
-        spec = RunSpec(
-            Plan.fixed(1), keys=jax.random.split(keys, rows), training=Training(jnp.zeros(()))
-        )
-        output = model._forward(batch, spec, context_of(model, batch, spec), None)
-        names.update(
-            output.in_loops.whole, (name.partition("/")[2] for name in output.outside.whole)
-        )
-
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        jax.eval_shape(lambda: dry_run(2, config.context))
-        try:
-            jax.eval_shape(lambda: dry_run(3, 2 * config.context))
-        except (TypeError, ValueError):  # It has weights for each position.
-            jax.eval_shape(lambda: dry_run(3, config.context))
-    return names
+        check_batch(self.config, batch, loops)

@@ -21,6 +21,7 @@ Depths = Int[Array, "batch length"]
 def draw_stops(
     config: ReuseConfig, model: Network, batch: Batch, spec: RunSpec, step: Count
 ) -> Span:
+    assert spec.keys is not None
     loops, length = spec.plan.loops, batch["inputs"].shape[1]
 
     def uniform(key: PRNGKeyArray) -> Float[Array, "5 length"]:

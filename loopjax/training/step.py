@@ -276,12 +276,11 @@ class Learner:
         changed = {}
         for name in self.moving:
             if CHANGE + name in terms:
-                (total, count), old = terms[CHANGE + name], parameters[name]
-                change = total / count
-                is_whole = not jnp.issubdtype(old.dtype, jnp.floating)
-                changed[name] = (old + (change.round().astype(int) if is_whole else change)).astype(
-                    old.dtype
-                )
+                term, old = terms[CHANGE + name], parameters[name]
+                change = term.total / term.weight
+                if not jnp.issubdtype(old.dtype, jnp.floating):
+                    change = change.round().astype(int)
+                changed[name] = (old + change).astype(old.dtype)
         return changed
 
     def _summed_gradient(

@@ -91,6 +91,7 @@ def _survey(model: Network, batch: Batch, plan: Plan) -> tuple[Prediction, Sums]
 def _stopped(model: Network, batch: Batch, plan: Plan, span: Span) -> Prediction:
     if span.keeps_keys or (isinstance(model, LoopedTransformer) and model.config.registers):
         return predict(model, model.forward(batch, RunSpec(plan, span)).state, batch)
+    assert span.last is not None
     return predict(model, model.run(batch, plan, Freeze(span.last)).state, batch)
 
 

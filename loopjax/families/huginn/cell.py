@@ -7,13 +7,12 @@ from flax import nnx
 
 from loopjax.layers.linear import Hidden, Linear
 from loopjax.layers.parameters import Parameters
-from loopjax.model.cell import Cell
 from loopjax.model.config import ModelConfig
-from loopjax.model.mechanism import Injection, Weights
+from loopjax.model.mechanism import Holder, Injection, Weights
 
 
 class Add(Injection):
-    def __call__(self, cell: Cell, state: Hidden, source: Hidden) -> Hidden:
+    def __call__(self, cell: Holder, state: Hidden, source: Hidden) -> Hidden:
         return state + source
 
 
@@ -29,7 +28,7 @@ class Adapter(Injection):
             eye = jnp.eye(fresh[name].shape[1])
             every[name] = jnp.concatenate([has_looped * eye, eye])
 
-    def __call__(self, cell: Cell, state: Hidden, source: Hidden) -> Hidden:
+    def __call__(self, cell: Holder, state: Hidden, source: Hidden) -> Hidden:
         return cell.adapter(jnp.concatenate([state, source], axis=-1)).astype(jnp.float32)
 
 

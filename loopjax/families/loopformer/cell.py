@@ -13,9 +13,8 @@ from loopjax.layers.block import Block
 from loopjax.layers.linear import Linear
 from loopjax.layers.parameters import Parameters, parts_by_name
 from loopjax.layers.scope import Scales
-from loopjax.model.cell import Cell
 from loopjax.model.config import ModelConfig
-from loopjax.model.mechanism import Mechanism, Weights
+from loopjax.model.mechanism import Holder, Mechanism, Weights
 from loopjax.recurrence.loop import Tick, ticks_of
 from loopjax.recurrence.plan import Plan
 
@@ -86,13 +85,13 @@ class Modulated(Mechanism):
         for name in fnmatch.filter(fresh, "groups.*.modulation.kernel"):
             _take_over_norms(every, name.removesuffix(".modulation.kernel"))
 
-    def prepare(self, cell: Cell, plan: Plan) -> None:
+    def prepare(self, cell: Holder, plan: Plan) -> None:
         """Modulation has 30% of a block's weights, which the loop then need not read."""
         conditions = self._condition(cell, ticks_of(plan))
         for modulation in _parts(cell, Modulation):
             modulation.planned = nnx.data(modulation.signals(conditions))
 
-    def scales(self, cell: Cell, block: Any, tick: Tick) -> tuple[Scales, Scales]:
+    def scales(self, cell: Holder, block: Any, tick: Tick) -> tuple[Scales, Scales]:
         if not (found := _parts(block, Modulation)):
             raise UserError(
                 f"model.modulation has no weights for {type(block).__name__}. Let the cell run "
@@ -105,7 +104,7 @@ class Modulated(Mechanism):
         attention_gate, ffn_gate, attention_gain, ffn_gain = jnp.split(signals, 4, axis=-1)
         return Scales(1 + attention_gain, attention_gate), Scales(1 + ffn_gain, ffn_gate)
 
-    def _condition(self, cell: Cell, tick: Tick) -> Float[Array, "*rows width"]:
+    def _condition(self, cell: Holder, tick: Tick) -> Float[Array, "*rows width"]:
         if self.reads_schedule(cell.config):
             return cell.time_embedding(tick.time) + cell.step_embedding(tick.step_size)
         return cell.time_embedding(jnp.asarray(tick.iteration - 1.0))

@@ -166,7 +166,7 @@ class Shortcut(Settings):
             return (shared := draw(key)), shared.loops
         groups = -(-size // self.group_rows)
         every = jax.vmap(draw)(jax.random.split(key, groups))
-        numbers = training and training.row_numbers
+        numbers = training.row_numbers if training else None
         numbers = jnp.arange(size) if numbers is None else numbers
         # Rows take the groups in turn, so each device has its share of long shortcuts.
         group = numbers[:, None] % groups

@@ -13,10 +13,9 @@ from loopjax.layers.matmul import matmul
 from loopjax.layers.norms import Norm
 from loopjax.layers.parameters import Parameters
 from loopjax.layers.scope import Scales
-from loopjax.model.cell import Cell
 from loopjax.model.config import ModelConfig
 from loopjax.model.iteration import Iteration
-from loopjax.model.mechanism import UNIT_SOFTPLUS, Gate, Mechanism, Weights
+from loopjax.model.mechanism import UNIT_SOFTPLUS, Gate, Holder, Mechanism, Weights
 from loopjax.model.output import Output
 from loopjax.recurrence.loop import Tick
 
@@ -95,7 +94,7 @@ class Recall(Mechanism):
         for name in fnmatch.filter(fresh, "groups.*.memory.*_read.project.kernel"):
             every[name] = jnp.zeros_like(fresh[name])
 
-    def before_blocks(self, cell: Cell, x: Hidden, step: Iteration) -> Hidden:
+    def before_blocks(self, cell: Holder, x: Hidden, step: Iteration) -> Hidden:
         return cell.memory(x, step)
 
 
@@ -122,7 +121,7 @@ class StepScales(Mechanism):
             for name in fnmatch.filter(fresh, "groups.*.step_scales"):
                 every[name] = fresh[name].at[0].set(UNIT_SOFTPLUS)
 
-    def scales(self, cell: Cell, block: Any, tick: Tick) -> tuple[Scales, Scales]:
+    def scales(self, cell: Holder, block: Any, tick: Tick) -> tuple[Scales, Scales]:
         scales = Scales(update=jax.nn.softplus(cell.step_scales[...][tick.iteration - 1]))
         return scales, scales
 
@@ -137,7 +136,7 @@ class Router(Gate):
         return {"gate": Linear(config, config.width + 1, 1, rngs, bias=True)}
 
     def __call__(
-        self, cell: Cell, x: Hidden, iteration: Int[Array, ""], loops: Int[Array, ""]
+        self, cell: Holder, x: Hidden, iteration: Int[Array, ""], loops: Int[Array, ""]
     ) -> Float[Array, "batch length"]:
         progress = (iteration - 1) / jnp.maximum(1, loops - 1)
         x = jnp.concatenate([x, jnp.full((*x.shape[:-1], 1), progress)], axis=-1)

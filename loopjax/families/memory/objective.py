@@ -9,6 +9,7 @@ from pydantic import NonNegativeFloat
 
 from loopjax.errors import UserError
 from loopjax.halting.gates import exit_distribution
+from loopjax.model.mechanism import Holder
 from loopjax.model.network import Batch, Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.settings import Settings
@@ -46,6 +47,7 @@ class Ponder(Settings):
         values["ponder"] = (values["expected_loops"] - 1) / jnp.maximum(1, plan.loops - 1)
         values["loss"] = values["loss_prediction"] + self.penalty * values["ponder"]
         gates = output.memory_gates or {}
+        group: Holder
         for layer, group in enumerate(model.groups):
             values[f"expected_loops/layer_{layer}"] = expected[layer]
             for bank, openings in gates.items():

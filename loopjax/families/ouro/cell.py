@@ -6,9 +6,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from loopjax.layers.linear import Hidden, Linear
-from loopjax.model.cell import Cell
 from loopjax.model.config import ModelConfig
-from loopjax.model.mechanism import Gate, Weights
+from loopjax.model.mechanism import Gate, Holder, Weights
 
 
 class LinearGate(Gate):
@@ -16,7 +15,7 @@ class LinearGate(Gate):
         return {"gate": Linear(config, config.width, 1, rngs, bias=True)}
 
     def __call__(
-        self, cell: Cell, x: Hidden, iteration: Int[Array, ""], loops: Int[Array, ""]
+        self, cell: Holder, x: Hidden, iteration: Int[Array, ""], loops: Int[Array, ""]
     ) -> Float[Array, "batch length"]:
         return cell.gate(x)[..., 0].astype(jnp.float32)
 
@@ -30,7 +29,7 @@ class TwoLayerGate(LinearGate):
         return 2 * config.width * (config.width + 1)
 
     def __call__(
-        self, cell: Cell, x: Hidden, iteration: Int[Array, ""], loops: Int[Array, ""]
+        self, cell: Holder, x: Hidden, iteration: Int[Array, ""], loops: Int[Array, ""]
     ) -> Float[Array, "batch length"]:
         return super().__call__(cell, jax.nn.gelu(cell.gate_hidden(x)), iteration, loops)
 

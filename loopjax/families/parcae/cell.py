@@ -14,14 +14,14 @@ from loopjax.layers.parameters import Parameters
 from loopjax.model.cell import Cell
 from loopjax.model.config import ModelConfig
 from loopjax.model.iteration import Iteration
-from loopjax.model.mechanism import UNIT_SOFTPLUS, Injection, Weights
+from loopjax.model.mechanism import UNIT_SOFTPLUS, Holder, Injection, Weights
 
 FIRST_DECAY = math.sqrt(0.2)
 
 
 def _identity(config: ModelConfig, rngs: nnx.Rngs) -> Linear:
     layer = Linear(config, config.width, config.width, rngs)
-    layer.kernel = layer.kernel.replace(jnp.eye(config.width))
+    layer.kernel[...] = jnp.eye(config.width)
     return layer
 
 
@@ -43,7 +43,7 @@ class Decay(Injection):
             every[name] = jnp.full_like(fresh[name], UNIT_SOFTPLUS)
             every[rate] = jnp.full_like(fresh[rate], -6.0 if has_looped else 3.0)
 
-    def __call__(self, cell: Cell, state: Hidden, source: Hidden) -> Hidden:
+    def __call__(self, cell: Holder, state: Hidden, source: Hidden) -> Hidden:
         size = jax.nn.softplus(cell.step_bias[...].astype(jnp.float32))
         decay = jnp.exp(-size * jnp.exp(cell.log_rate[...].astype(jnp.float32)))
         return decay * state + size * cell.source_map(source)
