@@ -118,7 +118,8 @@ def _keys(heading: str, schema: Any, supplied: Sequence[str] = ()) -> Iterator[s
             for name in names:
                 choices = list(_choices(hints[name]))
                 if schema is loopjax.ModelConfig and name in OFFERED:
-                    choices = [*filter(None, [defaults[name]]), *registered("cell", OFFERED[name])]
+                    choices = ["none"] if defaults[name] == "none" else []
+                    choices += registered("cell", OFFERED[name])
                 if choices:
                     of = f" for `{name}`" if names[1:] else ""
                     meaning += f" The choices{of} are {_code(choices)}."

@@ -59,7 +59,7 @@ class ReuseConfig(Settings):
         require(
             not (model and model.reads_schedule),
             "reuse.share has no use in a model that plans its steps for a budget, since none of "
-            "its tokens can exit early. objective.kind='shortcut' trains it for fewer loops.",
+            "its tokens can exit early. Set it to 0, and train for fewer loops by objective.kind.",
         )
         require(
             not (model and model.halts_by_row),

@@ -293,8 +293,8 @@ def _check_depth(run: RunConfig) -> None:
         )
         require(
             not model.depth_limit or deepest <= model.loops,
-            f"config.depth can exceed the {model.loops} loops that "
-            + ("the model has routers for." if model.routes else "model.step_scale covers."),
+            f"config.depth can exceed the {model.loops} loops that the model has "
+            f"{model.depth_limit} for.",
         )
         require(
             run.depth.min_loops <= model.loops + run.depth.extra,
