@@ -31,7 +31,7 @@ def gradient(model: loopjax.Network, tokens: jax.Array, plan: loopjax.Plan) -> l
 
 def gradient_error(tolerance: float = 1e-5, loops: int = 200) -> float:
     """The greatest relative distance of any weight's implicit gradient from its unrolled one."""
-    sizes = {"vocab_size": 32, "context": 16, "width": 16, "heads": 2, "blocks": 1}
+    sizes: dict = {"vocab_size": 32, "context": 16, "width": 16, "heads": 2, "blocks": 1}
     config = loopjax.ModelConfig(**sizes, cell=Settling, embedding_std=1.0, dtype="float32")
     model = loopjax.LoopedTransformer(config, nnx.Rngs(0))
     tokens = jax.random.randint(jax.random.key(0), (4, 17), 0, config.vocab_size)

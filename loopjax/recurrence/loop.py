@@ -175,7 +175,8 @@ def _converged(step: Step, state: PyTree, plan: Plan, key: PRNGKeyArray | None) 
     def with_key(state: PyTree, tick: Tick) -> PyTree:
         return step(state, tick._replace(key=key))
 
-    first = Tick(np.int32(1), np.float32(0), np.float32(1), None)
+    # NumPy's, since a traced value would not live until the backward pass.
+    first = Tick(np.int32(1), np.float32(0), np.float32(1), None)  # type: ignore[arg-type]
     with jax.named_scope(SCOPE):
         state, convergence = fixed_point(with_key, state, first, plan)
     return Outcome(state, convergence=convergence)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from loopjax.errors import require
 from loopjax.limits import require_counts
@@ -20,11 +20,11 @@ Count = int | Int[Array, ""]
 class Tally(NamedTuple):
     """Sums over the fixed points that a gradient went through."""
 
-    solves: Float[ArrayLike, ""] = 0.0
+    solves: Float[Array, ""]
     # Those that converged both ways.
-    converged: Float[ArrayLike, ""] = 0.0
-    forward_iterations: Float[ArrayLike, ""] = 0.0
-    backward_iterations: Float[ArrayLike, ""] = 0.0
+    converged: Float[Array, ""]
+    forward_iterations: Float[Array, ""]
+    backward_iterations: Float[Array, ""]
 
 
 @jax.tree_util.register_dataclass
@@ -100,8 +100,8 @@ class Plan:
             isinstance(tolerance, jax.Array) or (isinstance(tolerance, Real) and 0 < tolerance < 1),
             f"tolerance is a relative change between 0 and 1, such as 0.001, not {tolerance!r}.",
         )
-        plan = cls.fixed(max_loops)
-        return dataclasses.replace(plan, tolerance=jnp.float32(tolerance), tally=Tally())
+        plan, zeros = cls.fixed(max_loops), Tally(*jnp.zeros(len(Tally._fields)))
+        return dataclasses.replace(plan, tolerance=jnp.float32(tolerance), tally=zeros)
 
     @classmethod
     def from_schedule(cls, schedule: Sequence[float], max_loops: int | None = None) -> "Plan":

@@ -5,7 +5,7 @@ import fnmatch
 import logging
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from loopjax.config.run import RunConfig
 from loopjax.config.sections import DEFAULTS
@@ -20,8 +20,14 @@ from loopjax.runs.inputs import READ_ONCE, TEACHER_SETTINGS, Inputs
 from loopjax.runs.locations import PATH_KEYS, absolute, located, same_place
 from loopjax.runs.remote_code import RemoteCode
 
-# Each setting that differs, before and now.
-Changes = dict[str, tuple[Any, Any]]
+
+class Changed(NamedTuple):
+    old: Any
+    new: Any
+
+
+# By the key of each setting that differs.
+Changes = dict[str, Changed]
 
 # The rest define the run. Inputs are compared by content, so their paths and formats may change.
 MAY_CHANGE = (
@@ -75,7 +81,7 @@ def changed_settings(
     renamable = [key for key in known_code if callable(values.get(key))]
     skipped = {*unread_keys({**saved, **values}), *renamable}
     before, now = as_json({**defaults, **saved}), as_json({**defaults, **values})
-    changes = {key: (before[key], x) for key, x in now.items() if before.get(key, x) != x}
+    changes = {key: Changed(before[key], x) for key, x in now.items() if before.get(key, x) != x}
     return {key: change for key, change in changes.items() if key not in skipped}
 
 
@@ -95,7 +101,7 @@ def allowed_changes(folder: RunFolder, config: RunConfig, defaults: Mapping[str,
     if not config.data.date:  # The run keeps its own.
         changes.pop("data.date", None)
     for key in changes.keys() & PATH_KEYS:
-        if same_place(located(key, changes[key][0], folder.roots()), changes[key][1]):
+        if same_place(located(key, changes[key].old, folder.roots()), changes[key].new):
             del changes[key]
     if not step:
         _require_no_results_lost(folder, record, changes)
@@ -198,7 +204,7 @@ def described(changes: Changes) -> str:
     return "; ".join(f"{key} was {old!r} and is now {new!r}" for key, (old, new) in changes.items())
 
 
-def _can_be_a_move(key: str, change: tuple[Any, Any], record: Mapping[str, Any]) -> bool:
+def _can_be_a_move(key: str, change: Changed, record: Mapping[str, Any]) -> bool:
     """Whether its content can tell if a model under another name is the same one."""
     return all(change) and key in record["inputs"]
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from loopjax.config.run import RunConfig
 from loopjax.errors import listing
 from loopjax.runs import migrations
 from loopjax.runs.checkpoints import restore
+from loopjax.runs.continuation import Changes
 from loopjax.training.optimizer import hidden_matrices, learning_rate
 from loopjax.training.step import Learner, TrainState
 
@@ -50,13 +50,13 @@ def restore_state(path: Path, learner: Learner) -> tuple[TrainState, dict[str, A
     return TrainState(step, **parts), progress
 
 
-def explain_schedule(config: RunConfig, changes: Mapping[str, tuple[Any, Any]], step: int) -> None:
+def explain_schedule(config: RunConfig, changes: Changes, step: int) -> None:
     """The schedule is a function of `train.steps`, so a change to that moves the rate at once."""
     now, steps = config.optimizer, config.train.steps
     if "train.steps" not in changes or step == steps:
         return
-    old = {key: changes.get(f"optimizer.{key}", [value])[0] for key, value in vars(now).items()}
-    old_steps = changes["train.steps"][0]
+    old = {key: change.old for key in vars(now) if (change := changes.get(f"optimizer.{key}"))}
+    old_steps = changes["train.steps"].old
     last = learning_rate(dataclasses.replace(now, **old), step - 1, old_steps)
     log.info(
         f"The {now.schedule} schedule now spans {steps} steps, not {old_steps}: the learning rate "

@@ -66,7 +66,7 @@ def test_at_an_unstable_point_the_gradient_stays_small_and_the_tally_says_so():
         plan = dataclasses.replace(PLAN, tally=tally)
         return loop(lambda x, tick: 3 * x - 2 + shift, jnp.ones(()), plan).state
 
-    gradient, tally = jax.grad(total, (0, 1))(0.0, Tally())
+    gradient, tally = jax.grad(total, (0, 1))(0.0, PLAN.tally)
     assert gradient == 1
     assert tally == Tally(solves=1, converged=0, forward_iterations=1, backward_iterations=200)
 

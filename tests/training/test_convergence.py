@@ -12,9 +12,9 @@ import loopjax
 from loopjax import Plan, UserError
 from loopjax.config.run import parse_config
 from loopjax.model.token_flops import forward_flops
-from loopjax.recurrence.plan import Tally
-from loopjax.training.convergence import RecentSteps, tally_terms
+from loopjax.training.convergence import RecentSteps
 from loopjax.training.example_flops import logged_flops
+from loopjax.training.objectives.terms import Term
 from loopjax.training.trainer import Diverged
 from loopjax_experiments import fixed_point
 
@@ -161,7 +161,7 @@ def test_a_network_of_ones_own_that_never_converges_is_stopped(tmp_path):
 def test_a_few_steps_may_miss_but_the_plan_must_be_used():
     recent = RecentSteps(1000)
     for step in range(100):
-        recent.add(tally_terms(Tally(solves=1, converged=step % 3 > 0))["converged"])
+        recent.add(Term(total=step % 3 > 0, weight=1))
         assert not recent.fault()
     with pytest.raises(UserError, match="has no effect"):
-        recent.add(tally_terms(Tally())["converged"])
+        recent.add(Term(total=0, weight=0))

@@ -158,7 +158,7 @@ class Growing(Imitate):
         ({"objective.kind": Growing}, "a carry like the one it got"),
         ({"train.keep_best": "valid/loss"}, "without train.validate_every"),
         ({"train.keep_best": "valid/los", "train.validate_every": 1}, "mean 'valid/loss'"),
-        ({"train.validate_loops": (0,)}, "depths from 1"),
+        ({"train.validate_loops": (0,)}, "at least 1"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, teacher, change, message):
