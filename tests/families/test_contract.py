@@ -6,6 +6,7 @@ only lowered. tests/pretrained/test_reference.py has XLA run most families.
 
 import functools
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,8 @@ from loopjax.registry import FAMILIES, registered
 
 pytestmark = pytest.mark.interpreted
 
-# An example states what differs from these. Its name is that of its mapping, or NAME:VARIANT.
+# An example states what differs from these. One that is named as a mapping, or as
+# MAPPING:VARIANT, must be exported in that layout.
 SIZES = {"vocab_size": 11, "context": 8, "width": 16, "blocks": 1, "loops": 3}
 EXAMPLES = registered("cell", "EXAMPLES") | registered("checkpoint", "EXAMPLES")
 CHECKPOINTS = registered("checkpoint", "CHECKPOINTS")
@@ -104,14 +106,16 @@ def passes(name, at_once):
     return jax.device_get(passes_of(model_of(name), TOKENS, at_once))
 
 
-def test_every_folder_mapping_cell_and_block_has_an_example():
+def test_every_folder_and_all_that_it_offers_has_an_example():
     folders = {path.parent.name for path in FAMILIES.glob("*/__init__.py")}
     for folder in folders:
         texts = (path.read_text() for path in (FAMILIES / folder).glob("*.py"))
         assert any("\nEXAMPLES" in text for text in texts), f"families/{folder} needs EXAMPLES."
     assert folders and CHECKPOINTS.keys() <= {name.partition(":")[0] for name in EXAMPLES}
-    for key, table in (("cell", "CELLS"), ("block", "BLOCKS")):
-        assert registered("cell", table).keys() <= {each.get(key) for each in EXAMPLES.values()}
+    for key in ("cell", "block", "injection", "gate"):
+        offered = registered("cell", f"{key.upper()}S")
+        assert offered.keys() <= {example.get(key) for example in EXAMPLES.values()}
+    assert registered("cell", "MECHANISMS").keys() <= set().union(*EXAMPLES.values())
 
 
 @every_example
@@ -176,7 +180,8 @@ def test_its_training_gradient_lowers_for_a_tpu_and_for_cuda(name, lower):
 
     keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 2))
     for program in lower(gradient, model, keys):
-        assert program.is_fused or model.config.visibility == "bidirectional"
+        has_fused_gradient = re.search("splash_mha_dq|fmhaSoftmaxBackward", program.text)
+        assert has_fused_gradient or model.config.visibility == "bidirectional"
         assert not program.rounded_matmuls
 
 

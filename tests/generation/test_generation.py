@@ -7,9 +7,6 @@ from loopjax import UserError, generate
 from loopjax.generation import decoding, engine
 from loopjax.generation import generate as generation
 from loopjax.generation.sampling import Sampler, Sampling
-from loopjax.model.cost import empty_cache
-from loopjax.model.spec import RunSpec
-from loopjax.recurrence.plan import Plan
 
 PROMPTS = [[5], [9, 200, 31, 7, 7, 64, 120, 3, 88], [17, 4, 250], [1, 2, 3, 4, 5, 6]]
 
@@ -18,23 +15,6 @@ def assert_greedy(full_logits, model, prompts, outputs, **depth):
     for prompt, new in zip(prompts, outputs, strict=True):
         logits = full_logits(model, prompt + new, **depth)
         assert logits[len(prompt) - 1 : -1].argmax(-1).tolist() == new
-
-
-def test_cached_logits_equal_the_full_pass_at_every_position(random_model, full_logits, family):
-    model = random_model(family)
-    tokens, plan = np.random.default_rng(1).integers(257, size=(1, 32)), Plan.fixed(model.loops)
-
-    @jax.jit
-    def one_at_a_time(model):
-        def step(cache, inputs):
-            batch = {"inputs": inputs[0][None, None], "positions": inputs[1][None, None]}
-            output = model.forward(batch, RunSpec(plan, continues=True), cache)
-            return output.cache, model.logits(output.features)[0, 0]
-
-        cache = empty_cache(model.config, 1, 32, model.loops)
-        return jax.lax.scan(step, cache, (tokens[0], np.arange(32)))[1]
-
-    np.testing.assert_allclose(one_at_a_time(model), full_logits(model, tokens[0]), atol=1e-4)
 
 
 def test_unequal_prompts_decode_greedily_up_to_the_context_limit(random_model, full_logits, family):

@@ -11,6 +11,8 @@ from loopjax.device_memory import held_bytes
 from loopjax.layers.parameters import named_parameters
 from loopjax.model.cost import empty_cache
 
+pytestmark = pytest.mark.interpreted
+
 LOOPS = 5
 PLAIN = {"positions": "learned", "ffn": "relu", "heads": 1, "blocks": 2, "loops": LOOPS}
 

@@ -11,6 +11,8 @@ import loopjax
 from loopjax.model.cost import empty_cache
 from loopjax.model.token_flops import forward_flops
 
+pytestmark = pytest.mark.interpreted
+
 
 class Twice(loopjax.Cell):
     """Runs its blocks twice, through a matrix of its own, and has its own gate."""

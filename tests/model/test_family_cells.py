@@ -12,6 +12,8 @@ from loopjax.model.spec import RunSpec, Span, Training, objective_batch
 from loopjax.tasks.answers import as_batch
 from loopjax.training.depth import draw_depths
 
+pytestmark = pytest.mark.interpreted
+
 
 def assert_close(a, b):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), a, b)

@@ -13,6 +13,8 @@ from loopjax.config.init import InitConfig
 from loopjax.layers.parameters import named_parameters, skeleton_of, with_parameters
 from loopjax.pretrained.regrouping import regrouped_parameters, regrouped_settings
 
+pytestmark = pytest.mark.interpreted
+
 WIDTH, TOKENS = 8, np.array([[1, 2, 3]])
 
 

@@ -11,6 +11,8 @@ from loopjax.model.jaxpr_flops import count_flops
 from loopjax.model.spec import RunSpec, Training, objective_batch
 from loopjax.model.token_flops import forward_flops
 
+pytestmark = pytest.mark.interpreted
+
 FORMS = [("mor_expert", "none"), ("mor_token", "none"), ("mor_expert", "first")]
 PLAN = loopjax.Plan.fixed(3)
 

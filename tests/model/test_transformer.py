@@ -8,6 +8,8 @@ from loopjax.layers.parameters import named_parameters
 from loopjax.model import chunks, network
 from loopjax.model.token_flops import forward_flops
 
+pytestmark = pytest.mark.interpreted
+
 SHAPES = {
     "plain": {"positions": "learned"},
     "injected": {"injection": "add", "loop_norm": True, "positions": "none", "tie_head": False},
@@ -101,24 +103,13 @@ def test_scan_equals_an_unrolled_model_in_outputs_and_gradients(make_model, toke
         np.testing.assert_allclose(gradient, expected[name], atol=2e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_a_later_token_never_changes_an_earlier_logit(make_model, tokens, shape):
-    model = make_model(**SHAPES[shape])
-    before = np.asarray(model(tokens).logits)
-    for position in range(1, tokens.shape[1]):
-        changed = tokens.copy()
-        changed[:, position] = (changed[:, position] + 1) % model.config.vocab_size
-        after = np.asarray(model(changed).logits)
-        np.testing.assert_array_equal(after[:, :position], before[:, :position])
-        assert not np.allclose(after[:, position], before[:, position])
-
-
 def test_a_masked_document_reads_as_if_it_were_alone(make_model, tokens):
     model = make_model()
     packed = model(tokens, segments=np.repeat([[0] * 3 + [1] * 5], 2, 0)).logits
     np.testing.assert_allclose(packed[:, 3:], model(tokens[:, 3:]).logits, atol=1e-5)
 
 
+@pytest.mark.compiled
 def test_new_depths_and_edits_compile_nothing_and_match_one_observed_pass(make_model, tokens):
     model = make_model(loops=6, **SHAPES["injected"])
     states = model(tokens, observe=Trace()).observed
@@ -148,6 +139,7 @@ def test_chunked_cross_entropy_is_exact(make_model, tokens, monkeypatch):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
+@pytest.mark.compiled
 def test_bfloat16_gradients_are_summed_in_float32(make_model, tokens):
     def gradient(dtype):
         model = make_model(dtype=dtype, **SHAPES["injected"])

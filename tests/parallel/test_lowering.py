@@ -14,6 +14,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import loopjax
 from loopjax.data.tokenizer import Tokenizer
+from loopjax.layers.parameters import skeleton_of
 from loopjax.studies.definition import find_study
 
 LENGTH = 129
@@ -41,14 +42,15 @@ def assert_sound(programs, devices, fused, unfused=()):
         assert not [line for program in own for line in program.rounded_matmuls]
 
 
-@pytest.fixture(params=CASES)
-def case(request, tmp_path):
-    shape, rows, heads = CASES[request.param]
-    model = loopjax.LoopedTransformer(loopjax.ModelConfig(257, **SIZES, **heads), nnx.Rngs(0))
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    (shape, rows, heads), folder = CASES[request.param], tmp_path_factory.mktemp("model")
+    shapes = skeleton_of(loopjax.LoopedTransformer, loopjax.ModelConfig(257, **SIZES, **heads))
+    model = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), shapes)
     model.tokenizer = Tokenizer.load("bytes")
-    loopjax.export(model, tmp_path / "model")
+    loopjax.export(model, folder)
     with callers_mesh():
-        model = loopjax.load(tmp_path / "model", mesh=loopjax.make_mesh(shape))
+        model = loopjax.load(folder, mesh=loopjax.make_mesh(shape))
     return model, np.ones((rows, LENGTH), np.int32), math.prod(shape)
 
 
@@ -67,16 +69,16 @@ def test_calls_of_a_model(case, lowered):
         assert_sound(later, devices, ["_answers", "_record"], ["_compiled_output"])
 
 
-@pytest.mark.parametrize(("target", "platform"), [("tpu", "tpu"), ("cuda", "gpu")])
-def test_a_gradient_under_the_users_own_jit(case, pretending, target, platform):
+@pytest.mark.parametrize("case", ["dividing", "not_dividing"], indirect=True)
+def test_a_gradient_under_the_users_own_jit(case, lower):
+    """tests/families/test_contract.py lowers it for one chip."""
     model, tokens, _ = case
 
     def loss(model):
         return model.run({"inputs": tokens}, loopjax.Plan.fixed(2)).state.sum()
 
-    with pretending(platform):
-        text = jax.jit(jax.grad(loss)).trace(model).lower(lowering_platforms=(target,)).as_text()
-    assert re.search("splash_mha_dq|fmhaSoftmaxBackward|CustomSPMDPartitioning", text)
+    for program in lower(jax.jit(jax.grad(loss)), model):
+        assert re.search("splash_mha_dq|fmhaSoftmaxBackward|CustomSPMDPartitioning", program.text)
 
 
 def test_generation(case, lowered):

@@ -143,7 +143,7 @@ class Namesake(loopjax.Cell):
 def test_a_users_weights_are_not_taken_for_a_mechanisms(sources):
     def derive(source, **changes):
         asked = source.config.changed(**changes)
-        init = InitConfig("source", gate=changes.get("gate", ""))
+        init = InitConfig("source", gate=changes.get("gate"))
         derived = jax.eval_shape(lambda: loopjax.LoopedTransformer(asked, nnx.Rngs(0)))
         wanted = named_parameters(derived)
 

@@ -134,3 +134,4 @@ def _take_over_norms(every: Parameters, block: str) -> None:
 
 
 MECHANISMS = {"modulation": Modulated()}
+EXAMPLES = {"by_iteration": {"modulation": "iteration"}}

@@ -35,3 +35,4 @@ class TwoLayerGate(LinearGate):
 
 
 GATES = {"linear": LinearGate(), "mlp": TwoLayerGate()}
+EXAMPLES = {"two_layer_gate": {"gate": "mlp", "injection": "add"}}

@@ -73,3 +73,4 @@ class Parcae(Cell):
 
 CELLS = {"parcae": Parcae}
 INJECTIONS = {"decay": DECAY}
+EXAMPLES = {"decay": {"injection": "decay"}}
