@@ -48,8 +48,9 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Not a fixture, so that it covers the fixtures of a whole module too."""
-    marks = (mark.name for mark in item.iter_markers() if mark.name in ("interpreted", "compiled"))
-    is_interpreted = next(marks, None) == "interpreted" and not item.config.option.compile_all
+    marks = {mark.name for mark in item.iter_markers()}
+    is_compiled = item.config.option.compile_all or marks & {"compiled", "slow"}
+    is_interpreted = "interpreted" in marks and not is_compiled
     with interpreting() if is_interpreted else contextlib.nullcontext():
         return (yield)
 

@@ -149,10 +149,11 @@ def _cond(index, *operands, branches, branches_platforms=None):
 
 def _while(*operands, cond_jaxpr, cond_nconsts, body_jaxpr, body_nconsts):
     constants, carry = cond_nconsts + body_nconsts, list(operands[cond_nconsts + body_nconsts :])
-    if cond_jaxpr.out_avals[0].shape:  # under vmap
-        raise NeedsCompiler
-    while evaluate(cond_jaxpr, *operands[:cond_nconsts], *carry)[0]:
-        carry = evaluate(body_jaxpr, *operands[cond_nconsts:constants], *carry)
+    while (going := evaluate(cond_jaxpr, *operands[:cond_nconsts], *carry)[0]).any():
+        after = evaluate(body_jaxpr, *operands[cond_nconsts:constants], *carry)
+        if going.ndim:  # Under vmap, a row that has finished waits for the others.
+            after = [np.where(going.T, x.T, old.T).T for x, old in zip(after, carry, strict=True)]
+        carry = after
     return carry
 
 

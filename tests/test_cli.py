@@ -12,6 +12,8 @@ from loopjax.cli.eval import TASK_NAMES
 from loopjax.evaluation.tasks import NAMES
 from loopjax.training.step import Learner
 
+pytestmark = pytest.mark.interpreted
+
 
 def flags(overrides):
     return [f"--config.{key}={value}" for key, value in overrides.items()]

@@ -12,6 +12,8 @@ from flax import nnx
 import loopjax
 from loopjax.data.tokenizer import Tokenizer
 
+pytestmark = pytest.mark.interpreted
+
 harness = pytest.importorskip("loopjax.harness", exc_type=ModuleNotFoundError)
 
 ROWS = [

@@ -49,7 +49,10 @@ def loops(x, ids):
     def loss(x):
         return lax.scan(jax.checkpoint(body), x[0], x, reverse=True)[1].sum()
 
-    return jax.value_and_grad(loss)(x), lax.while_loop(lambda n: n < 50, lambda n: 3 * n, ids[0, 0])
+    def tripled(row):
+        return lax.while_loop(lambda row: abs(row).sum() < 50, lambda row: 3 * row, row)
+
+    return jax.value_and_grad(loss)(x), tripled(ids), jax.vmap(tripled)(x)
 
 
 def draws(x, ids):

@@ -13,6 +13,8 @@ import loopjax
 from loopjax import UserError
 from loopjax.cli import main
 
+pytestmark = pytest.mark.interpreted
+
 RELEASED = Path(__file__).parent / "released"
 RECIPE = runpy.run_path(str(RELEASED / "record_703d8b1.py"))
 RUN, STUDY = RECIPE["RUN"], loopjax.Study(RECIPE["RUN"], RECIPE["STUDY"])

@@ -10,6 +10,8 @@ from loopjax.analysis.checks.subject import subject_of
 from loopjax.cli import main
 from loopjax.pretrained.mapping import function_of
 
+pytestmark = pytest.mark.interpreted
+
 CHECKED = {}
 SMALL = {"model.width": 16, "model.heads": 2, "model.loops": 2}
 # Their other sizes differ only in numbers, or need a user's files, and each takes long to compile.

@@ -13,6 +13,8 @@ from loopjax.analysis.diagnosis import examples, passes
 from loopjax.cli import main
 from loopjax.generation.policy import read_policy
 
+pytestmark = pytest.mark.interpreted
+
 REFERENCE = Path(__file__).parents[1] / "pretrained" / "reference"
 IDS = np.random.default_rng(0).integers(0, 97, (8, 13))
 OWN_BLOCK = Path(__file__).parents[2] / "experiments" / "own_block.py"

@@ -8,6 +8,8 @@ from scipy.stats import entropy, ortho_group
 
 import loopjax
 
+pytestmark = pytest.mark.interpreted
+
 CLOUD, OTHER = np.random.default_rng(0).standard_normal((2, 12, 5)).astype(np.float32)
 TURN = ortho_group.rvs(5, random_state=0)
 LINE = np.arange(1.0, 7)[:, None] * [3, 4]

@@ -11,6 +11,8 @@ from loopjax.cli import main
 from loopjax.evaluation.scoring import Scorer
 from loopjax.evaluation.tasks import read_tasks
 
+pytestmark = pytest.mark.interpreted
+
 
 @pytest.fixture(scope="module")
 def folder(random_model, tmp_path_factory):

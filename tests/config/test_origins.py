@@ -19,6 +19,8 @@ from loopjax.studies.definition import Design, find_study
 from loopjax.training.objectives import make_objective
 from loopjax.training.start import start_from
 
+pytestmark = pytest.mark.interpreted
+
 SHIPPED = loopjax.shipped()
 STORED = Path(__file__).parents[1] / "released" / "27288ee"
 

@@ -16,6 +16,8 @@ from loopjax.data.documents import Piece
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.tasks.text import TextData
 
+pytestmark = pytest.mark.interpreted
+
 LLAMA = str(Path(__file__).parents[1] / "pretrained" / "folders" / "llama3")
 START, END = 264, 266
 

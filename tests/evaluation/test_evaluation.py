@@ -18,6 +18,8 @@ from loopjax.report.results import Results
 from loopjax.terminal import printable
 from loopjax_experiments.common.benchmarks import OPTIONS, benchmark_rows, check_benchmarks
 
+pytestmark = pytest.mark.interpreted
+
 QUESTIONS = [("up?", "sky", "mud", 0), ("wet?", "sand", "a sea", 1), ("hot?", "fire", "ice", 0)]
 
 
@@ -77,7 +79,8 @@ def test_both_commands_follow_a_schedule(random_model, full_logits, tmp_path, ca
     model, steps, text = random_model("loopformer"), [2 / 3, 1 / 12, 1 / 4], b"Any budget."
     loopjax.export(model, folder := str(tmp_path / "model"))
     (path := tmp_path / "text.txt").write_bytes(text)
-    main(["eval", folder, "--task", f"text={path}", "--schedule", "2/3, 1/12,0.25", "--json"])
+    command = ["eval", folder, "--task", f"text={path}", "--mesh", "1,1,1", "--json"]
+    main([*command, "--schedule", "2/3, 1/12,0.25"])
     row = json.loads(capsys.readouterr().out)[0]
     expected, even = (
         math.exp(nats(full_logits, model, [256], text, 3, schedule=schedule) / len(text))

@@ -11,6 +11,8 @@ from loopjax.data.tokenizer import Tokenizer
 from loopjax.evaluation import exact_match
 from loopjax.generation.result import Generated
 
+pytestmark = pytest.mark.interpreted
+
 LLAMA3 = Path(__file__).parents[1] / "pretrained" / "folders" / "llama3"
 
 
@@ -166,9 +168,10 @@ def test_a_run_is_scored_by_its_own_fields_and_a_setting_s_length(tmp_path, caps
     (table := tmp_path / "a.csv").write_text("src,tgt\na,x\nb,y\n")
     settings = {"init.source": str(LLAMA3), "data.train": str(table), "data.field": "src,tgt"}
     settings |= {"train.steps": 1, "train.batch_size": 8, "train.length": 64}
+    settings |= {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1}
     loopjax.train("finetune:answers", tmp_path / "run", settings)
     outputs = tmp_path / "out.jsonl"
-    command = ["eval", str(tmp_path / "run"), "--task", f"answers={table}"]
+    command = ["eval", str(tmp_path / "run"), "--task", f"answers={table}", "--mesh", "1,1,1"]
     command += ["--outputs", str(outputs), "--generation-config", '{"max_new_tokens": 1}']
     for more in ([], ["--step", "1"]):
         main(command + more)

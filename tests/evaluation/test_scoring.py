@@ -15,6 +15,8 @@ from loopjax.evaluation.scoring import Scorer
 from loopjax.evaluation.windows import Window, document_windows, encode_requests, fitted, pack
 from loopjax.model import chunks
 
+pytestmark = pytest.mark.interpreted
+
 REQUESTS = [
     *(Request("Q: sky?\nA:", choice) for choice in (" blue", " black", " b", " é")),
     Request("Q: sea?\nA:", " wet"),

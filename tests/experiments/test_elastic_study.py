@@ -20,6 +20,8 @@ from loopjax_configs.loopformer import RELATIVES
 from loopjax_experiments.elastic import get_study, schedules
 from loopjax_experiments.elastic.claims import claims
 
+pytestmark = pytest.mark.interpreted
+
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:

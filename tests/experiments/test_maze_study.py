@@ -3,11 +3,14 @@ import random
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from loopjax.tasks.mazes import GOAL, START, draw_maze
 from loopjax_experiments.maze.convolution import convolve, slide
+
+pytestmark = pytest.mark.interpreted
 
 
 @given(st.integers(0, 10**6), st.sampled_from([3, 5, 9, 13]))

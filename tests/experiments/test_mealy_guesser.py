@@ -8,6 +8,8 @@ import pytest
 from loopjax.tasks import mealy
 from loopjax_experiments.mealy.guesser import guessed
 
+pytestmark = pytest.mark.interpreted
+
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_guess_is_the_commonest_answer_of_all_traces_with_that_last_action(seed):

@@ -17,6 +17,8 @@ from loopjax_experiments.mealy.examples import draw_examples
 from loopjax_experiments.mealy.guesser import guessed
 from loopjax_experiments.mealy.measure import _freezes_at_appearance
 
+pytestmark = pytest.mark.interpreted
+
 LENGTH = 6
 
 

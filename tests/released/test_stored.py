@@ -13,6 +13,8 @@ from loopjax.runs import migrations
 from loopjax.runs.folder import RunFolder
 from loopjax.tasks.arithmetic import ArithmeticTask
 
+pytestmark = pytest.mark.interpreted
+
 HERE = Path(__file__).parent
 LATER = runpy.run_path(str(HERE / "record_27288ee.py"))
 RECIPE = runpy.run_path(str(HERE / "record_703d8b1.py"))
@@ -47,6 +49,7 @@ def test_a_model_gives_the_same_logits(expected, folder, run):
     np.testing.assert_allclose(logits[0, -1, ::16], expected[run]["logits"], atol=1e-4)
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize("run", RECIPE["RUNS"])
 def test_a_run_goes_on_to_the_same_losses(expected, run):
     before = loopjax.read_metrics(run)

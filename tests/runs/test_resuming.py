@@ -17,6 +17,8 @@ from loopjax.runs.checkpoints import saved_steps
 from loopjax.runs.folder import RunFolder
 from loopjax.runs.resumed import config_for
 
+pytestmark = pytest.mark.interpreted
+
 # Every test here shares these, and so two compiled steps: of 4 steps in all, and of 6.
 BEGUN = {
     "data.train": "train.txt",

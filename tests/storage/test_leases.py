@@ -17,6 +17,8 @@ from loopjax.runs.metrics import MetricsWriter
 from loopjax.storage import leases
 from loopjax.storage.paths import as_path, locked, owning, remove_folder, write_whole
 
+pytestmark = pytest.mark.interpreted
+
 RUN = "gs://bucket/run"
 NEVER = 1000
 HOLD = """

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import pyarrow
+import pytest
 
 import loopjax
 from loopjax.cli import main
@@ -16,6 +17,8 @@ from loopjax.parallel.chips import TPUS
 from loopjax.parallel.topology import find_topology
 from loopjax.planning.inputs import planned_run
 from loopjax.planning.planner import plan_on
+
+pytestmark = pytest.mark.interpreted
 
 PAGE = Path(__file__).parents[2] / "docs/tutorials/go-to-a-pod.md"
 TOOLS = r"""
@@ -33,7 +36,8 @@ SMALLER = {"BUCKET": "bucket", ":paper": ":smoke", "openai-community/gpt2": "byt
 def test_the_cloud_steps_prepare_plan_train_and_score(store, corpus, tmp_path, monkeypatch, capsys):
     def plan_here(config, topology, overrides):
         assert find_topology(topology).chips == 64
-        found = plan_on(*planned_run(config, overrides), jax.devices()[:1], TPUS["v5e"])
+        quick = {"model.blocks": 1, "optimizer.kind": "adamw"}  # to compile
+        found = plan_on(*planned_run(config, overrides | quick), jax.devices()[:1], TPUS["v5e"])
         return {"topology": topology} | found
 
     monkeypatch.setattr(loopjax, "plan", plan_here)

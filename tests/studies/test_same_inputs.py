@@ -10,6 +10,8 @@ from loopjax import Study, UserError
 from loopjax.studies.definition import Design
 from loopjax.studies.measured import measured_digests
 
+pytestmark = pytest.mark.interpreted
+
 MORE = {"seeds": 2}
 
 

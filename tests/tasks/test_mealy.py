@@ -11,6 +11,8 @@ from loopjax.tasks import mealy
 from loopjax.tasks.mealy import MealyTask
 from loopjax_experiments.mealy.examples import draw_examples
 
+pytestmark = pytest.mark.interpreted
+
 SIZES = {"states": (4, 6, 8), "inputs": (2, 4)}
 
 

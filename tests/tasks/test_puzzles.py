@@ -13,6 +13,8 @@ from loopjax.model.network import Network
 from loopjax.tasks.puzzles import ArcTask, MazeTask, PairsTask
 from loopjax.training.validation import weighted_sums
 
+pytestmark = pytest.mark.interpreted
+
 PAIRS = {
     "lists": [([3, 0, 2], [0, 2, 3]), ([1], [])],
     "grids": [([[1, 2], [3, 4]], [[4], [3]]), ([[0]], [[7, 7]])],

@@ -24,6 +24,8 @@ from loopjax.runs.folder import RunFolder
 from loopjax.studies.definition import Study
 from loopjax.tasks import answers
 
+pytestmark = pytest.mark.interpreted
+
 
 class Template(NamedTuple):
     text: str

@@ -18,6 +18,8 @@ from loopjax.model.spec import RunSpec, Span, objective_batch
 from loopjax.model.token_flops import forward_flops, training_flops
 from loopjax.training.optimizer import make_optimizer
 
+pytestmark = pytest.mark.interpreted
+
 # With three segments, step 2 is saved in the middle of every row's example.
 RUN = {
     "model.loops": 3,

@@ -5,6 +5,8 @@ import pytest
 from loopjax.config.depth import DepthConfig
 from loopjax.training.depth import draw_plan
 
+pytestmark = pytest.mark.interpreted
+
 DRAWS = 4000
 
 

@@ -16,6 +16,8 @@ from loopjax.training.objectives.distill import Distill
 from loopjax.training.refusals import require_fitting_visibility
 from loopjax.training.tasks import make_task
 
+pytestmark = pytest.mark.interpreted
+
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 11))
 WEIGHTS = np.float32(np.arange(10) > [[2], [5]])
 BATCH = {"inputs": TOKENS[:, :-1], "targets": TOKENS[:, 1:], "weights": WEIGHTS}

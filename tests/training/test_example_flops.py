@@ -8,6 +8,8 @@ from loopjax.model.token_flops import forward_flops
 from loopjax.training.depth import draw_depths
 from loopjax.training.example_flops import logged_flops
 
+pytestmark = pytest.mark.interpreted
+
 
 @pytest.mark.parametrize(
     "depth",

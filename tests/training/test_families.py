@@ -6,6 +6,8 @@ import pytest
 
 import loopjax
 
+pytestmark = pytest.mark.interpreted
+
 ONE_DEVICE = {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1, "train.log_every": 1}
 
 

@@ -12,6 +12,8 @@ import loopjax
 from loopjax.layers.parameters import named_parameters
 from loopjax.training.objectives.halting import DepthPrior, Gated
 
+pytestmark = pytest.mark.interpreted
+
 TOKENS, TARGETS = np.random.default_rng(0).integers(0, 11, (2, 3, 5))
 WEIGHTS = np.random.default_rng(1).integers(0, 2, (3, 5)).astype(np.float32)
 LOOPS = 3

@@ -11,6 +11,8 @@ from loopjax.layers.parameters import skeleton_of, trainable
 from loopjax.training.normuon import POLAR_EXPRESS
 from loopjax.training.optimizer import hidden_matrices, learning_rate, make_optimizer
 
+pytestmark = pytest.mark.interpreted
+
 RNG = np.random.default_rng(0)
 SHAPES = {"block.kernel": (6, 12), "norm.gain": (6,), "embedding": (5, 6)}
 

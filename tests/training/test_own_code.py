@@ -23,6 +23,8 @@ from loopjax.runs.code import changed_code
 from loopjax.runs.saved import with_own_code
 from loopjax.training.own_code import code_record
 
+pytestmark = pytest.mark.interpreted
+
 MODEL = {"vocab_size": 257, "context": 8, "width": 8, "heads": 2, "blocks": 1, "loops": 4}
 ONE_STEP = {"train": {"steps": 1, "batch_size": 2}, "mesh": {"data": 1, "fsdp": 1, "tensor": 1}}
 

@@ -16,6 +16,8 @@ from loopjax.config.run import parse_config
 from loopjax.families.memory.objective import Ponder
 from loopjax.layers.parameters import named_parameters
 
+pytestmark = pytest.mark.interpreted
+
 TOKENS, TARGETS = np.random.default_rng(0).integers(0, 11, (2, 3, 5))
 WEIGHTS = np.random.default_rng(1).integers(0, 2, (3, 5)).astype(np.float32)
 BATCH = {"inputs": TOKENS, "targets": TARGETS, "weights": WEIGHTS}

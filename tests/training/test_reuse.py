@@ -11,6 +11,8 @@ from loopjax.config.reuse import ReuseConfig
 from loopjax.model.spec import RunSpec, objective_batch
 from loopjax.training.reuse import draw_stops
 
+pytestmark = pytest.mark.interpreted
+
 LOOPS = 5
 CONFIG = loopjax.ModelConfig(
     vocab_size=7, context=16, width=16, heads=2, blocks=1, loops=LOOPS, init_std=0.5, loop_norm=True

@@ -20,6 +20,8 @@ from loopjax.model.spec import RunSpec, Training, objective_batch
 from loopjax.training.objectives import LastLoop, make_objective
 from loopjax_experiments.elastic.schedules import every_schedule, sequential_chance
 
+pytestmark = pytest.mark.interpreted
+
 TOKENS, TARGETS = np.random.default_rng(0).integers(0, 11, (2, 3, 5))
 WEIGHTS = np.random.default_rng(1).integers(0, 2, (3, 5)).astype(np.float32)
 LOOPS = 4
