@@ -55,6 +55,7 @@ def empty_state(settings: DecodeSettings, prompts: Prompts, capacity: int) -> De
         lengths=prompts.rows.prompt_length,
         stopped=no,
         failed=no,
+        tainted=no,
         record=_zeros_for_each(TokenRecord(zero, zero, zero, observed), rows, capacity),
         rows=prompts.rows,
         first=prompts.first or FirstState(_zeros_for_each(token, rows, 1), restarts=~no),
@@ -92,14 +93,20 @@ def admit(state: DecodeState, row: int, prefilled: DecodeState, its_row: int) ->
 
     def copy(into: Array, source: Array) -> Array:
         part = jax.lax.dynamic_slice_in_dim(source, its_row, 1)
-        # All of the row is written: a NaN that an earlier request left would survive any mask.
-        missing = (whole - own for whole, own in zip(into.shape[1:], part.shape[1:], strict=True))
-        part = jnp.pad(part, [(0, 0), *((0, count) for count in missing)])
         return jax.lax.dynamic_update_slice_in_dim(into, part, row, 0)
 
-    in_loop = jax.tree.map(lambda x: x.at[row].set(jnp.zeros((), x.dtype)), state.in_loop)
+    in_loop = _zeroed(state.in_loop, row)
     state = jax.tree.map(copy, state._replace(in_loop=None), prefilled)
     return _laid_out(state._replace(in_loop=in_loop))
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def clear_row(state: DecodeState, row: int) -> DecodeState:
+    return _laid_out(_zeroed(state, row))
+
+
+def _zeroed(tree: PyTree, row: int) -> PyTree:
+    return jax.tree.map(lambda x: x.at[row].set(jnp.zeros((), x.dtype)), tree)
 
 
 class Until(NamedTuple):

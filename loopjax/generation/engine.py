@@ -25,6 +25,7 @@ from loopjax.generation.batching import (
 from loopjax.generation.decoding import (
     Until,
     admit,
+    clear_row,
     decode_at_own_depths,
     decode_in_lockstep,
     empty_state,
@@ -138,6 +139,7 @@ class Engine:
         self._read: deque[Prefilled] = deque()
         self._rows: dict[int, Request] = {}
         self._state: DecodeState | None = None
+        self._tainted: list[int] = []
         self._last_rounds, self._last_seconds, self._turn = 1, math.inf, 0
 
     @property
@@ -299,6 +301,8 @@ class Engine:
                 self._state = empty_state(settings, prompts, capacity)
             if not self._read:
                 self._read.extend(read_ahead(settings, waiting, rows, capacity, shards))
+            if row in self._tainted:
+                self._state = clear_row(self._state, row)
             read = self._read.popleft()
             self._state = admit(self._state, row, read.state, read.row)
             self._rows[row] = read.request
@@ -343,6 +347,7 @@ class Engine:
         # Copies, since a view would keep the next call from reusing these buffers.
         tokens, lengths = np.array(state.tokens), np.array(state.lengths)
         stopped, failed = np.array(state.stopped), np.array(state.failed)
+        self._tainted = np.flatnonzero(np.array(state.tainted)).tolist()
         records = jax.tree.map(np.array, state.record._replace(observed=None))
         changed = []
         for row, request in list(self._rows.items()):

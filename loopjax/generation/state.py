@@ -101,6 +101,8 @@ class DecodeState(NamedTuple):
     stopped: Bool[Array, " batch"]
     # Whether a row stopped because its last token's logits were not finite.
     failed: Bool[Array, " batch"]
+    # Whether any of its logits were not, idle or busy. A NaN in its cache would survive any mask.
+    tainted: Bool[Array, " batch"]
     record: TokenRecord
     rows: RowSettings
     first: FirstState
@@ -169,6 +171,7 @@ def append_tokens(
         lengths=state.lengths + kept.sum(1),
         stopped=state.stopped | (kept & stops).any(1),
         failed=state.failed | (kept & ~chosen.finite).any(1),
+        tainted=state.tainted | ~chosen.finite.all(1),
         record=jax.tree.map(lambda rows, new: write_at(rows, targets, new), state.record, record),
         first=FirstState(carried, state.first.restarts & ~warm),
     )

@@ -129,7 +129,7 @@ def test_a_request_that_fails_or_is_cancelled_leaves_nothing_in_its_row(random_m
     damaged = jax.tree.map(lambda x: x, model)
     damaged.embedding[...] = model.embedding[...].at[200].set(np.nan)
     engine = Engine(damaged, batch_size=1)
-    failing, running, waiting, last = (engine.submit(x, 6) for x in (PROMPTS[1], [1], [2], [5]))
+    failing, running, waiting, last = (engine.submit(x, 6) for x in ([200] * 20, [1], [2], [5]))
     assert engine.step(0) == [failing] and engine.step(0) == [running]
     engine.cancel(running), engine.cancel(waiting)
     finish(engine)
