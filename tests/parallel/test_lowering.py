@@ -84,10 +84,12 @@ def test_a_gradient_under_the_users_own_jit(case, lower):
 def test_generation(case, lowered):
     model, tokens, devices = case
     with lowered() as programs, callers_mesh():
-        loopjax.generate(model, tokens, 4, top_p=0.9, speculate=1)
+        more = np.tile(tokens, (8, 1))  # Rows are then refilled.
+        loopjax.generate(model, more, 4, top_p=0.9, speculate=1, batch_size=2 * len(tokens))
         loopjax.generate(model, tokens, 4, readout="gate", threshold=0.5, param_dtype="bfloat16")
-    assert len(programs) == 10
-    assert_sound(programs, devices, ["prefill"], ["advance", "vacant"])
+    assert len(programs) == 12
+    unfused = ["empty_state", "decode_in_lockstep", "decode_at_own_depths"]
+    assert_sound(programs, devices, ["prefill"], unfused)
 
 
 @pytest.mark.slow
