@@ -124,7 +124,7 @@ def _segment(
 
 class _Segments(NamedTuple):
     state: PyTree
-    count: Int[Array, ""]
+    taken: Int[Array, ""]
     # Whether a puzzle has halted, or has answers that are not finite.
     ended: Bool[Array, ""]
 
@@ -142,7 +142,7 @@ def _until_one_ends(
 
     first = _Segments(state, jnp.int32(0), jnp.array(False))
     last = loop(one_more, first, plan, until=lambda segments: segments.ended).state
-    return last.state, last.count, read_state(model, batch, last.state)
+    return last.state, last.taken, read_state(model, batch, last.state)
 
 
 class _Runner:
@@ -167,8 +167,8 @@ class _Runner:
         bar = tqdm(desc="Solving", total=count, leave=False, disable=None, unit="puzzle")
         with bar, jax.set_mesh(self.mesh):
             while (live := held < count).any():
-                batch = puzzles.take(held.clip(max=count - 1)).batch()
-                batch = place_batch(batch | {"fresh": fresh, "busy": live}, self.mesh)
+                arrays = puzzles.take(held.clip(max=count - 1)).batch()
+                batch = place_batch(arrays | {"fresh": fresh, "busy": live}, self.mesh)
                 own = held[live]
                 if state is None:
                     shapes = jax.eval_shape(_segment, self.model, batch, None, None)

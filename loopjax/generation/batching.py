@@ -45,8 +45,8 @@ def as_prompts(
     states = [request.first_state for request in requests] + [None] * (rows - len(requests))
     first, given = None, [state for state in states if state is not None]
     if given:
-        restarts = np.array([state is None for state in states])
-        first = FirstState(_stacked([given[0] if x is None else x for x in states]), restarts)
+        filled = [given[0] if state is None else state for state in states]
+        first = FirstState(_stacked(filled), _stacked([state is None for state in states]))
     return Prompts(tokens, _stacked(own), first)  # type: ignore[arg-type]
 
 

@@ -48,12 +48,14 @@ class Depth(NamedTuple):
         if exit := make_exit(readout, threshold, delay):
             model.check_readout(exit.readout)
         if exit := exit or own_exit(model.config):
-            return cls(count, steps, exit.readout, float(exit.threshold), int(exit.delay))
+            return cls(count, steps, exit.readout, np.asarray(exit.threshold).item(), int(delay))
         return cls(count, steps)
 
     @property
     def exit(self) -> Exit | None:
-        return self.readout and Exit(self.readout, np.float32(self.threshold), self.delay)
+        if self.readout is None:
+            return None
+        return Exit(self.readout, np.float32(self.threshold), self.delay)
 
     def plan(self, max_loops: int) -> Plan:
         """All depths below `max_loops` share a program. That depth has one with no branch."""

@@ -88,7 +88,8 @@ def verify(
     wanted = (positions + 1 < limits[:, None]) & ~state.stopped[:, None]
     batch = tokens_at(state.tokens, positions)
     output = run_tokens(settings, state, batch, plan, state.cache, exit, wanted)
-    depths = output.exit_loops.mean(0) if exit else jnp.full(wanted.shape, plan.loops, float)
+    exits = output.exit_loops
+    depths = jnp.full(wanted.shape, plan.loops, float) if exits is None else exits.mean(0)
     chosen = choose_tokens(settings, sampler, output.features, state, limits, positions)
     state = state._replace(cache=output.cache)
     return append_tokens(state, chosen, wanted, depths, output.state, output.observed)

@@ -58,7 +58,7 @@ def _cost(config: ModelConfig, length: int) -> Cost:
     one, two = found
     # The difference leaves out what is computed once for the whole batch.
     flops = (count_flops(two.jaxpr) - count_flops(one.jaxpr)) / positions
-    return Cost(one.block_passes, one.shipped_passes, flops, *reads, *reads_source)
+    return Cost(one.block_passes, one.shipped_passes, flops, reads[0], reads_source[0])
 
 
 def empty_cache(
