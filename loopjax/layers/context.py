@@ -16,37 +16,37 @@ from loopjax.layers.scope import Scales, Scope
 class Context:
     """What a block, and each of its layers, is given beside the stream. The model makes it.
 
-    `positions` holds each token's position. `iteration` counts from 1, and is None in the prelude
-    and the coda. `progress` is the share of training that is done, or None outside training. `live`
-    marks the tokens that are not padding, and is None if there is no padding.
+    Args:
+        positions: Each token's position.
+        iteration: Which iteration this is, from 1. It is None in the prelude and the coda.
+        progress: The share of training that is done, or None outside training.
+        live: The tokens that are not padding, or None if all are.
+        segments: Tokens attend only within their own segment.
+        examples: Each token's example, where a row of training packs several.
+        tokens: The tokens' ids, in a model with value tables.
+        causal_routing: If not, as in training, a router may compare each token with later ones.
+        rotary: The cosines and sines of the rotary angles.
+        mask: Further narrows what each query may see. Fused kernels are not used with it.
+        reach: The last column that each token sees, if not its own.
+        columns: Where in the cache each token lies, if not at its position.
+        writes: The tokens whose keys and values are stored, if not all. Others serve their last.
+        continues: Whether keys and values are read from the cache, and not from this call.
+        scope: Holds what this call records.
     """
 
     positions: Int[Array, "#batch length"]
-    # Cosines and sines of the rotary angles, computed once outside the loop.
     rotary: Rotary | None = None
-    # Tokens attend only within their own segment.
     segments: Int[Array, "batch length"] | None = None
-    # Further narrows what each query may see; fused kernels are not used with it.
     mask: Bool[Array, "batch length keys"] | None = None
-    # The last column that each token sees, if not its own.
     reach: Int[Array, "#batch length"] | None = None
-    # Where in the cache each token lies, if not at its position.
     columns: Int[Array, "batch length"] | None = None
-    # The tokens that are not padding. Others hold no loop up.
     live: Bool[Array, "batch length"] | None = None
-    # Each token's example, where a row packs several. A router gives each a capacity of its own.
     examples: Int[Array, "batch length"] | None = None
-    # The tokens whose keys and values are stored, if not all. Others serve those that they left.
     writes: Bool[Array, "batch length"] | None = None
-    # From 1. The prelude and the coda have none.
     iteration: Int[Array, ""] | None = None
-    # The tokens' ids, in a model with value tables.
     tokens: Int[Array, "batch length"] | None = None
-    # In training, the share of the run's steps that are done.
     progress: Float[Array, ""] | None = None
-    # If not, a router may compare each token with later ones, which no decoder can.
     causal_routing: bool = dataclasses.field(default=True, metadata={"static": True})
-    # Whether keys and values are read from the cache, rather than from this call.
     continues: bool = dataclasses.field(default=False, metadata={"static": True})
     scope: Scope = dataclasses.field(default_factory=Scope, metadata={"static": True})
 

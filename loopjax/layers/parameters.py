@@ -31,10 +31,8 @@ class Buffer(nnx.Variable):
     """An array that has no gradient. It is sharded, saved and resumed with the weights.
 
     A block or a cell may assign to it in training. Every pass of a step sees the value that the
-    step began with, and the step ends with the mean of what was assigned.
-
-    Args:
-        value: Its first value.
+    step began with, and the step ends with the mean of what was assigned. Make one as
+    `Buffer(first_value)`, with `axes=` if it has logical axes.
     """
 
 

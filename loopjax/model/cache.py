@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
+from jaxtyping import Array, Shaped
 
 from loopjax.layers.cache import StackCache, empty_layers
 from loopjax.model.config import ModelConfig
@@ -18,20 +18,6 @@ class LoopCache(NamedTuple):
     remembered: dict[str, Shaped[Array, "batch capacity"]] | None = None
     # The coda again, with a slot for each iteration, for a readout that needs logits after each.
     readout: StackCache = None
-
-    def remember(
-        self,
-        name: str,
-        places: Int[Array, "#batch length"],
-        value: Shaped[ArrayLike, "*#batch_and_length"],
-        where: Bool[Array, "batch length"],
-    ) -> "LoopCache":
-        assert self.remembered
-        held = self.remembered[name]
-        at = jnp.arange(len(held))[:, None], jnp.where(where, places, held.shape[1])
-        return self._replace(
-            remembered=self.remembered | {name: held.at[at].set(value, mode="drop")}
-        )
 
 
 class Cache(NamedTuple):

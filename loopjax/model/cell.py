@@ -104,7 +104,7 @@ class Cell(nnx.Module):
 
     @classmethod
     def remembered(cls, config: ModelConfig) -> Mapping[str, Any]:
-        """The name and the type of each number that it keeps for every token in the cache."""
+        """The name and the type of each number that it keeps in the cache, by `step.remember`."""
         return {}
 
     @classmethod

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from loopjax.errors import require
 from loopjax.layers.block import apply_block, holds_shipped_block
@@ -91,6 +91,26 @@ class Iteration:
         self.written.append(layer)
         self.owes_norm = config.loop_norm
         return x
+
+    def remember(
+        self, name: str, value: ArrayLike, where: Bool[Array, "batch length"]
+    ) -> Shaped[Array, "batch capacity"] | None:
+        """Stores a number for each token in the cache, and gives those of all the cache's tokens.
+
+        In a pass that has no cache, it gives None.
+
+        Args:
+            name: One of the cell's `remembered`.
+            value: One for all tokens, or one for each.
+            where: The tokens whose number is stored.
+        """
+        if not (held := self.given.remembered):
+            return None
+        old = held[name]
+        at = jnp.arange(len(old))[:, None], jnp.where(where, self.context.places, old.shape[1])
+        new = old.at[at].set(value, mode="drop")
+        self.given = self.given._replace(remembered=held | {name: new})
+        return new
 
     def open(self, x: Hidden) -> Hidden:
         self.is_open = self.has_opened = True

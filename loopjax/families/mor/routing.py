@@ -73,10 +73,9 @@ def _hide_others(step: Iteration, chosen: Marked) -> None:
     """Every token takes the first iteration, and so overwrites the depth of any that lay there."""
     context = step.context
     seen = chosen = chosen if context.writes is None else chosen & context.writes
-    if step.given.remembered:
-        step.given = step.given.remember(DEPTH, context.places, step.number, chosen)
-        if context.continues:
-            seen = step.given.remembered[DEPTH] >= step.number  # type: ignore[index]
+    depths = step.remember(DEPTH, step.number, chosen)
+    if depths is not None and context.continues:
+        seen = depths >= step.number
     mask = seen[:, None] if context.mask is None else seen[:, None] & context.mask
     step.context = dataclasses.replace(context, mask=mask)
 
