@@ -87,8 +87,8 @@ def test_generation(case, lowered):
         more = np.tile(tokens, (8, 1))  # Rows are then refilled.
         loopjax.generate(model, more, 4, top_p=0.9, speculate=1, batch_size=2 * len(tokens))
         loopjax.generate(model, tokens, 4, readout="gate", threshold=0.5, param_dtype="bfloat16")
-    assert len(programs) == 12
-    unfused = ["empty_state", "decode_in_lockstep", "decode_at_own_depths"]
+    unfused = ["empty_state", "decode_in_lockstep", "decode_at_own_depths", "nothing_in_loop"]
+    assert {program.name for program in programs} == {"prefill", *unfused}
     assert_sound(programs, devices, ["prefill"], unfused)
 
 
