@@ -103,7 +103,7 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         return build(cls, "model", {key: x for key, x in values.items() if key not in unread})
 
     def changed(self, **changes: Any) -> Self:
-        # As `dataclasses.replace`, without the keys that are then unread.
+        """A copy with these keys set, and without those that nothing would then read."""
         return self.of(vars(self) | changes)
 
     @classmethod
