@@ -58,6 +58,7 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Hidden, context: Context, cache: LayerCache | None
     ) -> tuple[Hidden, LayerCache | None]:
+        context.scope.has_attended = True
         q, k, v = self.project(x, context)
         for name, value in (("queries", q), ("keys", k), ("values", v)):
             context.capture(name, value)

@@ -86,6 +86,7 @@ class Scope:
     key: PRNGKeyArray | None = None
     scales: tuple[Scales, Scales] | None = None
     scales_taken: bool = False
+    has_attended: bool = False
     records: Records = dataclasses.field(default_factory=Records)
     calls: int = 0
 

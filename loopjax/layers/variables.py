@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
 from loopjax.errors import UserError
 from loopjax.layers.parameters import buffers
@@ -65,11 +66,20 @@ def working_copy(module: Module, scope: Scope) -> Iterator[Module]:
     yield copy
 
     for name, variable in buffers(copy).items():
-        is_changed = name in before and variable.get_raw_value() is not before[name]
-        if is_changed and scope.rows is not None and NAME in variable.get_metadata():
-            change = jax.lax.stop_gradient(jnp.float32(variable[...]) - jnp.float32(before[name]))
+        is_saved = name in before and NAME in variable.get_metadata()
+        change = change_to(variable, before[name]) if is_saved else None
+        if change is not None and scope.rows is not None:
             changes = {variable.get_metadata(NAME): Change(change, jnp.ones(()))}
             scope.records += Records(changes=changes)
+
+
+def change_to(variable: nnx.Variable, before: Array) -> Float[Array, "*shape"] | None:
+    """None if nothing has been assigned to it."""
+    if variable.get_raw_value() is before:
+        return None
+    # Float32 cannot tell a large count from the next.
+    kind = jnp.int32 if jnp.issubdtype(variable.dtype, jnp.integer) else jnp.float32
+    return jax.lax.stop_gradient(jnp.float32(kind(variable[...]) - kind(before)))
 
 
 def _seed(copy: nnx.Module, rngs: nnx.Rngs) -> None:

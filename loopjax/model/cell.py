@@ -14,7 +14,7 @@ from loopjax.layers.linear import Hidden
 from loopjax.layers.lora import add_adapters
 from loopjax.model.config import ModelConfig
 from loopjax.model.iteration import Iteration
-from loopjax.model.mechanism import Injection
+from loopjax.model.mechanism import Injection, Weights
 from loopjax.recurrence.plan import Plan
 
 
@@ -58,8 +58,8 @@ class Cell(nnx.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "run_blocks" in vars(cls):
-            cls.run_blocks = _within_mechanisms(cls.run_blocks)  # type: ignore[method-assign]
+        # It may be the class's own, or come from a mixin that is no cell.
+        cls.run_blocks = _within_mechanisms(cls.run_blocks)  # type: ignore[method-assign]
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -142,9 +142,7 @@ def make_cell(config: ModelConfig, rngs: nnx.Rngs) -> Cell:
         hasattr(cell, "config"),
         f"{kind.__name__}.__init__ must call super().__init__(config, rngs).",
     )
-    if callable(config.cell):
-        adapts = config.applies_to == "all"
-        _complete(_blocks_made_by_hand(cell), config, rngs, looped=True, adapts=adapts)
+    _complete_those_made_by_hand(cell, config, rngs)
     for mechanism in config.mechanisms:
         for name, weights in mechanism.weights(config, rngs).items():
             require(
@@ -153,6 +151,15 @@ def make_cell(config: ModelConfig, rngs: nnx.Rngs) -> Cell:
             )
             setattr(cell, name, weights)
     return cell
+
+
+def make_shared(config: ModelConfig, rngs: nnx.Rngs) -> Weights:
+    """The weights that all of a model's loops share, by name."""
+    shared: Weights = {**cell_class(config).shared(config, rngs)}
+    _complete_those_made_by_hand(nnx.Dict(shared), config, rngs)
+    for mechanism in config.mechanisms:
+        shared |= mechanism.shared_weights(config, rngs)
+    return shared
 
 
 def make_blocks(config: ModelConfig, count: int, rngs: nnx.Rngs, *, looped: bool) -> nnx.List:
@@ -178,16 +185,19 @@ def _complete(
     return nnx.List(completed)
 
 
-def _blocks_made_by_hand(cell: Cell) -> list[nnx.Module]:
-    """The outermost ones: a block of a user's may hold a shipped one."""
+def _complete_those_made_by_hand(holder: nnx.Module, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    """Only the outermost ones: a block of a user's may hold a shipped one."""
+    if not callable(config.cell):
+        return
     found: dict[tuple, nnx.Module] = {}
-    for path, module in nnx.iter_modules(cell):
-        if isinstance(module, Block) or type(module) is cell.config.block_type:
+    for path, module in nnx.iter_modules(holder):
+        if isinstance(module, Block) or type(module) is config.block_type:
             found[path] = module
     outermost = [
         x for path, x in found.items() if not any(path[:n] in found for n in range(len(path)))
     ]
-    return [block for block in outermost if not hasattr(block, "is_complete")]
+    new = [block for block in outermost if not hasattr(block, "is_complete")]
+    _complete(new, config, rngs, looped=True, adapts=config.applies_to == "all")
 
 
 def prepared(cell: Cell, plan: Plan) -> Cell:

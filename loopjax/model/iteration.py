@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from loopjax.errors import require
@@ -81,6 +82,11 @@ class Iteration:
             x: Its input, as [batch, length, width].
         """
         config, scales = self.model.config, None
+        adapts_own_code = config.lora_rank and callable(config.block) and config.applies_to == "all"
+        require(
+            isinstance(block, nnx.Module) or not adapts_own_code,
+            "A function hides your block's adapters. Give step.apply the block itself.",
+        )
         if config.applies_to == "all" or (self.has_opened and holds_shipped_block(block)):
             scales = block_scales(self.cell, block, self._tick)
         layer = self.given.layers[len(self.written)] if self.given.layers else None

@@ -15,7 +15,8 @@ def of_loops(loops: Sequence[Records], config: ModelConfig) -> Records:
     side = ((each.by_position, each.whole) for each in loops)
     by_position, whole = jax.tree.map(lambda *x: jnp.stack(x), *side)
     captured = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *(each.captured for each in loops))
-    changes = {name: change for each in loops for name, change in each.changes.items()}
+    # Loops that share a block each change its buffers.
+    changes = sum((Records(changes=each.changes) for each in loops), Records()).changes
     return Records(_of_tokens(by_position, config), whole, captured, changes)
 
 

@@ -42,6 +42,7 @@ def _advance(state: PyTree, step: Iteration) -> PyTree:
     if callable(cell.config.cell):
         with working_copy(cell, step.context.scope) as own:
             new = own(state, step)
+        _require_blocks_applied(step)
         if cell.config.applies_to == "all":
             new = _with_what_run_blocks_adds(new, step)
     else:
@@ -53,6 +54,18 @@ def _advance(state: PyTree, step: Iteration) -> PyTree:
         f"the shapes that `start` made, and each begins with the batch and the length, {rows}.",
     )
     return jax.tree.map(lambda x, like: x.astype(like.dtype), new, state)
+
+
+def _require_blocks_applied(step: Iteration) -> None:
+    """A block has a scope of its own, so attention in the cell's has gone round `step.apply`."""
+    config = step.cell.config
+    scales = any(type(each).scales is not Mechanism.scales for each in config.mechanisms)
+    adds_to_blocks = config.applies_to == "all" and (scales or config.lora_rank)
+    require(
+        not (step.context.scope.has_attended and (step.given.layers is not None or adds_to_blocks)),
+        f"{type(step.cell).__name__} calls a block or attention directly, which then has no cache, "
+        "step scales, modulation or adapters. Call step.apply(block, x) or self.run_blocks.",
+    )
 
 
 def _with_what_run_blocks_adds(state: PyTree, step: Iteration) -> PyTree:

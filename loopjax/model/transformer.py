@@ -23,7 +23,7 @@ from loopjax.layers.value_tables import ValueTable
 from loopjax.layers.variables import adopt
 from loopjax.model.by_position import by_position
 from loopjax.model.cache import Cache, LoopCache
-from loopjax.model.cell import cell_class, make_blocks, make_cell, prepared
+from loopjax.model.cell import make_blocks, make_cell, make_shared, prepared
 from loopjax.model.chunks import in_chunks
 from loopjax.model.config import ModelConfig
 from loopjax.model.contexts import (
@@ -81,10 +81,7 @@ class LoopedTransformer(Network):
         self.groups = nnx.List([make_cell(config, rngs) for _ in range(config.groups)])
         self.coda = make_blocks(config, config.coda, rngs, looped=False)
         self._add_value_tables(rngs)
-        shared: dict[str, Any] = cell_class(config).shared(config, rngs)
-        for mechanism in config.mechanisms:
-            shared |= mechanism.shared_weights(config, rngs)
-        for name, weights in shared.items():
+        for name, weights in make_shared(config, rngs).items():
             setattr(self, name, weights)
         self.final_norm: Any = None if config.norm_placement == "post" else stream_norm(config)
         head = functools.partial(Linear, axes=("embed", "vocab"), role="readout")

@@ -236,3 +236,77 @@ def test_a_key_that_nothing_reads_is_refused_unless_it_was_stored(settings):
     with pytest.raises(UserError, match=f"model.{key} has no effect"):
         ModelConfig(**settings)
     assert ModelConfig.of(settings) == ModelConfig(**{name: settings[name] for name in others})
+
+
+class AddsUp(loopjax.Block):
+    def __init__(self, config, rngs):
+        super().__init__(config, rngs)
+        self.count = loopjax.Buffer(jnp.int32(2**30))
+
+    def __call__(self, x, context, cache):
+        self.count[...] += x[0, 0, 0].astype(int)
+        return x + 2, cache
+
+
+class SharesABlock(loopjax.Cell):
+    @classmethod
+    def shared(cls, config, rngs):
+        return {"common": (config.block or loopjax.Block)(config, rngs)}
+
+    def __call__(self, state, step):
+        return step.apply(step.model.common, state)
+
+
+def test_a_large_count_that_loops_share_takes_the_mean_of_their_changes(make_model):
+    model = make_model(cell=SharesABlock, block=AddsUp, groups=2, loops=1)
+    model.common.count.set_value(jnp.int32(2**30))
+    terms = model(np.ones((1, 1, 16), np.float32)).side_terms(np.ones(()))
+    assert terms["change/common.count"] == ((1 + 3) / 2, 1)
+
+
+def test_a_block_that_loops_share_gets_adapters_and_modulation(make_model, tokens):
+    model = make_model(cell=SharesABlock, lora_rank=2, modulation="iteration")
+    assert {"common.ffn.up.lora_a", "common.modulation.kernel"} <= named_parameters(model).keys()
+    assert shapes(model, tokens).logits.shape == (2, 8, 11)
+
+
+class CallsDirectly(loopjax.Cell):
+    def __call__(self, state, step):
+        return self.blocks[0](state, step.context, None)[0]
+
+
+def test_a_block_that_a_cell_calls_directly_is_refused_where_it_would_go_without(
+    make_model, tokens
+):
+    model = make_model(cell=CallsDirectly)
+    assert shapes(model, tokens).logits.shape == (2, 8, 11)
+    with pytest.raises(UserError, match="directly"):
+        cache = empty_cache(model.config, 2, 8, 3)
+        shapes(model.forward, {"inputs": tokens}, RunSpec(loopjax.Plan.fixed(3)), cache)
+    with pytest.raises(UserError, match="directly"):
+        shapes(make_model(cell=CallsDirectly, step_scale=0.0), tokens)
+
+
+class Doubling:
+    def run_blocks(self, x, step, blocks=None):
+        return 2 * super().run_blocks(x, step, [])
+
+
+class Mixed(Doubling, loopjax.Cell):
+    pass
+
+
+def test_the_loops_norm_follows_a_run_blocks_that_comes_from_a_mixin(make_model, tokens):
+    model = make_model(cell=Mixed, loop_norm=True)
+    normed = model(tokens).state / model.final_norm.gain[...]
+    np.testing.assert_allclose(np.square(normed).mean(-1), 1, rtol=1e-3)
+
+
+class Wrapping(loopjax.Cell):
+    def __call__(self, state, step):
+        return step.apply(lambda *arguments: self.blocks[0](*arguments), state)
+
+
+def test_a_function_that_hides_a_blocks_adapters_is_refused(make_model, tokens):
+    with pytest.raises(UserError, match="adapters"):
+        shapes(make_model(cell=Wrapping, block=Serial, lora_rank=2), tokens)
