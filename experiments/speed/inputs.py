@@ -15,7 +15,7 @@ from loopjax.evaluation.benchmarks import read_benchmark
 from loopjax.families.loopformer.objective import Shortcut, draw_shortcut
 from loopjax.model.token_flops import training_flops
 from loopjax.tasks.mealy import MealyTask
-from loopjax.training.step import step_keys
+from loopjax.training.step_inputs import step_keys
 from loopjax_experiments.speed.abstract import make_learner
 from loopjax_experiments.speed.sides import Job
 from loopjax_experiments.speed.steps import random_text

@@ -4,7 +4,7 @@ A record is migrated in memory each time it is read, and is stored anew only if 
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -403,6 +403,17 @@ def kept_by_adam(checkpoint: Path, matrices: Iterable[str]) -> list[str]:
     part, moment = (_MOMENTS, "second") if holds(checkpoint, _MOMENTS) else ("optimizer", "nu")
     held = {f".{name}".partition(f".{moment}.")[2] for name in array_names(checkpoint, part)}
     return [name for name in matrices if name in held]
+
+
+def require_not_trained(checkpoint: Path, buffers: Collection[str]) -> None:
+    """The optimizer once trained variables that are no `nnx.Param` too."""
+    has_state = buffers and (holds(checkpoint, _MOMENTS) or holds(checkpoint, "optimizer"))
+    if has_state and (trained := kept_by_adam(checkpoint, buffers)):
+        raise UserError(
+            f"This run has trained {trained[0]}, which is no nnx.Param, and so now has no "
+            "gradient. To go on as it began, make it one. Or give the run as init.source of a "
+            "new one."
+        )
 
 
 def _moment_at(path: tuple) -> str | None:

@@ -80,7 +80,8 @@ def make_optimizer(
 ) -> optax.GradientTransformation:
     """For the trained parameters of `network`, by name. It may hold mere shapes."""
     shapes, declared = trainable(network), declarations(network)
-    trained = {name: shapes[name] for name in trained_names(config, shapes)}
+    moving = trained_names(config, declared)  # A pattern may be for buffers alone.
+    trained = {name: shapes[name] for name in moving if name in shapes}
 
     def with_role(role: Role) -> list[str]:
         return [name for name in trained if declared[name].role == role]

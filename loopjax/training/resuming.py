@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 
 from loopjax.config.run import RunConfig
 from loopjax.errors import listing
+from loopjax.layers.parameters import buffers
 from loopjax.runs import migrations
 from loopjax.runs.checkpoints import restore
 from loopjax.runs.continuation import Changes
@@ -25,6 +26,8 @@ log = logging.getLogger("loopjax")
 def learner_for(config: RunConfig, mesh: Mesh, checkpoint: Path | None) -> Learner:
     """Each matrix goes on under the optimizer that holds its state."""
     learner, settings = Learner(config, mesh), config.optimizer
+    if checkpoint is not None:
+        migrations.require_not_trained(checkpoint, buffers(learner.skeleton))
     if checkpoint is None or settings.kind not in ("muon", "normuon"):
         return learner
     kept = migrations.kept_by_adam(checkpoint, hidden_matrices(settings, learner.skeleton))

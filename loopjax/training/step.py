@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, Int, PyTree
 
 from loopjax.backend import BATCH_AXES
 from loopjax.config.run import RunConfig
 from loopjax.errors import UserError, require
 from loopjax.layers.parameters import (
-    STEP_STREAM,
     Parameters,
     buffers,
     draw_parameters,
@@ -24,17 +23,17 @@ from loopjax.layers.parameters import (
     skeleton_of,
     with_parameters,
 )
+from loopjax.layers.variables import change_to
 from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Batch, Network, as_teacher
 from loopjax.model.output import CHANGE
-from loopjax.model.spec import RunSpec, Span, Training, objective_batch
+from loopjax.model.spec import objective_batch
 from loopjax.parallel.mesh import row_shards
 from loopjax.parallel.sharding import Gradient, gather_once, gathered, layouts_like
 from loopjax.pretrained.loading import open_model
-from loopjax.recurrence.plan import Count, Plan, Tally
+from loopjax.recurrence.plan import Tally
 from loopjax.runs.saved import Saved
 from loopjax.training.convergence import tally_terms
-from loopjax.training.depth import Drawn, draw_depths
 from loopjax.training.objectives import make_objective
 from loopjax.training.objectives.terms import (
     Carries,
@@ -54,6 +53,7 @@ from loopjax.training.optimizer import (
     trained_names,
 )
 from loopjax.training.reuse import draw_stops
+from loopjax.training.step_inputs import Rows, Shared, batch_and_spec, draw_inputs, in_micro_batches
 
 
 class TrainState(NamedTuple):
@@ -66,33 +66,6 @@ class TrainState(NamedTuple):
     teacher: Parameters
     # The objective's, with a row for each example. None until there is a batch to shape it.
     carry: PyTree = None
-
-
-class Rows(NamedTuple):
-    """What has a row for each example, and so is shared out over devices and micro-batches."""
-
-    data: Batch
-    # A key for each example makes noise independent of the mesh and of the micro-batches.
-    keys: UInt32[Array, "batch 2"]
-    numbers: Int[Array, " batch"]
-    # If rows have depths of their own, the iteration at which each starts.
-    span: Span | None
-    carry: PyTree = None
-
-
-class Shared(NamedTuple):
-    """What all examples of a step have in common."""
-
-    data: Batch
-    plan: Plan
-    key: PRNGKeyArray
-    step: Int[Array, ""]
-
-
-def step_keys(seed: Count, step: Count) -> PRNGKeyArray:
-    """A step's three keys: for its depth, for its rows, and for its objective."""
-    stream = jax.random.fold_in(jax.random.key(seed), STEP_STREAM)
-    return jax.random.split(jax.random.fold_in(stream, step), 3)
 
 
 class Learner:
@@ -178,31 +151,9 @@ class Learner:
         average = jax.tree.map(jnp.copy, parameters) if self.config.optimizer.average_decay else {}
         return TrainState(jnp.zeros((), jnp.int32), parameters, optimizer, average, teacher)
 
-    def _inputs(
-        self, step: Int[Array, ""], batch: Batch, seed: Int[Array, ""]
-    ) -> tuple[Rows, Shared, Drawn]:
-        """What has a row for each example, what does not, and the depths that were drawn."""
-        config = self.config
-        plan_key, rows_key, shared_key = step_keys(seed, step)
-        size = config.train.batch_size
-        drawn = draw_depths(config.depth, self.loops, plan_key, size, batch.get("loops"), step)
-        by_row = {name: value for name, value in batch.items() if value.ndim}
-        scalars = {name: value for name, value in batch.items() if not value.ndim}
-        keys = jax.random.key_data(jax.random.split(rows_key, size))
-        span = None if drawn.waits is None else Span(first=drawn.waits[:, None] + 1)
-        rows = Rows(by_row, keys, jnp.arange(size), span)
-        return rows, Shared(scalars, drawn.plan, shared_key, step), drawn
-
-    def _batch_and_spec(self, rows: Rows, shared: Shared) -> tuple[Batch, RunSpec]:
-        train, is_text = self.config.train, self.config.task.kind == "text"
-        training = Training(shared.step / train.steps, rows.numbers, train.batch_size, is_text)
-        keys = jax.random.wrap_key_data(rows.keys)
-        spec = RunSpec(shared.plan, rows.span, keys=keys, training=training, causal_routing=False)
-        return {**rows.data, **shared.data}, spec
-
     def _first_carry(self, state: TrainState, batch: Batch, seed: Int[Array, ""]) -> PyTree:
-        rows, shared, _ = self._inputs(state.step, batch, seed)
-        given = objective_batch(*self._batch_and_spec(rows, shared))
+        rows, shared, _ = draw_inputs(self.config, self.loops, state.step, batch, seed)
+        given = objective_batch(*batch_and_spec(self.config, rows, shared))
         carry = first_carry(self.objective, self.network(state.parameters), given)
         size = self.config.train.batch_size
         require(
@@ -216,7 +167,7 @@ class Learner:
         self, state: TrainState, batch: Batch, seed: Int[Array, ""]
     ) -> tuple[TrainState, dict[str, Term]]:
         config, carry = self.config, state.carry
-        rows, shared, drawn = self._inputs(state.step, batch, seed)
+        rows, shared, drawn = draw_inputs(self.config, self.loops, state.step, batch, seed)
         if self.has_carry and carry is None:  # as in planning, which has only `abstract_state`
             carry = self._first_carry(state, batch, seed)
         models = state.parameters, state.teacher
@@ -234,14 +185,10 @@ class Learner:
         if decay := config.optimizer.average_decay:
             # Corrected for its start, as Adam's averages are, so the first weights have no part.
             share = (1 - decay) / -jnp.expm1(step * jnp.log1p(decay - 1))
-            average = (
-                average
-                | changed
-                | {
-                    name: (average[name] + share * (value - average[name])).astype(value.dtype)
-                    for name, value in trained.items()
-                }
-            )
+            average = average | changed
+            for name, value in trained.items():
+                moved = average[name] + share * (value - average[name])
+                average[name] = moved.astype(value.dtype)
 
         gauges = {
             "learning_rate": learning_rate(config.optimizer, state.step, config.train.steps),
@@ -292,7 +239,7 @@ class Learner:
 
         def loss(trained: Parameters, tally: Tally | None, rows: Rows) -> tuple[Array, tuple]:
             model = self.network(parameters | trained)
-            batch, spec = self._batch_and_spec(rows, shared)
+            batch, spec = batch_and_spec(self.config, rows, shared)
             spec = spec.but(plan=replace(spec.plan, tally=tally))
             if self.config.reuse.share:
                 spec = spec.but(
@@ -304,7 +251,7 @@ class Learner:
             )
             if callable(self.config.objective.kind):
                 require_side_terms(model, given, terms)
-            terms = with_side_losses(terms)
+            terms = _with_assignments(with_side_losses(terms), model, parameters)
             return terms["loss"].total, (terms, _strongly_typed(carry))
 
         def gradient(rows: Rows) -> tuple[tuple[Parameters, dict[str, Term]], PyTree]:
@@ -314,30 +261,34 @@ class Learner:
                 terms |= tally_terms(tally)
             return (sums, terms), carry
 
-        def accumulate(total: Any, rows: Rows) -> tuple[Any, PyTree]:
-            sums, carry = gradient(rows)
-            return jax.tree.map(jnp.add, total, sums), carry
-
-        count = self.config.train.micro_batches
-        if count == 1:
+        if (count := self.config.train.micro_batches) == 1:
             total, carry = gradient(examples)
-            return *total, carry
-        examples = self._grouped_by_depth(examples, shared)
-        # Taking every count-th row leaves each device's rows on that device.
-        parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), examples)
-        shapes, _ = jax.eval_shape(gradient, jax.tree.map(lambda x: x[0], parts))
-        total, carry = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, shapes), parts)
-        return *total, jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), carry)
+        else:
+            examples = self._grouped_by_depth(examples, shared)
+            total, carry = in_micro_batches(gradient, examples, count)
+        return *total, carry
 
     def _grouped_by_depth(self, examples: Rows, shared: Shared) -> Rows:
         """A micro-batch runs as long as its deepest row, so rows of like depth go together."""
         if self.has_carry or not isinstance(self.objective, DrawsRowDepths):
             return examples
-        batch = objective_batch(*self._batch_and_spec(examples, shared))
+        batch = objective_batch(*batch_and_spec(self.config, examples, shared))
         if (loops := self.objective.loops_by_row(self.skeleton, batch, shared.key)) is None:
             return examples
         order = jnp.argsort(loops).reshape(self.config.train.micro_batches, -1).T.ravel()
         return jax.tree.map(lambda x: x[order], examples)
+
+
+def _with_assignments(
+    terms: dict[str, Term], model: Network, before: Parameters
+) -> dict[str, Term]:
+    """Adds the changes to buffers that were made in place, as a network of one's own makes them."""
+    terms = dict(terms)
+    for name, variable in buffers(model).items():
+        if (change := change_to(variable, before[name])) is not None:
+            total, weight = terms.get(CHANGE + name, (0, jnp.ones(())))
+            terms[CHANGE + name] = Term(total + weight * change, weight)
+    return terms
 
 
 def _require_no_streams(shapes: Parameters) -> None:

@@ -239,3 +239,21 @@ def test_a_record_holds_frozen_options_and_rates_may_be_a_dict():
     for rates in ({"*.gain": 0.5, "embedding": 3}, "*.gain=0.5,embedding=3"):
         found = parse_config(linear({"optimizer.rates": rates})).optimizer.multipliers
         assert found == [("*.gain", 0.5), ("embedding", 3)]
+
+
+class Tallying(Linear):
+    def __init__(self, rngs):
+        super().__init__(rngs)
+        self.rows, self.idle = loopjax.Buffer(jnp.int32(2**30)), loopjax.Buffer(jnp.int32(0))
+
+    def run(self, batch, plan, edit=None, observe=None):
+        self.rows[...] += len(batch["inputs"])
+        self.idle[...] += 1
+        return super().run(batch, plan, edit, observe)
+
+
+def test_a_networks_own_buffers_change_unless_they_are_frozen(tmp_path):
+    settings = {"model.kind": Tallying, "train.micro_batches": 2, "optimizer.frozen": ("idle",)}
+    loopjax.train(config := linear(settings), tmp_path)
+    model = loopjax.load(tmp_path, config=config)
+    assert (model.rows[...] - 2**30, model.idle[...]) == (STEPS * ROWS // 2, 0)
