@@ -191,13 +191,14 @@ def test_captured_values_add_up_to_the_stream(make_model, tokens):
 
 
 def test_a_router_hides_the_tokens_that_have_left_from_the_maps(make_model, tokens):
-    model = make_model(cell="mor_token")
-    output = model(tokens, capture="attention_map")
+    model = make_model(cell="mor_token", block=Reporting)
+    output, plain = model(tokens, capture="attention_map"), model(tokens)
+    np.testing.assert_allclose(output.side["by_position"], plain.side["by_position"], atol=1e-4)
     active = np.asarray(output.side["active"][0, :, :, -1]) > 0
     maps = np.asarray(output.captured["attention_map"][-1, 0]).sum(1)
     assert 0 < active.mean() < 1
     assert not (maps * ~active[:, None]).any()
-    np.testing.assert_allclose(output.logits, model(tokens).logits, atol=1e-5)
+    np.testing.assert_allclose(output.logits, plain.logits, atol=1e-5)
 
 
 @pytest.mark.parametrize(

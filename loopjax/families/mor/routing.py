@@ -44,7 +44,11 @@ def run_on_selected(
     if step.only_traces or decodes or step.context.scope.wanted:
         if step.model.config.cache_sharing == "none" and not step.only_traces:
             _hide_others(step, chosen)
-        return jnp.where(chosen[..., None], run(x, step), x)
+        scope = step.context.scope
+        earlier, scope.records = scope.records, Records()
+        y = run(x, step)
+        scope.records = earlier + _only_of(chosen, scope.records)
+        return jnp.where(chosen[..., None], y, x)
 
     length, context = x.shape[1], step.context
     if context.live is not None:
@@ -64,9 +68,13 @@ def run_on_selected(
         usual, rare = (functools.partial(on_first, count) for count in (size, length))
         y, written, records = jax.lax.cond(most <= size, usual, jax.checkpoint(rare), x)
     step.written += written or ()
-    side = {name: value * chosen for name, value in records.by_position.items()}
-    context.scope.records += dataclasses.replace(records, by_position=side)
+    context.scope.records += _only_of(chosen, records)
     return jnp.where(chosen[..., None], y, x)
+
+
+def _only_of(chosen: Marked, records: Records) -> Records:
+    side = {name: value * chosen for name, value in records.by_position.items()}
+    return dataclasses.replace(records, by_position=side)
 
 
 def _hide_others(step: Iteration, chosen: Marked) -> None:
