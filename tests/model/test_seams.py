@@ -11,7 +11,7 @@ from loopjax import ModelConfig, UserError
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.cost import empty_cache
 from loopjax.model.spec import RunSpec
-from loopjax.training.objectives.terms import with_side_losses
+from loopjax.training.objectives.terms import Term, with_side_losses
 
 
 def shapes(function, *arguments, **options):
@@ -44,7 +44,8 @@ def test_losses_of_the_prelude_and_the_coda_are_trained(make_model, tokens):
     output = make_model(block=Reporting, prelude=1, coda=1)(tokens, loops=2)
     terms = output.side_terms(np.ones(tokens.shape))
     assert terms["cell/by_expert/5"] == (5 * tokens.size, tokens.size)
-    assert with_side_losses(terms | {"loss": (0, 1)})["loss"][0] == (2 + 1 + 2) * tokens.size
+    terms = {name: Term(*term) for name, term in (terms | {"loss": (0, 1)}).items()}
+    assert with_side_losses(terms)["loss"].total == (2 + 1 + 2) * tokens.size
 
 
 class Noisy(loopjax.Block):
