@@ -8,6 +8,8 @@ import loopjax
 from loopjax.generation import depth_batching
 from loopjax.layers import kernels
 
+pytestmark = pytest.mark.interpreted
+
 RNG = np.random.default_rng(0)
 PROMPTS = [RNG.integers(0, 256, length).tolist() for length in RNG.integers(1, 15, 11)]
 # A fifth of all tokens, so that outputs end at very different lengths.

@@ -22,6 +22,8 @@ from loopjax.layers.parameters import named_parameters
 from loopjax.model.config import ModelConfig
 from loopjax.parallel.batch_size import decoding_rows, free_bytes
 
+pytestmark = pytest.mark.interpreted
+
 STORED = Path(__file__).parents[1] / "released" / "703d8b1"
 RUN, EXPORT, TEXT = (str(STORED / name) for name in ("adamw", "export", "text.txt"))
 TOKENS = [[49, 50, 32, 116, 105, 109, 101, 115]]

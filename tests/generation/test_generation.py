@@ -8,6 +8,8 @@ from loopjax.generation import decoding, engine
 from loopjax.generation import generate as generation
 from loopjax.generation.sampling import Sampler, Sampling
 
+pytestmark = pytest.mark.interpreted
+
 PROMPTS = [[5], [9, 200, 31, 7, 7, 64, 120, 3, 88], [17, 4, 250], [1, 2, 3, 4, 5, 6]]
 
 
@@ -48,6 +50,7 @@ def test_samples_differ_by_seed_and_between_copies_of_a_prompt(random_model):
     assert len(set(draws)) == 8
 
 
+@pytest.mark.compiled
 def test_new_prompts_and_lengths_compile_nothing(random_model):
     model = random_model("ouro")
     generate(model, PROMPTS, 12)
@@ -116,6 +119,7 @@ def test_a_stream_is_given_every_token_however_many_the_decoder_made_at_once(ran
     ]
 
 
+@pytest.mark.compiled  # It decodes thousands of rows.
 def test_speculative_samples_follow_the_full_models_distribution(random_model, full_logits):
     model, prompt, count = random_model("ouro"), PROMPTS[2], 2048
 

@@ -15,6 +15,8 @@ from loopjax.generation.rules import History, rules_of
 from loopjax.generation.sampling import Sampler, Sampling
 from loopjax.runs.migrations import run_generation_config
 
+pytestmark = pytest.mark.interpreted
+
 PROMPTS = [[5], [9, 200, 31, 7, 7, 64, 120, 3, 88], [17, 4, 250], [1, 2, 3, 4, 5, 6]]
 LLAMA2 = Path(__file__).parents[1] / "pretrained" / "folders" / "llama2"
 NO = -np.inf

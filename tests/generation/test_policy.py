@@ -12,6 +12,8 @@ from loopjax.halting.readouts import READOUTS
 from loopjax.model.spec import RunSpec, Span, objective_batch
 from loopjax.model.token_flops import exit_flops
 
+pytestmark = pytest.mark.interpreted
+
 TOKENS = np.random.default_rng(0).integers(0, 256, (5, 11)).astype(np.int32)
 RECORD = {"format": "loopjax.policy", "version": 1, "loops": 3}
 

@@ -16,6 +16,8 @@ from loopjax import UserError, cli, generate
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.generation.transcript import Transcript
 
+pytestmark = pytest.mark.interpreted
+
 FOLDERS = Path(__file__).parents[1] / "pretrained" / "folders"
 WRITTEN = "ab\x1b[2J\r\x9b\tz\n"
 

@@ -13,6 +13,8 @@ from loopjax.model.cost import empty_cache
 from loopjax.model.spec import RunSpec
 from loopjax.training.objectives.terms import Term, with_side_losses
 
+pytestmark = pytest.mark.interpreted
+
 
 def shapes(function, *arguments, **options):
     return jax.eval_shape(lambda: function(*arguments, **options))
