@@ -108,7 +108,9 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
 
     @classmethod
     def unread(cls, values: Mapping[str, Any]) -> Unread:
-        yield from super().unread(values)
+        is_own = callable(values["model.cell"]) or callable(values["model.block"])
+        if not (is_own and values["model.applies_to"] == "shipped"):  # Stored code may read any.
+            yield from super().unread(values)
         cell, block = (code_named(key, values[f"model.{key}"]) for key in ("cell", "block"))
         declared = {f"model.options.{name}" for name in declared_options(cell, block)}
         options = {key for key in values if key.startswith("model.options.")}

@@ -54,6 +54,11 @@ def full_loop(
         new, held, records = iterate(model, cell, old, source, told, carry.cache, tick)
         if running is not None:
             new = choose(running, new, old)
+        if span and span.first is not None:
+            # A row that starts late has the mean over its own iterations, as it would alone.
+            share = (tick.iteration >= span.first) * plan.loops / (plan.loops + 1 - span.first)
+            side = {name: share * value for name, value in records.by_position.items()}
+            records = dataclasses.replace(records, by_position=side)
         outcome = with_hooks(carry.outcome, new, At(index, tick.iteration), spec.edit, spec.observe)
         gate = carry.gate
         if (logit := cell.gate_logit(outcome.state, tick.iteration, plan.loops)) is not None:

@@ -117,7 +117,14 @@ def _narrower_reach(model: Mapping[str, Any]) -> Record:
     """Before there was this key, these mechanisms passed a user's own code by."""
     has_own_code = any(isinstance(model.get(key), dict) for key in ("block", "cell"))
     idle = {"lora_rank": 0, "step_scale": None, "modulation": "none", "loop_norm": False}
-    idle |= {"local_slots": 0, "global_slots": 0}
+    idle |= {"local_slots": 0, "global_slots": 0, "modulation_init": "normal"}
+    # That code could also read the keys of a part that the model did not have.
+    idle |= {"modulation_scale": 1.0, "memory_gate": "vector", "memory_gate_bias": 0.0}
+    idle |= {"memory_norm_eps": 1e-5}
+    if model.get("injection") != "adapter":
+        idle |= {"adapter_bias": False}
+    if model.get("positions", "rotary") != "rotary":
+        idle |= {"rotary_base": 10000.0, "rotary_pairs": "halves"}
     has_any = any(model.get(key, value) != value for key, value in idle.items())
     return (
         {"applies_to": "shipped"} if has_own_code and has_any and "applies_to" not in model else {}

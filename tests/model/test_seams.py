@@ -10,7 +10,8 @@ import loopjax
 from loopjax import ModelConfig, UserError
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.cost import empty_cache
-from loopjax.model.spec import RunSpec
+from loopjax.model.spec import RunSpec, Span
+from loopjax.runs.migrations import exported_model
 from loopjax.training.objectives.terms import Term, with_side_losses
 
 pytestmark = pytest.mark.interpreted
@@ -48,6 +49,21 @@ def test_losses_of_the_prelude_and_the_coda_are_trained(make_model, tokens):
     assert terms["cell/by_expert/5"] == (5 * tokens.size, tokens.size)
     terms = {name: Term(*term) for name, term in (terms | {"loss": (0, 1)}).items()}
     assert with_side_losses(terms)["loss"].total == (2 + 1 + 2) * tokens.size
+
+
+def test_a_row_that_starts_late_reports_what_it_would_alone(make_model, tokens):
+    model, only_second = make_model(block=Reporting), np.array([[0.0] * 8, [1.0] * 8])
+    spec = RunSpec(loopjax.Plan.fixed(3), Span(first=np.array([[1], [2]])))
+    late = jax.jit(lambda: model.forward({"inputs": tokens}, spec).side_terms(only_second))()
+    alone = model(tokens, loops=2).side_terms(only_second)
+    np.testing.assert_allclose(late["cell/by_position"], alone["cell/by_position"], rtol=1e-5)
+
+
+def test_stored_code_keeps_the_keys_that_only_it_may_read():
+    stored = {"block": {"code": "Reporting"}, "positions": "none", "rotary_base": 50.0}
+    assert ModelConfig.of(exported_model(stored) | {"block": Reporting}).rotary_base == 50
+    with pytest.raises(UserError, match="rotary_base has no effect"):
+        ModelConfig(**stored | {"block": Reporting})
 
 
 class Noisy(loopjax.Block):
