@@ -8,6 +8,7 @@ still compiled, and so is each single operation that has no rule here.
 import contextlib
 import functools
 import math
+import weakref
 from unittest import mock
 
 import jax
@@ -22,6 +23,7 @@ from scipy import special
 KEY = np.dtype(np.uint64)
 
 compile_and_run = pjit._pjit_call_impl_python
+_PREPARED = weakref.WeakKeyDictionary()
 
 
 class NeedsCompiler(Exception):
@@ -52,7 +54,8 @@ def _run(*arguments, **call):
         places.append(NamedSharding(call["ctx_mesh"], PartitionSpec()))
     devices = {device for place in places for device in place.device_set}
     is_fallback = len(program.eqns) == 1 and program.eqns[0].primitive.name not in KNOWN
-    if len(devices) > 1 or program.effects or is_fallback or jax.config.jax_enable_x64:
+    is_unusual = jax.config.jax_enable_x64 or not jax.config.jax_threefry_partitionable
+    if len(devices) > 1 or program.effects or is_fallback or is_unusual:
         return compile_and_run(*arguments, **call)
     try:
         with np.errstate(all="ignore"):
@@ -87,7 +90,7 @@ def _placed(value, aval, sharding, committed):
 def _dtype(aval):
     if isinstance(aval.dtype, np.dtype):
         return aval.dtype
-    if aval.dtype.name != "key<fry>" or not jax.config.jax_threefry_partitionable:
+    if aval.dtype.name != "key<fry>":
         raise NeedsCompiler
     return KEY
 
@@ -105,32 +108,47 @@ def _to_jax(value, aval):
 
 
 def evaluate(program, *arguments):
+    if program not in _PREPARED:
+        _PREPARED[program] = _prepared(program)
+    known, inputs, steps, outputs = _PREPARED[program]
+    values = known | dict(zip(inputs, arguments, strict=True))
+    for function, operands, results in steps:
+        found = function(*[values[name] for name in operands])
+        for index, (name, dtype, shape) in enumerate(results):
+            values[name] = x = np.asarray(found[index] if type(found) is list else found, dtype)
+            assert x.shape == shape, function
+    return [values[name] for name in outputs]
+
+
+def _prepared(program):
+    """All that is the same each time that a loop's body runs. Variables are named by their ids."""
     jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-    values = dict(zip(jaxpr.invars, arguments, strict=True))
-    for name, constant in zip(jaxpr.constvars, constants, strict=True):
-        values[name] = _to_numpy(constant, name.aval)
+    pairs = zip(jaxpr.constvars, constants, strict=True)
+    known = {id(variable): _to_numpy(x, variable.aval) for variable, x in pairs}
 
-    def read(names):
-        return [_to_numpy(x.val, x.aval) if isinstance(x, Literal) else values[x] for x in names]
+    def names(variables):
+        known.update({id(x): _to_numpy(x.val, x.aval) for x in variables if isinstance(x, Literal)})
+        return list(map(id, variables))
 
+    steps = []
     for equation in jaxpr.eqns:
-        results = _apply(equation, read(equation.invars))
-        for name, result in zip(equation.outvars, results, strict=True):
-            values[name] = np.asarray(result, _dtype(name.aval))
-            assert values[name].shape == name.aval.shape, equation
-    return read(jaxpr.outvars)
+        results = [(id(x), _dtype(x.aval), x.aval.shape) for x in equation.outvars]
+        steps.append((_function(equation), names(equation.invars), results))
+    return known, names(jaxpr.invars), steps, names(jaxpr.outvars)
 
 
-def _apply(equation, operands):
-    primitive, params = equation.primitive, equation.params
-    if function := ELEMENTWISE.get(primitive.name):
-        return [function(*operands)]
-    if rule := RULES.get(primitive.name):
-        result = rule(*operands, **params)
-        return result if isinstance(result, list) else [result]
+def _function(equation):
+    """It gives a list if it has several results."""
+    name = equation.primitive.name
+    if name in RULES:
+        return functools.partial(RULES[name], **equation.params)
+    return ELEMENTWISE.get(name) or functools.partial(_compiled, equation)
+
+
+def _compiled(equation, *operands):
     operands = [_to_jax(x, name.aval) for x, name in zip(operands, equation.invars, strict=True)]
-    result = primitive.bind(*operands, **params)
-    results = result if primitive.multiple_results else [result]
+    result = equation.primitive.bind(*operands, **equation.params)
+    results = result if equation.primitive.multiple_results else [result]
     return [_to_numpy(x, name.aval) for x, name in zip(results, equation.outvars, strict=True)]
 
 
@@ -177,7 +195,7 @@ def _scan(*operands, jaxpr, length, reverse, **params):
 
 def _wide(x):
     """XLA sums bfloat16 as float32."""
-    return x.astype(np.float32) if x.dtype in (jax.numpy.bfloat16, np.float16) else x
+    return x.astype(np.float32) if x.itemsize == 2 and x.dtype.kind not in "iu" else x
 
 
 def _dot_general(left, right, *, dimension_numbers, **_):
