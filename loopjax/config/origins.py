@@ -79,7 +79,9 @@ def make_config(
 
 def as_config(values: Values, origins: Mapping[str, Origin] | None = None) -> Config:
     """A deep copy of a nested dict or a `ConfigDict`, in which some keys may take new `origins`."""
-    return make_config(dotted(values), origins_of(values) | dict(origins or {}), recipe_of(values))
+    entries = list(_entries(values))
+    own = {key: origin for key, _, origin in entries} | dict(origins or {})
+    return make_config({key: value for key, value, _ in entries}, own, recipe_of(values))
 
 
 def as_recipe(values: Values, name: str = "") -> Config:
@@ -92,8 +94,8 @@ def _entries(section: Values, prefix: str = "") -> Iterator[tuple[str, Any, Orig
     is_listing = not isinstance(section, Config) and _is_listing(section, prefix)
     for name, value in section.items():
         key = f"{prefix}{name}"
-        is_section = isinstance(value, Mapping | ConfigDict) and len(value) > 0
-        if is_section and (not prefix or key == "model.options"):
+        may_be_section = not prefix or key == "model.options"
+        if may_be_section and isinstance(value, Mapping | ConfigDict) and len(value) > 0:
             is_given = isinstance(section, Config) and section._origins.get(name) == Origin.USER
             for inner, leaf, origin in _entries(value, f"{key}."):
                 yield inner, leaf, Origin.LISTED if is_given and origin == Origin.RECIPE else origin
