@@ -51,6 +51,7 @@ def _api() -> Iterator[str]:
             continue
         yield from _entry(name, public)
         for member, value in vars(public).items() if inspect.isclass(public) else ():
+            is_property = isinstance(value, property)
             value = getattr(value, "__func__", getattr(value, "fget", value))
             if (
                 inspect.isfunction(value)
@@ -58,7 +59,7 @@ def _api() -> Iterator[str]:
                 and (member[0] != "_" or member == "__call__")
             ):
                 yield f"### {name}.{member.replace('_', chr(92) + '_')}\n"
-                yield from _entry(member, value)
+                yield from [f"{parsed(value)[0]}\n"] if is_property else _entry(member, value)
 
 
 def _entry(name: str, thing: Any) -> Iterator[str]:

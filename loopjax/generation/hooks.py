@@ -19,6 +19,7 @@ from loopjax.errors import UserError, require
 from loopjax.model.cost import iteration_cost
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.loop import At, Edit, Observer, Outcome, first_carry, with_hooks
+from loopjax.recurrence.observers import require_loops_named
 from loopjax.recurrence.plan import Plan
 
 
@@ -73,11 +74,13 @@ def checked_carry(
         at = TokenAt(0, number, number, number)
         return [first, with_hooks(first, state, at, edit, observe)]  # type: ignore[arg-type]
 
+    require_loops_named(model.config.groups, edit, observe)
     state = token_state(model)
     shapes = functools.partial(jax.tree.map, jnp.shape)
     rule = (
         f"In generation, an edit or observer is given one token's state, of shapes {shapes(state)},"
-        " and must keep those and its carry's. Choose tokens by at.position, and not by an array."
+        " and must keep those and its carry's. An edit returns (carry, state), and loopjax.Fold "
+        "gives a function its first carry. Choose tokens by at.position, and not by an array."
     )
     try:
         before, after = jax.eval_shape(once, state, np.int32(1))

@@ -50,7 +50,7 @@ def prompt_ids(
     require(
         tokens.ndim == 1 and np.issubdtype(tokens.dtype, np.integer),
         f"A prompt is a string, a list of messages or a list of token ids, not {prompt!r:.60}. "
-        "For a single prompt, write [ids].",
+        "`generate` takes a list of prompts, such as [ids], and `submit` takes one.",
     )
     return tokens.tolist()
 

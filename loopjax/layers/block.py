@@ -6,11 +6,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from loopjax.backend import shard_rows
-from loopjax.errors import require
+from loopjax.errors import UserError, require
 from loopjax.layers.attention import Attention
 from loopjax.layers.attention_keys import AttentionKeys
 from loopjax.layers.cache import LayerCache
@@ -37,6 +38,10 @@ class BlockKeys(LoraKeys, FeedForwardKeys, AttentionKeys):
         return [count * self.head_width for count in heads] + ffn
 
 
+class NoCache(UserError):
+    """A user's attention was asked to decode, and can only run whole rows."""
+
+
 class Block(nnx.Module):
     """Attention, then feed-forward. A user's own block has the same two signatures.
 
@@ -52,6 +57,9 @@ class Block(nnx.Module):
     ffn_type: ClassVar[Callable] = FeedForward
 
     def __init__(self, config: BlockKeys, rngs: nnx.Rngs) -> None:
+        for name in ("attention", "ffn"):
+            is_class = isinstance(getattr(type(self), name, None), type)
+            require(not is_class, f"{type(self).__name__} sets `{name}`. Name it `{name}_type`.")
         self.attention_norm, self.attention_post_norm = layer_norms(config, config.width)
         self.attention = type(self).attention_type(config, rngs)
         self.ffn_norm, self.ffn_post_norm = layer_norms(config, config.width)
@@ -66,11 +74,8 @@ class Block(nnx.Module):
         norms = self.attention_norm, self.attention_post_norm
         residual = Residual(*norms, self.norms_sum, attention_scales)
         update, written = self.attention(residual.read(x), context, cache)
-        require(
-            cache is None or written is not cache,
-            f"{type(self.attention).__name__} keeps nothing in the cache, so a token that runs "
-            "alone could not see earlier ones. Subclass loopjax.Attention, or call one.",
-        )
+        if type(self).attention_type is not Attention and not context.scope.has_attended:
+            self._check_own_attention(context, cache)
         context.capture("attention_output", update)
         x = residual.add(x, update)
 
@@ -78,8 +83,27 @@ class Block(nnx.Module):
         takes_context = "context" in inspect.signature(self.ffn).parameters
         extras = {"context": context} if takes_context else {}
         update = self.ffn(residual.read(x), **extras)
+        require(
+            isinstance(update, jax.Array),
+            f"{type(self.ffn).__name__} must return one array. To give a loss too, take `context` "
+            "and call context.report('loss', value).",
+        )
         context.capture("ffn_output", update)
         return residual.add(x, update), written
+
+    def _check_own_attention(self, context: Context, cache: LayerCache | None) -> None:
+        name = type(self.attention).__name__
+        if cache is not None:
+            raise NoCache(
+                f"{name} keeps nothing in the cache, so a token that runs alone could not see "
+                "earlier ones. Subclass loopjax.Attention, or call one."
+            )
+        is_causal = context.segments is None and context.mask is None and context.reach is None
+        require(
+            is_causal or context.scope.mask_taken,
+            f"{name} ignores this call's segments or model.visibility. Mask its scores with "
+            "context.attention_mask().",
+        )
 
 
 def is_shipped(block: Any) -> bool:
@@ -109,7 +133,17 @@ def apply_block(
         block = with_own_adapters(block)
         copied = contextlib.nullcontext(block) if is_shipped(block) else working_copy(block, scope)
         with copied as own:
-            x, cache, *side = own(x, dataclasses.replace(context, scope=scope), cache)
+            result = own(x, dataclasses.replace(context, scope=scope), cache)
+        require(
+            isinstance(result, tuple | list) and len(result) in (2, 3),
+            f"{type(block).__name__} must return (x, cache), or those and a dict of side values.",
+        )
+        require(
+            cache is None or result[1] is not cache or not scope.has_attended,
+            f"{type(block).__name__} returned the cache that it was given, and so lost this "
+            "token's keys. Return the one that its attention returns.",
+        )
+        x, cache, *side = result
         require(
             scales is None or scope.scales_taken,
             f"{type(block).__name__} ignores model.step_scale and model.modulation. To take them, "

@@ -82,6 +82,11 @@ class Context:
         """
         return self.scope.take_scales()
 
+    def attention_mask(self) -> Bool[Array, "#batch length length"]:
+        """For attention of your own: which keys each query may see, by visibility and segment."""
+        self.scope.mask_taken = True
+        return self.with_columns().visible(self.positions.shape[1])
+
     @property
     def slot(self) -> Int[Array, ""] | int:
         return 0 if self.iteration is None else self.iteration - 1

@@ -87,6 +87,7 @@ class Scope:
     scales: tuple[Scales, Scales] | None = None
     scales_taken: bool = False
     has_attended: bool = False
+    mask_taken: bool = False
     records: Records = dataclasses.field(default_factory=Records)
     calls: int = 0
 

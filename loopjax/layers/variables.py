@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from loopjax.errors import UserError
-from loopjax.layers.parameters import buffers
+from loopjax.errors import UserError, require
+from loopjax.layers.parameters import buffers, trainable
 from loopjax.layers.scope import Change, Records, Scope
 
 Module = TypeVar("Module")
@@ -59,12 +59,19 @@ def working_copy(module: Module, scope: Scope) -> Iterator[Module]:
         return
     copy = jax.tree.map(lambda x: x, module)
     before = {name: variable.get_raw_value() for name, variable in buffers(copy).items()}
+    weights = trainable(copy)
     if (rngs := scope.rngs) is None:
         copy.eval()
     else:
         _seed(copy, rngs)
     yield copy
 
+    for name, value in trainable(copy).items():
+        require(
+            weights.get(name, value) is value,
+            f"{type(module).__name__} assigns to {name}, which would be lost. Keep what changes "
+            "in a loopjax.Buffer, and assign to its [...].",
+        )
     for name, variable in buffers(copy).items():
         is_saved = name in before and NAME in variable.get_metadata()
         change = change_to(variable, before[name]) if is_saved else None

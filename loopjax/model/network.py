@@ -18,7 +18,7 @@ from loopjax.model.output import Output
 from loopjax.model.spec import Batch, RunSpec, spec_of
 from loopjax.model.weights_mesh import moved_to, on_mesh_of
 from loopjax.recurrence.loop import Edit, Observer, Outcome
-from loopjax.recurrence.observers import as_pytree
+from loopjax.recurrence.observers import as_pytree, require_loops_named
 from loopjax.recurrence.plan import Plan, resolve_plan
 
 
@@ -91,8 +91,9 @@ class Network(nnx.Module):
         return dataclasses.replace(output, logits=self.read(output.state, batch))
 
     def output(
-        self, batch: Batch, plan: Plan, edit: Edit | None, observe: Observer | None
+        self, batch: Batch, plan: Plan, edit: Edit | None = None, observe: Observer | None = None
     ) -> Output:
+        """What a call gives, for an objective. Return its `side_terms(weights)` with your own."""
         spec = spec_of(batch, plan).but(edit=edit, observe=observe)
         return self.with_logits(self.forward(batch, spec), batch)
 
@@ -157,6 +158,9 @@ class Network(nnx.Module):
                 has = getattr(config, "identifiers", 0)
                 require(has, "identifiers has no effect: this model has none.")
                 batch["identifiers"] = _as_array(identifiers)
+            require_loops_named(
+                config.groups if isinstance(config, ModelConfig) else None, edit, observe
+            )
             hooks = as_pytree(edit), as_pytree(observe)
             batch, plan, key, (edit, observe) = moved_to(mesh, (batch, plan, key, hooks))
             if plan is None:  # Spare iterations would show in what is observed.
@@ -188,6 +192,7 @@ class Network(nnx.Module):
             if prefix is not None:
                 batch["prefix"] = _prefix_lengths(self, prefix, *inputs.shape[:2])
             if key is not None:
+                require(not isinstance(key, int), "key is a JAX key, such as jax.random.key(0).")
                 batch["keys"] = jax.random.split(key, len(inputs))
             # A network of one's own finds `state` and `keys` in its batch.
             spec = RunSpec(plan, exit, edit, observe, batch.get("state"), keys=batch.get("keys"))

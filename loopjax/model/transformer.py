@@ -163,6 +163,8 @@ class LoopedTransformer(Network):
         if spec.state is None:
             return state
         given = jax.tree.map(lambda like, x: jnp.asarray(x, like.dtype), state, spec.state)
+        wanted, shapes = (jax.tree.map(jnp.shape, each) for each in (state, given))
+        require(wanted == shapes, f"state must have the shapes {wanted}, and not {shapes}.")
         return given if spec.restarts is None else choose(spec.restarts, state, given)
 
     def begin(

@@ -22,18 +22,23 @@ class Tensor:
 
     def shape(self, parameters: Mapping[str, Any]) -> tuple[int, ...]:
         shape = list(parameters[self.names[0]].shape)
-        shape[self.axis] = sum(parameters[name].shape[self.axis] for name in self.names)
+        if len(self.names) > 1:
+            shape[self.axis] = sum(parameters[name].shape[self.axis] for name in self.names)
         return self.reshaped or tuple(shape[::-1] if self.transposed else shape)
 
     def join(self, parameters: Mapping[str, Any]) -> Weight:
-        joined = np.concatenate([parameters[name] for name in self.names], self.axis)
+        joined = np.concatenate([np.atleast_1d(parameters[name]) for name in self.names], self.axis)
+        # Float32 would round a buffer's large counts.
+        kind = np.float64 if np.issubdtype(joined.dtype, np.integer) else np.float32
         # safetensors writes an array's memory as it lies, whatever its strides.
-        stored = np.ascontiguousarray(joined.T if self.transposed else joined, np.float32)
+        stored = np.ascontiguousarray(joined.T if self.transposed else joined, kind)
         return stored.reshape(self.shape(parameters))
 
     def split(self, stored: Weight, parameters: Mapping[str, Any]) -> dict[str, Weight]:
         if self.reshaped:
             stored = stored.reshape(-1, *parameters[self.names[0]].shape[1:])
+        if len(self.names) == 1:
+            return {self.names[0]: stored.T if self.transposed else stored}
         ends = np.cumsum([parameters[name].shape[self.axis] for name in self.names])
         parts = np.split(stored.T if self.transposed else stored, ends[:-1], self.axis)
         return dict(zip(self.names, parts, strict=True))

@@ -6,7 +6,7 @@ and carries the cotangent through it until that too stops changing (Liao et al. 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ def fixed_point(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _solve(
-    step: Closed, most: int, constants: list[Array], state: PyTree, tolerance: Array, tally: Tally
+    step: Closed, most: int, constants: list[Array], state: PyTree, tolerance: Array, tally: Any
 ) -> tuple[PyTree, Convergence]:
     def unfinished(carry: tuple[PyTree, Convergence]) -> Bool[Array, ""]:
         _, so_far = carry
@@ -90,14 +90,14 @@ def _solve(
 
 
 def _solve_forward(
-    step: Closed, most: int, constants: list[Array], state: PyTree, tolerance: Array, tally: Tally
+    step: Closed, most: int, constants: list[Array], state: PyTree, tolerance: Array, tally: Any
 ) -> tuple[tuple[PyTree, Convergence], tuple]:
     solution, convergence = _solve(step, most, constants, state, tolerance, tally)
-    return (solution, convergence), (constants, solution, convergence, tolerance)
+    return (solution, convergence), (constants, solution, convergence, tolerance, tally)
 
 
 def _solve_backward(step: Closed, most: int, saved: tuple, cotangents: tuple) -> tuple:
-    constants, solution, forward, tolerance = saved
+    constants, solution, forward, tolerance, tally = saved
     given, _ = cotangents
     _, pull_back = jax.vjp(step, constants, solution)
     size = jnp.maximum(_greatest(given), jnp.finfo(jnp.float32).tiny)
@@ -118,9 +118,13 @@ def _solve_backward(step: Closed, most: int, saved: tuple, cotangents: tuple) ->
 
     first = _Series(jnp.int32(0), jnp.float32(jnp.inf), given, jax.tree.map(jnp.zeros_like, given))
     last, best = jax.lax.while_loop(unfinished, iterate, (first, first))
-    of_constants, _ = pull_back(best.total)
-    converged = forward.converged & (last.change <= tolerance)
-    tally = Tally(*map(jnp.float32, (1, converged, forward.iterations, last.iterations)))
+    total, converged = best.total, forward.converged & (last.change <= tolerance)
+    if tally is None:  # The caller sees only whether the state converged, so this must show.
+        missed = forward.converged & ~converged
+        total = jax.tree.map(lambda x: jnp.where(missed, jnp.nan, x), total)
+    else:
+        tally = Tally(*map(jnp.float32, (1, converged, forward.iterations, last.iterations)))
+    of_constants, _ = pull_back(total)
     # What is left of the cotangent is that of any part of the first state that is never forgotten.
     return of_constants, best.cotangent, None, tally
 

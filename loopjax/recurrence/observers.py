@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
+from loopjax.errors import UserError
 from loopjax.recurrence.loop import At
 from loopjax.recurrence.plan import Plan
 
@@ -26,6 +27,16 @@ def choose(where: Bool[ArrayLike, "*positions"], chosen: PyTree, other: PyTree) 
         chosen,
         other,
     )
+
+
+def require_loops_named(groups: int | None, *hooks: Any) -> None:
+    """An edit or observer for a loop that the model lacks would do nothing."""
+    for loop in (getattr(hook, "loop", None) for hook in hooks):
+        if groups and isinstance(loop, int) and not 0 <= loop < groups:
+            raise UserError(
+                f"loop={loop} names one of the model's groups, which run from 0 to {groups - 1}. "
+                "To choose a depth, give the iteration."
+            )
 
 
 def in_loop(at: At, loop: Int[ArrayLike, ""] | None) -> Bool[Array, ""]:

@@ -40,7 +40,7 @@ class Plan:
         active: Which iterations run.
         keeps_gradient: Which of them gradients flow through.
         tolerance: If set, the loop ends once no position's relative change is greater.
-        tally: Zeros, whose gradient says how such a loop went. A backward pass has no other output.
+        tally: Zeros, whose gradient tells the trainer how such a loop went.
     """
 
     time: Float[Array, " iterations"]
@@ -95,13 +95,13 @@ class Plan:
         """Runs until no position's relative change exceeds `tolerance`, or for `max_loops`.
 
         The gradient is that of the fixed point, and its memory does not grow with the iterations.
+        It is NaN if the state converged and the backward pass, under the same limits, did not.
         """
         require(
             isinstance(tolerance, jax.Array) or (isinstance(tolerance, Real) and 0 < tolerance < 1),
             f"tolerance is a relative change between 0 and 1, such as 0.001, not {tolerance!r}.",
         )
-        plan, zeros = cls.fixed(max_loops), Tally(*jnp.zeros(len(Tally._fields)))
-        return dataclasses.replace(plan, tolerance=jnp.float32(tolerance), tally=zeros)
+        return dataclasses.replace(cls.fixed(max_loops), tolerance=jnp.float32(tolerance))
 
     @classmethod
     def from_schedule(cls, schedule: Sequence[float], max_loops: int | None = None) -> "Plan":

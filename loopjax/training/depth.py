@@ -1,5 +1,6 @@
 """How many loops a training step runs, drawn inside the compiled step."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from loopjax.config.depth import DepthConfig
 from loopjax.errors import require
-from loopjax.recurrence.plan import Count, Plan
+from loopjax.recurrence.plan import Count, Plan, Tally
 
 
 class Drawn(NamedTuple):
@@ -66,7 +67,8 @@ def draw_plan(
             "This task sets each batch's depth, which depth.kind='fixed_point' would ignore. "
             "Choose another kind.",
         )
-        return Plan.until_converged(loops, config.tolerance), jnp.asarray(False)
+        plan, zeros = Plan.until_converged(loops, config.tolerance), jnp.zeros(len(Tally._fields))
+        return dataclasses.replace(plan, tally=Tally(*zeros)), jnp.asarray(False)
     base = (loops if batch_loops is None else batch_loops) + config.extra
     if config.ramp_steps and step is not None:  # McLeish et al. 2025
         share = 1 - jnp.sqrt(1 - jnp.minimum(step / config.ramp_steps, 1))

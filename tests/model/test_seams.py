@@ -190,6 +190,66 @@ def test_attention_that_keeps_no_cache_runs_whole_rows_and_refuses_to_decode(mak
         shapes(model.forward, {"inputs": tokens}, RunSpec(loopjax.Plan.fixed(3)), cache)
 
 
+class Averaging(Unmixed):
+    def __call__(self, x, context, cache):
+        return context.attention_mask().astype(x.dtype) @ x, cache
+
+
+class Masking(loopjax.Block):
+    attention_type = Averaging
+
+
+def test_own_attention_takes_the_mask_or_is_refused_where_it_matters(make_model, tokens):
+    segments = np.array([[0] * 4 + [1] * 4] * 2)
+    with pytest.raises(UserError, match="attention_mask"):
+        shapes(make_model(block=WithoutCache), tokens, segments=segments)
+    model = make_model(block=Masking)
+    packed = model(tokens, segments=segments).logits
+    np.testing.assert_allclose(packed[:, 4:], model(tokens[:, 4:]).logits, atol=1e-4)
+
+
+class Forgetful(Serial):
+    def __call__(self, x, context, cache):
+        return super().__call__(x, context, cache)[0], cache
+
+
+class Bare(Serial):
+    def __call__(self, x, context, cache):
+        return x
+
+
+class Assigning(Serial):
+    def __call__(self, x, context, cache):
+        self.ffn.up.kernel[...] += 1
+        return x, cache
+
+
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [(Forgetful, "lost this token's keys"), (Bare, "must return"), (Assigning, "loopjax.Buffer")],
+)
+def test_a_slip_in_a_block_is_named(make_model, tokens, block, message):
+    model = make_model(block=block)
+    with pytest.raises(UserError, match=message):
+        cache = empty_cache(model.config, 2, 8, 3)
+        shapes(model.forward, {"inputs": tokens}, RunSpec(loopjax.Plan.fixed(3)), cache)
+
+
+class WithScalars(loopjax.Block):
+    def __init__(self, config, rngs):
+        super().__init__(config, rngs)
+        self.gain, self.seen = nnx.Param(jnp.ones(())), loopjax.Buffer(jnp.zeros((), int))
+
+
+def test_scalars_and_large_counts_are_exported(make_model, tmp_path):
+    model = make_model(block=WithScalars)
+    model.groups[0].blocks[0].seen = loopjax.Buffer(jnp.int32(2**24 + 1))
+    loopjax.export(model, tmp_path)
+    loaded = named_parameters(loopjax.load(tmp_path, config={"model": {"block": WithScalars}}))
+    for name, value in named_parameters(model).items():
+        np.testing.assert_array_equal(loaded[name], value, strict=True)
+
+
 def test_captured_values_add_up_to_the_stream(make_model, tokens):
     model = make_model(blocks=2, prelude=1, kv_heads=1)
     names = ["attention_map", "values", "attention_output", "ffn_output", "block_output"]
@@ -224,10 +284,12 @@ def test_a_router_hides_the_tokens_that_have_left_from_the_maps(make_model, toke
     ("call", "message"),
     [
         ({"capture": "attention_maps"}, "Did you mean 'attention_map'"),
+        ({"edit": loopjax.Freeze(1, loop=3)}, "one of the model's groups"),
+        ({"state": np.zeros((1, 1, 16))}, "state must have the shapes"),
         ({"capture": "keys", "readout": "entropy", "threshold": 1}, "no capture"),
     ],
 )
-def test_what_cannot_be_captured_is_refused(make_model, tokens, call, message):
+def test_a_call_that_cannot_apply_is_refused(make_model, tokens, call, message):
     with pytest.raises(UserError, match=message):
         shapes(make_model(), tokens, **call)
 

@@ -66,7 +66,7 @@ def test_at_an_unstable_point_the_gradient_stays_small_and_the_tally_says_so():
         plan = dataclasses.replace(PLAN, tally=tally)
         return loop(lambda x, tick: 3 * x - 2 + shift, jnp.ones(()), plan).state
 
-    gradient, tally = jax.grad(total, (0, 1))(0.0, PLAN.tally)
+    gradient, tally = jax.grad(total, (0, 1))(0.0, Tally(*jnp.zeros(4)))
     assert gradient == 1
     assert tally == Tally(solves=1, converged=0, forward_iterations=1, backward_iterations=200)
 
@@ -131,3 +131,13 @@ def test_what_has_no_meaning_is_refused(step, state, hooks, message):
 def test_a_tolerance_is_a_share(tolerance):
     with pytest.raises(UserError, match="relative change"):
         Plan.until_converged(8, tolerance)
+
+
+def test_a_gradient_that_has_not_converged_where_the_state_has_is_not_a_number():
+    def solution(shift, rate):
+        start, plan = jnp.asarray(1 / (1 - rate)), Plan.until_converged(30, 1e-3)
+        return loop(lambda x, tick: rate * x + shift, start, plan).state
+
+    gradient = jax.jit(jax.grad(solution))
+    assert gradient(1.0, 0.5) == pytest.approx(2, rel=1e-2)
+    assert np.isnan([gradient(1.0, rate) for rate in (0.99, 2.0, -1.5)]).all()

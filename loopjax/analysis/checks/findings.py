@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from loopjax.analysis.checks.subject import Subject
-from loopjax.errors import listing
+from loopjax.errors import UserError, listing
+from loopjax.layers.block import NoCache
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.cost import empty_cache
 from loopjax.model.dtypes import reconfigured
@@ -67,7 +68,13 @@ def cache(subject: Subject) -> Finding:
     start = max(batch["inputs"].shape[1] // 3, _prefix(model, batch), 1)
     unpacked = {name: x for name, x in batch.items() if name not in ("segments", "positions")}
     full = _outputs(model, unpacked, plan)[0]
-    if (change := _change(full, _decoded(model, unpacked, plan, start))) <= ROUNDING:
+    try:
+        decoded = _decoded(model, unpacked, plan, start)
+    except NoCache:
+        return Finding(None, "Attention of your own has no cache, so the model cannot generate.")
+    except UserError as refusal:
+        return Finding(False, str(refusal))
+    if (change := _change(full, decoded)) <= ROUNDING:
         return Finding(True, "Cached decoding equals the full pass.")
     return Finding(
         False,

@@ -128,6 +128,6 @@ def require_side_terms(model: Network, batch: Batch, terms: Terms) -> None:
     require(
         needed <= terms.keys(),
         "The cell or a block reports a loss or changes a buffer, which this objective leaves out. "
-        "Run the model with output = model.output(batch, plan, None, None), and return the entries "
+        "Run the model with output = model.output(batch, batch['plan']), and return the entries "
         "of output.side_terms(batch['weights']) with your own.",
     )
