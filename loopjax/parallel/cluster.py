@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from loopjax.errors import UserError, require
@@ -88,10 +89,23 @@ def _detected(on_tpu: bool) -> dict[str, Any] | None:
     if not on_tpu:
         return None
     # Colab, Kaggle and Kubernetes list the workers. A TPU VM has to be asked.
-    workers = os.environ.get("TPU_WORKER_HOSTNAMES")
+    workers = _listed_workers()
     if workers is None:
         return None if "TPU_SKIP_MDS_QUERY" in os.environ else {}
     return {} if "," in workers or os.environ.get("MEGASCALE_NUM_SLICES", "1") != "1" else None
+
+
+def _listed_workers() -> str | None:
+    """From the first of the places that JAX reads, in its order."""
+    if not (path := os.environ.get("TPU_PROCESS_ADDRESSES_PATH")):
+        return os.environ.get("TPU_PROCESS_ADDRESSES", os.environ.get("TPU_WORKER_HOSTNAMES"))
+    remedy = "Name a file that lists the hosts, or pass --num-processes 1 to run alone."
+    try:
+        workers = Path(path).read_text(encoding="utf-8").strip()
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot read TPU_PROCESS_ADDRESSES_PATH ({error}). {remedy}") from None
+    require(workers, f"TPU_PROCESS_ADDRESSES_PATH names {path}, which is empty. {remedy}")
+    return workers
 
 
 def _leave_the_slice() -> None:

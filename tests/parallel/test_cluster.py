@@ -30,6 +30,9 @@ def initialize(monkeypatch):
         ({}, True, {}),
         ({"TPU_WORKER_HOSTNAMES": "localhost", "TPU_SKIP_MDS_QUERY": "1"}, True, None),  # Colab
         ({"TPU_WORKER_HOSTNAMES": "a,b"}, True, {}),
+        ({"TPU_PROCESS_ADDRESSES": "a:1,b:1", "TPU_SKIP_MDS_QUERY": "1"}, True, {}),
+        ({"TPU_PROCESS_ADDRESSES": "a:1,b:1", "TPU_WORKER_HOSTNAMES": "a"}, True, {}),
+        ({"TPU_PROCESS_ADDRESSES": "a:1", "TPU_WORKER_HOSTNAMES": "a,b"}, True, None),
         ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, True, {}),
     ],
 )
@@ -41,6 +44,26 @@ def test_only_a_job_of_several_hosts_is_joined(initialize, environment, has_tpu,
         loopjax.join_hosts(num_processes=1)
         loopjax.join_hosts()
     assert initialize.mock_calls == ([] if options is None else [mock.call(**options, **TIMEOUTS)])
+
+
+def test_a_file_of_addresses_comes_before_the_variables(initialize, tmp_path):
+    file = tmp_path / "addresses"
+    environment = {"TPU_PROCESS_ADDRESSES_PATH": str(file), "TPU_PROCESS_ADDRESSES": "a:1"}
+    with (
+        mock.patch.dict(os.environ, environment, clear=True),
+        mock.patch.object(cluster, "_has_tpu", return_value=True),
+    ):
+        with pytest.raises(loopjax.UserError, match="Cannot read TPU_PROCESS_ADDRESSES_PATH"):
+            loopjax.join_hosts()
+        file.write_text("\n")
+        with pytest.raises(loopjax.UserError, match="is empty"):
+            loopjax.join_hosts()
+        file.write_text("a:1\n")
+        loopjax.join_hosts()
+        initialize.assert_not_called()
+        file.write_text("a:1,b:1\n")
+        loopjax.join_hosts()
+    initialize.assert_called_once_with(**TIMEOUTS)
 
 
 @pytest.mark.parametrize(
