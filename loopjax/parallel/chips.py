@@ -1,4 +1,4 @@
-"""Makers' published figures for one JAX device, which is one chip except on TPU7x."""
+"""Makers' published figures for one JAX device, which is half a chip on TPU7, TPU7x and TPU8i."""
 
 import re
 from typing import NamedTuple
@@ -26,6 +26,10 @@ TPUS = {
     "v6e": Chip("TPU v6 lite", 918e12, 32 * GIB, 1640e9, 800e9, 1),
     # JAX sees each of its two TensorCores as a device.
     "tpu7x": Chip("TPU7x", 2307e12 / 2, 192 * GIB // 2, 7400e9 / 2, None, 1),
+    # These three are from jax/_src/tpu_info.py of jax 0.12.1, which gives no figure for links.
+    "tpu7": Chip("TPU7", 2310e12 / 2, 206 * 10**9 // 2, 7400e9 / 2, None, 1),
+    "tpu8i": Chip("TPU8i", 1101e12 / 2, 309 * 10**9 // 2, 8600e9 / 2, None, 1),
+    "tpu8t": Chip("TPU8t", 996.1e12, 231 * 10**9, 6400e9, None, 1),
 }
 # The SXM boards, where there is a choice.
 GPUS = {

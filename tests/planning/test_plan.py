@@ -182,6 +182,7 @@ def test_gpus_come_in_hosts_of_eight_unless_told(name, grid):
 def test_a_chips_peak_is_not_given_to_its_relatives():
     kinds = ("NVIDIA L4", "NVIDIA H200", "NVIDIA A100-SXM4-40GB", "TPU7x", "TPU v5 lite", "TPU v5")
     assert [peak_flops(kind) / 1e12 for kind in kinds] == [121, 989, 312, 1153.5, 197, 459]
+    assert [peak_flops(f"TPU{name}") / 1e12 for name in ("7", "8i", "8t")] == [1155, 550.5, 996.1]
     assert [peak_flops(kind) for kind in ("NVIDIA L40S", "NVIDIA H100 PCIe", "cpu")] == [None] * 3
     assert find_topology("tpu7x-8")[1:] == ("2x2x1", 1) and find_topology("tpu7x-8").chips == 8
 
