@@ -24,7 +24,7 @@ PAGE = Path(__file__).parents[2] / "docs/tutorials/go-to-a-pod.md"
 TOOLS = r"""
 set -e
 note() { (IFS=$'\t'; echo "$*") >> notes; }
-for tool in loopjax git pip python3.11 env/bin/pip env/bin/loopjax; do
+for tool in loopjax git pip python3 env/bin/pip env/bin/loopjax; do
     eval "$tool() { note ${tool##*/} \"\$@\"; }"
 done
 nohup() { "$@"; }
