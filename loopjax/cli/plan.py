@@ -48,7 +48,8 @@ def _summary(found: dict[str, Any]) -> str:
     rows = {
         "Mesh": " x ".join(f"{axis} {size}" for axis, size in found["mesh"].items()),
         "Parameters": f"{found['parameters']:,}",
-        "Peak memory a chip": f"{gib('peak_bytes_per_chip')} of {gib('memory_bytes_per_chip')}",
+        "Peak memory a chip": gib("peak_bytes_per_chip"),
+        "JAX allocates": f"{gib('allocatable_bytes_per_chip')} of {gib('memory_bytes_per_chip')}",
         "Fused attention": "yes" if found["fused_attention"] else "no",
         "Weight collectives in loops": "unknown" if in_loop is None else in_loop,
         "FLOPs a step": f"{found['flops_per_step']:.3g}",

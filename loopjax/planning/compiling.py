@@ -39,11 +39,12 @@ def has_splash(lowered: jax.stages.Lowered) -> bool:
 
 
 def costs(job: Job, chip: Chip) -> dict[str, Any]:
-    """The keys that every plan has. A job that does not fit gets its advice from the caller."""
+    """The keys that every plan has. A job that does not fit gets more advice from the caller."""
     mesh, devices = job.mesh, list(job.mesh.devices.flat)
-    on_gpu, splash = devices[0].platform == "gpu", any(map(has_splash, job.programs))
+    platform, splash = devices[0].platform, any(map(has_splash, job.programs))
+    on_gpu, allowed = platform == "gpu", memory_advice.allocatable(chip, platform)
     seconds = max(job.flops / (mesh.size * chip.peak_flops), job.bytes_read / chip.memory_bandwidth)
-    options = compiler_options(devices[0].platform)
+    options = compiler_options(platform)
     peaks, texts, in_loop, sent, refusal = [], [], None, None, None
     try:
         for lowered in job.programs:
@@ -67,7 +68,7 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
 
     read = on_gpu and refusal is None  # Only a GPU's programs have been seen.
     compiled_count = compiled_flops(texts[-1], mesh.size, job.shares) if read else None
-    fits = refusal is None and (peak or 0) <= chip.memory_bytes
+    fits = refusal is None and (peak or 0) <= allowed
     return {
         "chips": mesh.size,
         "slices": count_slices(devices),
@@ -76,6 +77,7 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
         "fits": fits,
         "peak_bytes_per_chip": peak,
         "memory_bytes_per_chip": chip.memory_bytes,
+        "allocatable_bytes_per_chip": allowed,
         "fused_attention": splash or any('target="__cudnn$fmha' in text for text in texts),
         "weight_collectives_in_loop": in_loop,
         "float32_matmuls_in_loop": sum(map(float32_matmuls_in_loop, texts)) if read else None,
@@ -85,7 +87,7 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
         "collective_bytes_per_step": sent,
         "estimated_step_seconds_lower_bound": seconds,
         "compiler_error": refusal,
-        "advice": memory_advice.allocator_advice(peak or 0, chip) if fits and on_gpu else [],
+        "advice": memory_advice.allocator_advice(peak or 0, chip, platform),
     }
 
 

@@ -81,7 +81,7 @@ def plan_inference(
     found = costs(make(model, layout, rows, length, Plan.fixed(loops)), chip)
     found |= {"batch_size": rows, "length": length, "loops": loops, **dtypes_of(model)}
     if not found["fits"]:
-        found["advice"] = memory_advice.inference_advice(found, usual)
+        found["advice"] += memory_advice.inference_advice(found, usual)
     return found
 
 

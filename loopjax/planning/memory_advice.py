@@ -1,12 +1,14 @@
 """The memory that the compiler asks for, and what to change when it is too much."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from loopjax.config.run import RunConfig
 from loopjax.device_memory import allocated_bytes
+from loopjax.errors import require
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import MeshShape
 
@@ -14,6 +16,8 @@ from loopjax.parallel.mesh import MeshShape
 GATHERED_BYTES = 8
 # What JAX takes of a GPU's memory unless it is told otherwise.
 GPU_SHARE = 0.75
+# JAX refuses to have both set.
+_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _UNITS = "BKMGT"
 
 
@@ -22,17 +26,32 @@ def peak_bytes(analysis: Any, on_gpu: bool) -> int:
     return max(analysis.peak_memory_in_bytes, allocated_bytes(analysis) if on_gpu else 0)
 
 
+def _share_variable() -> str:
+    return next(filter(os.environ.get, _SHARE_VARIABLES), _SHARE_VARIABLES[-1])
+
+
 def allocatable(chip: Chip, platform: str) -> int:
-    return int(chip.memory_bytes * (GPU_SHARE if platform == "gpu" else 1))
+    """What JAX would allocate in this environment, which a trainer reads from its device."""
+    if platform != "gpu":
+        return chip.memory_bytes
+    name = _share_variable()
+    try:
+        share = float(os.environ.get(name) or GPU_SHARE)
+    except ValueError:
+        share = math.nan
+    require(0 < share < math.inf, f"{name} must be a share of a GPU's memory, such as 0.9.")
+    return int(chip.memory_bytes * min(share, 1))
 
 
-def allocator_advice(peak: int, chip: Chip) -> list[str]:
-    if peak <= allocatable(chip, "gpu"):
+def allocator_advice(peak: int, chip: Chip, platform: str) -> list[str]:
+    """For a job that the device has room for, although JAX would not allocate it."""
+    allowed = allocatable(chip, platform)
+    if not allowed < peak <= 0.99 * chip.memory_bytes:
         return []
     share = min(99, math.ceil(100 * peak / chip.memory_bytes) + 2) / 100
     return [
-        f"Set XLA_PYTHON_CLIENT_MEM_FRACTION={share}: JAX takes only {GPU_SHARE:.0%} of a GPU's "
-        "memory unless it is told otherwise."
+        f"Set {_share_variable()}={share}: JAX takes only {allowed / chip.memory_bytes:.0%} of "
+        "this GPU's memory unless it is told otherwise."
     ]
 
 

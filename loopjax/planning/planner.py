@@ -20,7 +20,7 @@ from loopjax.planning.compiling import Job, costs
 from loopjax.planning.inputs import Shapes
 from loopjax.planning.memory_advice import advice, allocatable
 from loopjax.training.step import Learner
-from loopjax.training.tuning import ACCELERATOR_SHARE, budget_of, candidates, search
+from loopjax.training.tuning import budget_of, candidates, search
 
 log = logging.getLogger("loopjax")
 
@@ -49,7 +49,7 @@ def plan_on(run: RunConfig, batch: Shapes, devices: Sequence[Any], chip: Chip) -
     parameters, shares = count_parameters(learner.skeleton), step_shares(learner, batch)
     log.info(f"Compiling {parameters:,} parameters for data x fsdp x tensor = {shape}.")
     platform, plans = devices[0].platform, []
-    budget = budget_of(run, ACCELERATOR_SHARE * allocatable(chip, platform))
+    budget = budget_of(run, allocatable(chip, platform), on_cpu=False)
 
     def measure(learner: Learner) -> float:
         traced = trace_step(learner, batch)
@@ -60,8 +60,11 @@ def plan_on(run: RunConfig, batch: Shapes, devices: Sequence[Any], chip: Chip) -
         return plans[-1]["peak_bytes_per_chip"] or math.inf
 
     with jax.set_mesh(learner.mesh):
-        choice, _ = search(learner, batch, candidates(learner, batch, False), budget, measure)
+        choice, needed = search(learner, batch, candidates(learner, batch, False), budget, measure)
     found = plans[-1] | choice._asdict()
-    if found["fits"]:
-        return found
-    return found | {"advice": advice(learner.running(*choice).config, shape, parameters, chip)}
+    if found["fits"] and run.train.memory_budget is not None and needed > budget:
+        found["fits"] = False  # The trainer would refuse it.
+        found["advice"].append(f"Raise train.memory_budget: the step takes {needed / 1e9:.3g} GB.")
+    if not found["fits"]:
+        found["advice"] += advice(learner.running(*choice).config, shape, parameters, chip)
+    return found

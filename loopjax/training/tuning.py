@@ -49,9 +49,11 @@ class StepSplit(NamedTuple):
     micro_batches: int
 
 
-def budget_of(config: RunConfig, usable: float) -> float:
-    """In bytes, for each device."""
-    return usable if config.train.memory_budget is None else config.train.memory_budget * 1e9
+def budget_of(config: RunConfig, allocatable: float, on_cpu: bool) -> float:
+    """In bytes, for each device. An accelerator gives no more than JAX allocates of it."""
+    if (asked := config.train.memory_budget) is None:
+        return allocatable * (CPU_SHARE if on_cpu else ACCELERATOR_SHARE)
+    return asked * 1e9 if on_cpu else min(asked * 1e9, allocatable)
 
 
 def _splits_freely(config: RunConfig) -> bool:
@@ -152,8 +154,8 @@ class TunedStep:
         self.chosen = {key: StepSplit(*choice) for key, choice in chosen.items()}
         # To the user, cores are one device, with one budget.
         self._sharing = mesh.size if cores.are_cores(mesh) else 1
-        usable = device_bytes(mesh) * (CPU_SHARE if is_cpu(mesh) else ACCELERATOR_SHARE)
-        self._budget = min(hosts.exchange(budget_of(learner.config, usable * self._sharing)))
+        budget = budget_of(learner.config, device_bytes(mesh) * self._sharing, is_cpu(mesh))
+        self._budget = min(hosts.exchange(budget))
         self._steps: dict[str, Callable] = {}
         self._told: StepSplit | None = None
 
@@ -182,7 +184,7 @@ class TunedStep:
         choice, needed = search(learner, batch, choices, self._budget / self._sharing, measure)
         require_memory(needed, learner.mesh, "a step", SMALLER_STEP)
         needed *= self._sharing
-        if asked is not None and needed > self._budget:
+        if asked is not None and needed > asked * 1e9:
             raise OutOfMemory(
                 f"No step fits train.memory_budget={asked}: the leanest takes {needed / 1e9:.3g} "
                 f"GB. Raise the budget, or make the step smaller. {SMALLER_STEP}"

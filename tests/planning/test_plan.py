@@ -4,6 +4,7 @@ import importlib.util
 import json
 import math
 import os
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -20,10 +21,11 @@ from loopjax.parallel.chips import TPUS, peak_flops
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.topology import find_topology
 from loopjax.planning.branch_shares import branch_shares
+from loopjax.planning.compiling import Job, costs
 from loopjax.planning.inference import plan_inference
 from loopjax.planning.inputs import planned_model, planned_run
 from loopjax.planning.isolation import call_offline
-from loopjax.planning.memory_advice import bytes_wanted
+from loopjax.planning.memory_advice import allocatable, allocator_advice, bytes_wanted
 from loopjax.planning.planner import plan_on
 from loopjax.planning.waste import compiled_flops, copies, float32_matmuls_in_loop
 from loopjax.tasks.text import TextData
@@ -70,6 +72,34 @@ def test_the_logged_utilisation_counts_the_flops_of_the_truncated_step(monkeypat
     speeds = counter.speeds({"loops": 8})
     each_step = 8 * 12 * speeds["utilisation"] / speeds["tokens_per_second"]
     assert each_step == pytest.approx(planned(changes)["flops_per_step"], rel=0.05)
+
+
+def test_a_job_fits_only_in_what_jax_allocates_of_a_gpu(monkeypatch):
+    monkeypatch.delenv("XLA_CLIENT_MEM_FRACTION", raising=False)
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    monkeypatch.setattr("loopjax.planning.compiling.compiler_options", lambda _: {})
+    monkeypatch.setattr("loopjax.planning.memory_advice.peak_bytes", lambda *_: 80)
+    gpu, chip = SimpleNamespace(platform="gpu"), V5E._replace(memory_bytes=100)
+    mesh = SimpleNamespace(devices=np.array([gpu]), size=1, shape=make_mesh((1, 1, 1)).shape)
+    job = Job(mesh, {}, [jax.jit(abs).lower(1.0)], flops=1)
+
+    found = costs(job, chip)
+    assert not found["fits"] and found["allocatable_bytes_per_chip"] == 75
+    assert "XLA_PYTHON_CLIENT_MEM_FRACTION=0.82:" in found["advice"][0]
+    assert allocatable(chip, "tpu") == 100 and not allocator_advice(101, chip, "gpu")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.82")
+    found = costs(job, chip)
+    assert found["fits"] and not found["advice"]
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "most")
+    with pytest.raises(UserError, match="must be a share"):
+        costs(job, chip)
+
+
+def test_a_step_over_the_users_budget_does_not_fit(monkeypatch):
+    answer = {"fits": True, "peak_bytes_per_chip": 2e9, "advice": []}
+    monkeypatch.setattr("loopjax.planning.planner.costs", lambda *_: answer)
+    found = planned({"train.micro_batches": 1, "train.memory_budget": 1})
+    assert not found["fits"] and "Raise train.memory_budget" in found["advice"][0]
 
 
 def test_the_compilers_refusal_is_an_answer_with_advice(monkeypatch, capsys):

@@ -57,6 +57,11 @@ def test_a_budget_that_nothing_fits_is_refused(small_run, tmp_path):
         loopjax.train("lm:smoke", tmp_path, small_run | {"train.memory_budget": 1e-5})
 
 
+def test_an_accelerators_budget_is_within_what_jax_allocates():
+    runs = (planned_run("lm:smoke", {"train.memory_budget": gb})[0] for gb in (None, 40, 80))
+    assert [tuning.budget_of(run, 60e9, on_cpu=False) for run in runs] == [54e9, 40e9, 60e9]
+
+
 def own_objective(model, batch, key):
     raise NotImplementedError
 
