@@ -48,20 +48,19 @@ def plan_on(run: RunConfig, batch: Shapes, devices: Sequence[Any], chip: Chip) -
     learner = Learner(run, make_mesh(shape, devices))
     parameters, shares = count_parameters(learner.skeleton), step_shares(learner, batch)
     log.info(f"Compiling {parameters:,} parameters for data x fsdp x tensor = {shape}.")
-    platform, plans = devices[0].platform, []
+    platform, plans = devices[0].platform, dict[Learner, dict[str, Any]]()
     budget = budget_of(run, allocatable(chip, platform), on_cpu=False)
 
     def measure(learner: Learner) -> float:
         traced = trace_step(learner, batch)
         flops, programs = count_flops(traced.jaxpr, shares), [traced.lower()]
-        plans.append(
-            costs(Job(learner.mesh, learner.skeleton, programs, flops, shares=shares), chip)
-        )
-        return plans[-1]["peak_bytes_per_chip"] or math.inf
+        job = Job(learner.mesh, learner.skeleton, programs, flops, shares=shares)
+        plans[learner] = costs(job, chip)
+        return plans[learner]["peak_bytes_per_chip"] or math.inf
 
     with jax.set_mesh(learner.mesh):
         choice, needed = search(learner, batch, candidates(learner, batch, False), budget, measure)
-    found = plans[-1] | choice._asdict()
+    found = plans[learner.running(*choice)] | choice._asdict()
     if found["fits"] and run.train.memory_budget is not None and needed > budget:
         found["fits"] = False  # The trainer would refuse it.
         found["advice"].append(f"Raise train.memory_budget: the step takes {needed / 1e9:.3g} GB.")

@@ -31,6 +31,8 @@ CPU_SHARE, ACCELERATOR_SHARE = 0.5, 0.9
 CPU_STREAM = 100_000
 # With fewer tokens than this on each accelerator, repeating matmuls costs less than idling.
 FEWEST_TOKENS = 2048
+# A large step takes minutes to compile.
+MOST_COMPILATIONS = 4
 WORDS = {
     "none": "keeps every activation",
     "products": "keeps the results of matmuls",
@@ -125,18 +127,40 @@ def search(
     budget: float,
     measure: Callable[[Learner], float],
 ) -> tuple[StepSplit, float]:
-    """The first choice that fits, or else the last, and the bytes that `measure` gave for it."""
-    held, activations = held_bytes(learner.abstract_state), dict[str | None, float]()
-    for choice in choices:
-        # Activations fall with the size of a micro-batch, at best in proportion.
-        scaled = held + activations.get(choice.remat, 0) / choice.micro_batches
-        if max(scaled, _least_bytes(learner, batch, choice)) > budget and choice != choices[-1]:
-            continue
-        if (needed := measure(learner.running(*choice))) <= budget:
-            break
-        if math.isfinite(needed):
-            activations[choice.remat] = (needed - held) * choice.micro_batches
-    return choice, needed
+    """The fastest choice that was seen to fit, or else the last, and the bytes measured for it.
+
+    `measure` gives infinity for a step that the compiler refuses without a size.
+    """
+    held, sizes = held_bytes(learner.abstract_state), dict[StepSplit, float]()
+    left = [choice for choice in choices if _least_bytes(learner, batch, choice) <= budget]
+    best, leanest = None, choices[-1]
+    while left and len(sizes) < MOST_COMPILATIONS:
+        if best is None and leanest not in sizes and len(sizes) == MOST_COMPILATIONS - 1:
+            break  # The last compilation is kept for the leanest.
+        # The fastest usually fits, or its size points to one that does. Otherwise, bisect.
+        is_likely = best is None and len(sizes) < 2 and math.inf not in sizes.values()
+        choice = left[0 if is_likely else len(left) // 2]
+        needed = sizes[choice] = measure(learner.running(*choice))
+        if needed <= budget:
+            best, left = choice, left[: left.index(choice)]
+        else:
+            left = [x for x in left if not _rules_out(choice, needed - held, x, budget - held)]
+    if best is None and leanest not in sizes:
+        sizes[leanest] = measure(learner.running(*leanest))
+    return best or leanest, sizes[best or leanest]
+
+
+def _rules_out(tried: StepSplit, activations: float, other: StepSplit, room: float) -> bool:
+    """Whether `other` cannot fit, given that the `activations` of `tried` did not."""
+    if tried.remat not in (other.remat, "block"):
+        return False
+    if other.micro_batches == 1 < tried.micro_batches:  # It holds no sum of gradients.
+        return False
+    if other.micro_batches <= tried.micro_batches:
+        return True
+    # Activations fall with the size of a micro-batch, at best in proportion.
+    least = activations * tried.micro_batches / other.micro_batches
+    return math.isfinite(least) and least > room
 
 
 def describe(choice: StepSplit, needed: float, budget: float) -> str:
@@ -167,6 +191,8 @@ class TunedStep:
         return self._steps[key](state, batch, seed)
 
     def _tune(self, key: str, state: TrainState, batch: Batch, seed: np.int32) -> StepSplit:
+        refusals: list[Exception] = []
+
         def measure(learner: Learner) -> float:
             """The step then reuses the program that this compiles."""
             try:
@@ -174,6 +200,7 @@ class TunedStep:
             except jax.errors.JaxRuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
+                refusals.append(error)
                 return math.inf
             return allocated_bytes(compiled.memory_analysis())
 
@@ -182,6 +209,8 @@ class TunedStep:
         if self.chosen.get(key) in choices:
             choices = choices[choices.index(self.chosen[key]) :]
         choice, needed = search(learner, batch, choices, self._budget / self._sharing, measure)
+        if math.isinf(needed):  # Taking the step would only compile it again.
+            raise refusals[-1]
         require_memory(needed, learner.mesh, "a step", SMALLER_STEP)
         needed *= self._sharing
         if asked is not None and needed > asked * 1e9:

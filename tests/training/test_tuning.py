@@ -1,6 +1,7 @@
 """The trainer's choice of remat and micro-batches."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -60,6 +61,33 @@ def test_a_budget_that_nothing_fits_is_refused(small_run, tmp_path):
 def test_an_accelerators_budget_is_within_what_jax_allocates():
     runs = (planned_run("lm:smoke", {"train.memory_budget": gb})[0] for gb in (None, 40, 80))
     assert [tuning.budget_of(run, 60e9, on_cpu=False) for run in runs] == [54e9, 40e9, 60e9]
+
+
+@pytest.mark.parametrize("gives_sizes", [True, False])
+def test_four_compilations_find_a_step_that_fits(gives_sizes, monkeypatch):
+    learner, batch = learner_and_batch("lm:smoke", {"train.batch_size": 64})
+    monkeypatch.setattr(tuning, "FEWEST_TOKENS", 1)
+    monkeypatch.setattr(learner, "running", StepSplit)
+    choices, compiled = tuning.candidates(learner, batch, on_cpu=False), []
+
+    def size(choice):
+        return 1e9 + {"products": 64e9, "loop": 16e9, "block": 4e9}[choice.remat] / choice[1]
+
+    def compiler(choice):
+        compiled.append(choice)
+        return size(choice) if gives_sizes or size(choice) <= budget else math.inf
+
+    for budget in (1e9, *map(size, choices)):
+        compiled.clear()
+        choice, needed = tuning.search(learner, batch, choices, budget, compiler)
+        assert len(set(compiled)) == len(compiled) <= 4 and choice in compiled
+        fitting = [each for each in choices if size(each) <= budget]
+        assert (needed <= budget) == bool(fitting)
+        assert choice == next((each for each in fitting if each in compiled), choices[-1])
+        assert (compiled == choices[:1]) == (choices[0] in fitting)
+        assert choice != choices[-1] or len(fitting) < len(choices) / 3
+        if gives_sizes and fitting and fitting[0].remat == "products":
+            assert choice == fitting[0]
 
 
 def own_objective(model, batch, key):
