@@ -61,9 +61,7 @@ class Sampling(NamedTuple):
 
     def candidates(self, vocab: int) -> int:
         """How many of the best tokens must be put in order."""
-        if self.top_k:
-            return min(vocab, bucket(max(self.top_k, FEWEST_CANDIDATES)))
-        return vocab if self.top_p < 1 else 0
+        return min(vocab, bucket(max(self.top_k, FEWEST_CANDIDATES))) if self.top_k else 0
 
 
 @jax.tree_util.register_static
@@ -73,11 +71,14 @@ class Sampler:
 
     draws: bool = False
     candidates: int = 0
+    # For a top-p with no top-k before it.
+    searches: bool = False
 
     @classmethod
     def serving(cls, rows: Iterable[Sampling], vocab: int) -> "Sampler":
         drawn = [row for row in rows if row.temperature]
-        return cls(bool(drawn), max((row.candidates(vocab) for row in drawn), default=0))
+        candidates = max((row.candidates(vocab) for row in drawn), default=0)
+        return cls(bool(drawn), candidates, any(row.top_p < 1 and not row.top_k for row in drawn))
 
     def __call__(
         self, logits: Logits, row: Sampling, key: PRNGKeyArray
@@ -98,11 +99,30 @@ class Sampler:
 
     def _least_kept(self, logits: Logits, row: Sampling) -> Float[Array, ""]:
         """Top-k, then top-p of what is left. Tokens tied with the last one kept are kept."""
-        if not self.candidates:
-            return jnp.array(-jnp.inf)
-        best = jax.lax.top_k(logits, self.candidates)[0]
-        kept = (jnp.arange(self.candidates) < row.top_k) | (row.top_k == 0)
-        chances = jax.nn.softmax(best, where=kept)
-        kept &= (chances.cumsum() - chances < row.top_p) | (row.top_p == 1)
-        trims = (row.top_k > 0) | (row.top_p < 1)
-        return jnp.where(trims, jnp.where(kept, best, best[0]).min(), -jnp.inf)
+        least = jnp.array(-jnp.inf)
+        if self.searches:
+            least = jnp.where(row.top_p < 1, _least_in_top_p(logits, row.top_p), least)
+        if self.candidates:
+            best = jax.lax.top_k(logits, self.candidates)[0]
+            kept = jnp.arange(self.candidates) < row.top_k
+            chances = jax.nn.softmax(best, where=kept)
+            kept &= (chances.cumsum() - chances < row.top_p) | (row.top_p == 1)
+            least = jnp.where(row.top_k > 0, jnp.where(kept, best, best[0]).min(), least)
+        return least
+
+
+def _least_in_top_p(logits: Logits, top_p: float) -> Float[Array, ""]:
+    """The least logit whose betters have less than `top_p` between them. The greatest must be 0.
+
+    Sorting a vocabulary is slow on every device. Floats of one sign are in the order of their
+    bits, so the threshold is found exactly, a bit at a time.
+    """
+    chances = jax.nn.softmax(logits)
+    gaps = jax.lax.bitcast_convert_type(jnp.abs(logits).astype(jnp.float32), jnp.int32)
+
+    def widened(widest: Int[Array, ""], bit: Int[Array, ""]) -> tuple[Int[Array, ""], None]:
+        better = jnp.where(gaps < widest + bit, chances, 0).sum()
+        return jnp.where(better < top_p, widest + bit, widest), None
+
+    widest, _ = jax.lax.scan(widened, gaps.min(), 2 ** jnp.arange(30, -1, -1, dtype=jnp.int32))
+    return jnp.where(gaps <= widest, logits, 0).min()

@@ -161,12 +161,31 @@ def test_speculation_gives_the_plain_samples_for_a_seed(random_model):
 def test_the_sampler_draws_from_the_trimmed_distribution(temperature, top_k, top_p, weights):
     row, logits = Sampling.checked(temperature, top_k, top_p), np.log([0.1, 0.4, 0.2, 0.3])
     # With every part, as when other rows need them.
-    draw = jax.jit(jax.vmap(Sampler(draws=True, candidates=4), in_axes=(None, None, 0)))
+    draw = jax.jit(
+        jax.vmap(Sampler(draws=True, candidates=4, searches=True), in_axes=(None, None, 0))
+    )
     tokens, log_probs = draw(logits, row, jax.random.split(jax.random.key(0), 8000))
     np.testing.assert_allclose(np.exp(log_probs), np.take(weights, tokens) / sum(weights), 1e-5)
     shares = np.bincount(tokens, minlength=4) / 8000
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.02)
     assert ((shares == 0) == np.equal(weights, 0)).all()
+
+
+def test_top_p_keeps_what_sorting_would_and_sorts_nothing():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=(200, 500)) * rng.uniform(0.1, 8, (200, 1))
+    logits[:50], logits[40:90, ::3] = logits[:50].round(), -np.inf  # Ties, and banned tokens.
+    logits = (logits - logits.max(1, keepdims=True)).astype(np.float32)
+    top_p = rng.choice([1e-9, 0.3, 0.9, 0.99], 200)
+    ordered = -np.sort(-logits).astype(float)
+    chances = special.softmax(ordered, 1)
+    expected = np.where(chances.cumsum(1) - chances < top_p[:, None], ordered, 0).min(1)
+
+    sampler = Sampler.serving([Sampling(1.0, top_p=0.9)], vocab=500)
+    least = jax.jit(jax.vmap(lambda x, p: sampler._least_kept(x, Sampling(1.0, top_p=p))))
+    np.testing.assert_array_equal(least(logits, top_p), expected)
+    program = least.lower(logits, top_p).as_text()
+    assert "top_k" not in program and "stablehlo.sort" not in program
 
 
 def test_a_mesh_gives_the_same_output(random_model):
