@@ -33,6 +33,8 @@ USUAL_LENGTH, LENGTH_STEP = 512, 128
 class AnswerData(Task):
     """Any fault in the data is raised on construction. All of it is held in memory, as tokens."""
 
+    works_ahead = True
+
     tokenizer: Tokenizer
 
     @classmethod

@@ -234,6 +234,9 @@ class MealyTask(ShippedTask):
         read_extra: The trained exit is loop H plus this.
     """
 
+    # Its batches are drawn by JAX, on the device.
+    works_ahead = False
+
     batch_size: int
     seed: int
     states: tuple[Annotated[int, Field(ge=2, le=MAX_STATES)], ...] = (4,)

@@ -1,7 +1,10 @@
 """What the trainer asks of a source of examples."""
 
+import collections
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -16,6 +19,7 @@ if TYPE_CHECKING:  # Reading text needs no JAX.
 Batch = Mapping[str, Any]
 # Arrays with a row for each example.
 Rows = dict[str, np.ndarray]
+BATCHES_AHEAD = 3
 
 
 def require_rows(batch: Batch, size: int) -> None:
@@ -60,6 +64,8 @@ class Task:
     arc_tasks: Any = None
     # Whether a diagnosis counts an example as right only if all its scored positions are.
     scored_whole: bool = False
+    # Whether batches are made early, on another thread. Then `batch` must not use JAX.
+    works_ahead: ClassVar[bool] = False
 
     @classmethod
     def unread(cls, values: Mapping[str, Any]) -> Unread:
@@ -80,6 +86,8 @@ class Task:
         raise NotImplementedError
 
     def batches(self, start: int) -> Iterator[Batch]:
+        if self.works_ahead:
+            return _made_ahead(self, start)
         return map(self.batch, itertools.count(start))
 
     def validation_batches(self, batch_size: int) -> Iterable[Batch]:
@@ -106,10 +114,33 @@ class Task:
         """Called with the count of finished steps and a function that gives the current model."""
 
 
+def _made_ahead(task: Task, step: int) -> Iterator[Batch]:
+    """Those that were made for a stage that has since ended are made again."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        while True:
+            # A stage's first batch is made here, so that what it caches is kept on the task.
+            stage, first = task.stage, task.batch(step)
+            frozen = copy.copy(task)  # Its stage cannot change under a batch that is under way.
+            steps = range(step + 1, step + 1 + BATCHES_AHEAD)
+            yield first
+            coming = collections.deque(pool.submit(frozen.batch, later) for later in steps)
+            step += 1
+            while task.stage == stage:
+                coming.append(pool.submit(frozen.batch, step + BATCHES_AHEAD))
+                yield coming.popleft().result()
+                step += 1
+            for stale in coming:
+                stale.cancel()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 class ShippedTask(Task, Settings):
     """A dataclass whose fields are the keys under `task.`."""
 
     section = "task"
+    works_ahead = True
     # The keys under `data.` that it reads.
     data_keys: ClassVar[tuple[str, ...]] = ()
 

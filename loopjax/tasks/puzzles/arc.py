@@ -169,18 +169,22 @@ class ArcTask(PuzzleTask):
         return square.ravel()
 
     def _grid(self, tokens: Cells) -> Grid:
-        """The greatest rectangle of colours that starts in the top left corner."""
-        square = tokens.reshape(self.size, self.size).astype(int) - BLACK
-        widths = np.minimum.accumulate(np.cumprod((square >= 0) & (square < COLOURS), 1).sum(1))
-        rows = int((widths * np.arange(1, self.size + 1)).argmax())
-        return square[: (rows + 1) * bool(widths[rows]), : widths[rows]]
+        return self._grids(tokens[None])[0]
+
+    def _grids(self, tokens: Tokens) -> list[Grid]:
+        """Of each row, the greatest rectangle of colours that starts in the top left corner."""
+        squares = tokens.reshape(-1, self.size, self.size)
+        coloured = np.logical_and.accumulate((squares >= BLACK) & (squares < BLACK + COLOURS), 2)
+        widths = np.minimum.accumulate(coloured.sum(2), 1)
+        last = (widths * np.arange(1, self.size + 1)).argmax(1)
+        return [
+            square[: (row + 1) * bool(width[row]), : width[row]].astype(int) - BLACK
+            for square, width, row in zip(squares, widths.tolist(), last.tolist(), strict=True)
+        ]
 
     def _seen(self, grid: Grid, identifier: int, undo: bool = False) -> Grid:
-        """A view keeps black, which is nearly always the background."""
-        view, colours = identifier % self.views, np.arange(COLOURS)
-        if view:
-            rng = np.random.default_rng([self.arc_tasks.seed, identifier])
-            colours[1:] = rng.permutation(colours[1:])
+        view = identifier % self.views
+        colours = _recolouring(self.arc_tasks.seed, identifier) if view else np.arange(COLOURS)
         if undo:
             grid = np.rot90(colours.argsort()[grid], -view)
         grid = grid.T if view % 8 >= 4 else grid
@@ -193,8 +197,9 @@ class ArcTask(PuzzleTask):
         assert puzzles.identifiers is not None
         identifiers = puzzles.identifiers + views
         arrays = np.stack([puzzles.inputs, puzzles.targets], 1)
-        for pair, identifier in zip(arrays, identifiers.tolist(), strict=True):
-            grids = [self._seen(self._grid(tokens), identifier) for tokens in pair]
+        unseen = zip(self._grids(puzzles.inputs), self._grids(puzzles.targets), strict=True)
+        for pair, identifier, own in zip(arrays, identifiers.tolist(), unseen, strict=True):
+            grids = [self._seen(grid, identifier) for grid in own]
             room = self.size - np.max([grid.shape for grid in grids], 0)
             # Answers are read from the corner, so half of training stays there.
             corner = rng.integers(room + 1) if rng and rng.random() < 0.5 else (0, 0)
@@ -220,6 +225,14 @@ class ArcTask(PuzzleTask):
 
     def drawn(self, answer: Cells, puzzle: Cells) -> str:
         return "\n".join(" ".join(map(str, line)) for line in self.written(answer, puzzle))
+
+
+@functools.lru_cache  # A puzzle's input and its answer share one.
+def _recolouring(seed: int, identifier: int) -> Int[np.ndarray, " colours"]:
+    """It keeps black, which is nearly always the background."""
+    colours = np.arange(COLOURS)
+    colours[1:] = np.random.default_rng([seed, identifier]).permutation(colours[1:])
+    return colours
 
 
 def _examples_in(sources: Sequence[Origin], size: int) -> list[GridPair]:
