@@ -75,13 +75,17 @@ def names_or_puzzles(given: Any, spelling: re.Pattern | None) -> list[Any] | InM
 
 def read_pairs(source: Origin) -> Iterator[tuple[str, Any, Any]]:
     """Each row's place, its input, and its output or None."""
+    names, pair = None, list[str]()
     for place, record in _records(source):
-        if all(value == "" for value in record.values()):  # a blank row of a table
+        if list(record.values()).count("") == len(record):  # a blank row of a table
             continue
-        given, *answer = (record[name] for name in _pair_in(list(record), place))
-        if any(isinstance(value, bytes) for value in (given, *answer)):
+        if list(record) != names:  # Millions of rows may have the same ones.
+            names = list(record)
+            pair = _pair_in(names, place)
+        given, answer = record[pair[0]], record[pair[1]] if len(pair) > 1 else None
+        if isinstance(given, bytes) or isinstance(answer, bytes):
             raise UserError(f"{place}: the text is not UTF-8. Save it as that.")
-        yield place, given, None if answer in ([], [""]) else answer[0]
+        yield place, given, None if answer == "" else answer
 
 
 def _records(source: Origin) -> Iterator[tuple[str, Mapping[str, Any]]]:

@@ -14,6 +14,7 @@ from loopjax.tasks.puzzles.origins import FIELDS, NAMING, InMemory, Origin, read
 from loopjax.tasks.puzzles.sudoku_solver import Grids
 
 _DIGITS = bytes.maketrans(b"0123456789._*-", bytes([*range(10), 0, 0, 0, 0]))
+_CELLS = {4: b"01234._*-", 9: b"0123456789._*-"}
 _BLANKS = re.compile(r"[0._*-]")
 _BETWEEN_CELLS = re.compile(r"[\t,;:|\"']")
 # A shorter word of digits is taken for a rating, a date or a name.
@@ -88,9 +89,14 @@ def _has_header(table: Source) -> bool:
 def _lines(source: Source, cells: int) -> Iterator[tuple[str, str, str | None]]:
     """Shorter words, such as a name or a rating, are passed over, and so is a heading."""
     has_hashes_as_blanks = re.compile(rf"(?=#*[1-9])[1-9#]{{{cells}}}(?![\d#])").match
+    usual = re.compile(rf"(?=[1-9]*[0.])([0-9.]{{{cells}}})(?:[\t ,]([1-9]{{{cells}}}))?")
+    name = str(source)
     with open_text(source.path) as file:
         for number, line in enumerate(file, 1):
-            line, place = line.lstrip(BYTE_ORDER_MARK).rstrip("\n"), f"{source}, line {number}"
+            line, place = line.lstrip(BYTE_ORDER_MARK).rstrip("\n"), f"{name}, line {number}"
+            if found := usual.fullmatch(line):
+                yield place, found[1], found[2]
+                continue
             parts = _BETWEEN_CELLS.split(line if has_hashes_as_blanks(line) else line.split("#")[0])
             grids = [grid for part in parts for grid in _grids_in(part, cells)]
             if not grids and _is_heading(" ".join(parts).lower().split()):
@@ -143,6 +149,10 @@ def _require_size(grid: str, cells: int, place: str, name: str) -> None:
 
 
 def _digits(grid: Any, side: int, place: str, name: str) -> bytes:
+    # The usual case comes first, as a file may have millions.
+    plain = grid.encode() if isinstance(grid, str) and grid.isascii() else b""
+    if len(plain) == side * side and not plain.translate(None, _CELLS[side]):
+        return plain.translate(_DIGITS)
     # A list of whole puzzles as numbers looks like one list of cells.
     first = grid[0] if grid and isinstance(grid, list) else grid
     if type(first) in (int, float) and (first is grid or first >= 10**side):

@@ -60,8 +60,8 @@ def _sweep(cells: Candidates, hidden: bool = True) -> tuple[Candidates, Bool[np.
 
 def repeats_a_digit(grids: Grids) -> Bool[np.ndarray, " puzzles"]:
     def repeats(part: Grids) -> Bool[np.ndarray, " puzzles"]:
-        ordered = np.sort(part[:, _units(part.shape[1])[0]])
-        return ((np.diff(ordered) == 0) & (ordered[..., 1:] > 0)).any((1, 2))
+        bits = (1 << part.T.astype(np.uint16, order="C") >> 1)[_units(part.shape[1])[0]]
+        return (bits.sum(1, dtype=np.uint16) != np.bitwise_or.reduce(bits, 1)).any(0)
 
     return np.concatenate([repeats(grids[n : n + CHUNK]) for n in range(0, len(grids), CHUNK)])
 

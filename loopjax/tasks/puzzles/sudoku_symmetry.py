@@ -7,7 +7,10 @@ import math
 import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
-from loopjax.tasks.puzzles.sudoku_solver import CHUNK, Grids
+from loopjax.tasks.puzzles.sudoku_solver import Grids
+
+# So few that the work on them stays in a CPU's cache.
+_CHUNK = 128
 
 
 def shuffled(
@@ -83,22 +86,27 @@ def signatures(solutions: Grids) -> UInt64[np.ndarray, " puzzles"]:
 
     Any two rows, or columns, define a permutation of the digits, whose cycles no symmetry changes.
     """
-    parts = (solutions[n : n + CHUNK].reshape(-1, 9, 9) for n in range(0, len(solutions), CHUNK))
+    parts = (solutions[n : n + _CHUNK].reshape(-1, 9, 9) for n in range(0, len(solutions), _CHUNK))
     found = [_mixed(_of_rows(part) + _of_rows(part.swapaxes(1, 2))) for part in parts]
     return np.concatenate([np.zeros(0, np.uint64), *found])
 
 
 def _of_rows(grids: Int[np.ndarray, "puzzles 9 9"]) -> UInt64[np.ndarray, " puzzles"]:
     first, second = np.triu_indices(9, 1)
-    places = grids.argsort(-1).astype(np.uint8)
-    turn = power = np.take_along_axis(places[:, second], grids[:, first] - 1, -1)
-    cycles = (first // 3 == second // 3).astype(np.uint64)
+    count, own = len(grids), np.arange(len(grids))
+    # Flat indices, with puzzles along the last axis, are many times faster than `take_along_axis`.
+    digits = (grids.transpose(2, 1, 0).astype(int, order="C") - 1) * 9 * count + own
+    places = np.empty(81 * count, int)
+    places[digits + count * np.arange(9)[:, None]] = np.arange(9)[:, None, None]
+    home = np.arange(9 * 36 * count).reshape(9, 36, count)
+    turn = power = places.take(digits[:, first] + count * second[:, None]) * 36 * count + home[0]
+    cycles = (first // 3 == second // 3).astype(np.uint64)[:, None]
     # How many digits come back after two, three and four turns tells them apart.
     for _ in range(3):
-        power = np.take_along_axis(turn, power, -1)
-        cycles = np.uint64(10) * cycles + (power == np.arange(9)).sum(-1, dtype=np.uint64)
-    pairs = np.zeros((len(grids), 9, 9), np.uint64)
-    pairs[:, first, second] = pairs[:, second, first] = _mixed(cycles)
+        power = turn.take(power)
+        cycles = np.uint64(10) * cycles + (power == home).sum(0, dtype=np.uint8)
+    pairs = np.zeros((count, 9, 9), np.uint64)
+    pairs[:, first, second] = pairs[:, second, first] = _mixed(cycles).T
     bands = _mixed(pairs.sum(-1)).reshape(-1, 3, 3).sum(-1)
     return _mixed(_mixed(bands).sum(-1))
 
