@@ -153,9 +153,11 @@ def record(
 def _record(
     model: LoopedTransformer, batch: Batch, plan: Plan, readouts: tuple[Readout, ...]
 ) -> Float[Array, "loops batch count 1+readouts"]:
+    logits = model.for_chunks().logits
+
     def right(features: Array) -> Float[Array, "batch count 1"]:
         def of_chunk(features: Array, targets: Array) -> Array:
-            same = model.logits(features).argmax(-1) == targets
+            same = logits(features).argmax(-1) == targets
             return same.reshape(*same.shape[:2], -1).all(-1, keepdims=True).astype(jnp.float32)
 
         pair = take_columns((features, batch["targets"]), batch["columns"])

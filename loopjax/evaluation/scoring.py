@@ -321,6 +321,8 @@ def _record(
 
 
 def _read(model: LoopedTransformer, features: Hidden, batch: Batch, count: Int[Array, ""]) -> Slots:
+    model = model.for_chunks()
+
     def read(features: Hidden, targets: Int[Array, "batch chunk"]) -> Slots:
         logits = model.logits(features)
         return jnp.stack([-cross_entropy(logits, targets), logits.argmax(-1) != targets], -1)

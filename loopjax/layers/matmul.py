@@ -21,6 +21,23 @@ def matmul(subscripts: str, a: Array, b: Array, dtype: str, *, exact: bool = Fal
     return result.reshape(*a.shape[:-1], result.shape[-1])
 
 
+@jax.custom_jvp
+def already_cast(weights: Array, cast: Array) -> Array:
+    """`weights.astype(cast.dtype)`, in a loop before which that `cast` was made.
+
+    The gradient goes to `weights`, so the loop sums it in their type and not in that of `cast`.
+    """
+    return cast
+
+
+@already_cast.defjvp
+def _cast_tangent(
+    operands: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (weights, cast), (tangent, _) = operands, tangents
+    return already_cast(weights, cast), tangent.astype(cast.dtype)
+
+
 def float32_einsum(subscripts: str, a: Array, b: Array) -> Array:
     return _einsum(subscripts, a, b) if a.dtype == jnp.float32 else _widened(subscripts, a, b)
 

@@ -7,11 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
+from loopjax import backend
+
 # Arrays that begin with [batch, positions].
 PerPosition = TypeVar("PerPosition")
 
-# A chunk has at most about this many (position, class) pairs of each sequence.
+# On a CPU, a chunk has at most about this many (position, class) pairs of each sequence.
 LOGITS_PER_CHUNK = 2**22
+# An accelerator has this many, of all its rows together. Each chunk reads the whole head and adds
+# to its whole gradient, which takes longer than the matmuls unless it has a thousand tokens or so.
+LOGITS_PER_DEVICE = {"gpu": 2**28, "tpu": 2**27}
 
 
 def in_chunks(
@@ -26,8 +31,12 @@ def in_chunks(
     Chunks that lie past the first `count` positions are skipped, and give zeros.
     """
     rows, length = jax.tree.leaves(arrays)[0].shape[:2]
-    most = 1 << max(0, (LOGITS_PER_CHUNK // classes).bit_length() - 1)
-    if (chunks := -(-length // most)) == 1:
+    chunks = on_cpu = _chunks(length, classes, LOGITS_PER_CHUNK)
+    if (platform := backend.platform()) != "cpu":
+        own_rows = rows // backend.free_row_shards(rows)
+        chunks = _chunks(length, classes, LOGITS_PER_DEVICE[platform] // own_rows)
+    # A lone chunk that is large still needs `remat`, or a loop would keep each iteration's logits.
+    if chunks == on_cpu == 1:
         return function(*arrays)
 
     def split(x: Array) -> Array:
@@ -47,3 +56,8 @@ def in_chunks(
     starts = jnp.arange(chunks) * -(-length // chunks)
     values = jax.lax.map(remat(of_chunk), (starts, jax.tree.map(split, arrays)))
     return jax.tree.map(join, values)
+
+
+def _chunks(length: int, classes: int, logits_per_row: int) -> int:
+    most = 1 << max(0, (logits_per_row // classes).bit_length() - 1)
+    return -(-length // most)

@@ -40,8 +40,9 @@ def predict(model: Network, state: PyTree, batch: Batch) -> Prediction:
 
     if not isinstance(model, LoopedTransformer):
         return summarise(model.read(state, batch), batch["targets"])
+    logits = model.for_chunks().logits
     return in_chunks(
-        lambda features, targets: summarise(model.logits(features), targets),
+        lambda features, targets: summarise(logits(features), targets),
         model.config.classes,
         model.features(state, batch),
         batch["targets"],

@@ -68,6 +68,7 @@ def score_readings(
     before: Reading,
 ) -> Float[Array, "batch length readouts"]:
     """Logits are made only if a readout uses them."""
+    model = model.for_chunks()
 
     def view(reading: Reading, iteration: Int[Array, ""]) -> View:
         logits = jnp.zeros(()) if reading.features is None else model.logits(reading.features)

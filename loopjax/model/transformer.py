@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from loopjax import backend
 from loopjax.errors import UserError, require
 from loopjax.halting.readouts import Exit, Readout
 from loopjax.layers.block import apply_block
 from loopjax.layers.cache import StackCache
 from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden, Linear, normal
-from loopjax.layers.matmul import matmul
+from loopjax.layers.matmul import already_cast, matmul
 from loopjax.layers.norms import stream_norm
 from loopjax.layers.remat import REMAT_ONCE
 from loopjax.layers.value_tables import ValueTable
@@ -61,6 +62,9 @@ class LoopedTransformer(Network):
         config: The sizes and options.
         rngs: Draws the first weights.
     """
+
+    # Only the copy that `for_chunks` makes has one.
+    cast_head: Float[Array, "_ _"] | None = None
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         require(config.vocab_size > 0, "model.vocab_size must be set: no tokenizer supplies it.")
@@ -211,11 +215,24 @@ class LoopedTransformer(Network):
         return x
 
     def head_output(self, features: Float[Array, "*rows width"]) -> Float[Array, "*rows classes"]:
-        dtype = self.config.dtype
+        dtype, weights = self.config.dtype, self._head_weights()
+        if self.cast_head is not None:
+            weights = already_cast(weights, self.cast_head)
         if self.head is None:
-            return matmul("...d,vd->...v", features, self.embedding[...], dtype, exact=True)
-        logits = matmul("...d,dv->...v", features, self.head.kernel[...], dtype, exact=True)
+            return matmul("...d,vd->...v", features, weights, dtype, exact=True)
+        logits = matmul("...d,dv->...v", features, weights, dtype, exact=True)
         return logits.reshape(*logits.shape[:-1], *(self.config.outputs or (-1,)))
+
+    def for_chunks(self) -> "LoopedTransformer":
+        """On an accelerator, a copy whose head is cast now, and not again for each chunk."""
+        if backend.platform() == "cpu":
+            return self
+        copy, weights = jax.tree.map(lambda x: x, self), jax.lax.stop_gradient(self._head_weights())
+        copy.cast_head = nnx.data(weights.astype(backend.compute_dtype(self.config.dtype)))
+        return copy
+
+    def _head_weights(self) -> Float[Array, "_ _"]:
+        return (self.embedding if self.head is None else self.head.kernel)[...]
 
     def context(self, batch: Batch, spec: RunSpec | None = None) -> Context:
         config, spec = self.config, self._own_spec(spec or spec_of(batch))
@@ -285,8 +302,10 @@ class LoopedTransformer(Network):
     def feature_losses(
         self, features: Hidden, targets: Int[Array, "batch length *outputs"]
     ) -> Float[Array, "batch length"]:
+        model = self.for_chunks()
+
         def losses(features: Hidden, targets: Array) -> Float[Array, "batch chunk"]:
-            each = cross_entropy(self.logits(features), targets)
+            each = cross_entropy(model.logits(features), targets)
             return each.reshape(*each.shape[:2], -1).sum(-1)
 
         remat = REMAT_ONCE[self.config.remat] or jax.checkpoint

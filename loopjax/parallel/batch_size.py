@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from loopjax.backend import TENSOR_AXIS, compute_dtype
+from loopjax.backend import TENSOR_AXIS, compute_dtype, platform
 from loopjax.device_memory import device_bytes, held_bytes, is_cpu
-from loopjax.model.chunks import LOGITS_PER_CHUNK
+from loopjax.model.chunks import LOGITS_PER_CHUNK, LOGITS_PER_DEVICE
 from loopjax.model.config import ModelConfig
 from loopjax.model.cost import empty_cache
 from loopjax.parallel.mesh import row_shards
@@ -19,6 +19,8 @@ USABLE_SHARE = 0.8
 CPU_DECODING_ROWS, ACCELERATOR_DECODING_ROWS = 16, 64
 # An accelerator scores this many times as many tokens at once as a CPU does.
 ACCELERATOR_SCORING = 8
+# A chunk's float32 logits are held about three times over.
+BYTES_PER_LOGIT = 4 * 3
 
 
 def free_bytes(model: Any, mesh: Mesh) -> int:
@@ -39,6 +41,8 @@ def decoding_rows(
     row = decoding_row_bytes(config, mesh, capacity, depths, probes)
     if is_cpu(mesh):
         return min(CPU_DECODING_ROWS, _fitting(mesh, free, row, CPU_DECODING_ROWS))
+    if probes:  # Only a readout makes the logits of a whole prompt.
+        free -= _chunk_bytes(config, mesh, ACCELERATOR_DECODING_ROWS * capacity)
     return _fitting(mesh, free, row, ACCELERATOR_DECODING_ROWS)
 
 
@@ -60,6 +64,8 @@ def scoring_rows(
 ) -> int:
     tokens = cpu_tokens * (1 if is_cpu(mesh) else ACCELERATOR_SCORING)
     row = scoring_row_bytes(config, mesh, width, exits)
+    if not is_cpu(mesh):
+        free -= _chunk_bytes(config, mesh, max(tokens, width))
     return _fitting(mesh, free, row, max(1, tokens // width))
 
 
@@ -86,7 +92,14 @@ def _activation_bytes(config: ModelConfig, mesh: Mesh, length: int) -> int:
     token = 4 * 8 * config.width + size * 3 * config.hidden_width
     # Attention goes in blocks of queries. The share that is held at once is the CPU compiler's.
     scores = (4 + size) * config.heads * length * 3 // 8
-    return length * (token + scores) + 4 * 3 * min(LOGITS_PER_CHUNK, length * config.classes)
+    logits = min(LOGITS_PER_CHUNK, length * config.classes)
+    return length * (token + scores) + BYTES_PER_LOGIT * logits
+
+
+def _chunk_bytes(config: ModelConfig, mesh: Mesh, tokens: int) -> int:
+    """An accelerator's chunk of logits does not shrink with its rows, so it is set aside first."""
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return BYTES_PER_LOGIT * min(LOGITS_PER_DEVICE[platform()], tokens * config.classes)
 
 
 def _fitting(mesh: Mesh, free: int, row_bytes: int, most: int) -> int:

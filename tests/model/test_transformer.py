@@ -139,6 +139,43 @@ def test_chunked_cross_entropy_is_exact(make_model, tokens, monkeypatch):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("platform", "rows", "shards", "positions"),
+    [
+        ("cpu", 8, 1, 64),
+        ("gpu", 1, 1, 4096),
+        ("gpu", 8, 1, 512),
+        ("gpu", 8, 4, 2048),
+        ("tpu", 8, 4, 1024),
+    ],
+)
+def test_a_chunk_follows_the_device_and_its_rows(pretending, platform, rows, shards, positions):
+    seen, x = [], jax.ShapeDtypeStruct((rows, 4096), jnp.float32)
+    mesh = jax.sharding.AbstractMesh((shards,), ("data",), (jax.sharding.AxisType.Auto,))
+    with pretending(platform), jax.sharding.use_abstract_mesh(mesh):
+        jax.eval_shape(lambda x: chunks.in_chunks(lambda x: seen.append(x.shape) or x, 49152, x), x)
+    assert seen == [(rows, positions)]
+
+
+@pytest.mark.compiled
+def test_a_head_that_is_cast_once_sums_its_gradient_in_float32(make_model, pretending, monkeypatch):
+    """Its 512 chunks are alike, and a sum in bfloat16 would stop growing at 256 of them."""
+    monkeypatch.setitem(chunks.LOGITS_PER_DEVICE, "gpu", 1)
+    model = make_model(dtype="bfloat16")
+    features = np.random.default_rng(0).standard_normal((1, 1, 16), np.float32)
+
+    def gradient(length):
+        inputs = features.repeat(length, 1), np.ones((1, length), np.int32)
+        return jax.jit(jax.grad(lambda model: model.feature_losses(*inputs).sum()))(model)
+
+    one = gradient(1)
+    with pretending("gpu"):
+        many = gradient(512)
+    assert any(np.any(x) for x in jax.tree.leaves(one))
+    for ours, each in zip(jax.tree.leaves(many), jax.tree.leaves(one), strict=True):
+        np.testing.assert_allclose(ours / 512, each, rtol=2**-6, atol=1e-6)
+
+
 @pytest.mark.compiled
 def test_bfloat16_gradients_are_summed_in_float32(make_model, tokens):
     def gradient(dtype):

@@ -185,12 +185,8 @@ class Shortcut(Settings):
 
         if self.consistency == "hidden":
             return mean_square(full, short)
-        return in_chunks(
-            lambda *pair: mean_square(*map(model.logits, pair)),
-            model.config.classes,
-            full,
-            short,
-        )
+        logits, classes = model.for_chunks().logits, model.config.classes
+        return in_chunks(lambda *pair: mean_square(*map(logits, pair)), classes, full, short)
 
 
 OBJECTIVES = {"shortcut": Shortcut}

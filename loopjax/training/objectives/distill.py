@@ -76,14 +76,15 @@ class Distill(Settings):
         frozen.check(batch, plan.max_loops)
         taught = frozen.features(frozen.run(batch, plan).state, batch)
         output, weights = run(model, batch, batch["plan"]), batch["weights"]
+        student, teacher = model.for_chunks(), frozen.for_chunks()
 
         def losses(
             own: Hidden, taught: Hidden, targets: Int[Array, "batch chunk *outputs"]
         ) -> dict[str, Float[Array, "batch chunk"]]:
-            logits = model.logits(own)
+            logits = student.logits(own)
             ours, theirs = (
                 jax.nn.log_softmax(each / self.temperature)
-                for each in (logits, frozen.logits(taught))
+                for each in (logits, teacher.logits(taught))
             )
             # Hinton et al.'s factor keeps the gradient's size as the temperature changes.
             divergence = self.temperature**2 * jnp.exp(theirs) * (theirs - ours)
