@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 from flax import nnx
 
 import loopjax
+from loopjax.layers.context import WholeRow
 from loopjax.layers.kernels import parallel_attention
 from loopjax.model.cost import empty_cache
 from loopjax.model.spec import RunSpec
@@ -54,7 +56,7 @@ def _models(reference: Path, dtype: str) -> Iterator[tuple[str, Any, np.ndarray]
     models = {name: loopjax.load(reference / name, dtype=dtype) for name in OUTPUTS}
     for name, model in (models | {"real heads": real}).items():
         config = model.config  # type: ignore[union-attr]
-        if config.visibility == "bidirectional":  # It has no cache, and no fused kernel.
+        if config.visibility == "bidirectional":  # It has no cache.
             continue
         shape = (2, min(config.context, 141))
         yield name, model, np.random.default_rng(0).integers(0, config.vocab_size, shape)
@@ -141,7 +143,8 @@ def attention(reference: Path, scratch: Path) -> Iterator[Row]:
     """
     kernel = "cudnn" if jax.default_backend() == "gpu" else "splash"
     # Length, heads, heads of keys, their size, and whether the row holds two documents.
-    for shape in ((1024, 4, 4, 128, False), (129, 9, 3, 64, False), (255, 5, 5, 96, True)):
+    shapes = (1024, 4, 4, 128, False), (129, 9, 3, 64, False), (255, 5, 5, 96, True)
+    for shape, causal in itertools.product(shapes, (True, False)):
         length, heads, kv_heads, head, packed = shape
         keys = zip(jax.random.split(jax.random.key(0), 3), (heads, kv_heads, kv_heads), strict=True)
         q, k, v = (jax.random.normal(key, (2, length, n, head), jnp.bfloat16) for key, n in keys)
@@ -150,13 +153,17 @@ def attention(reference: Path, scratch: Path) -> Iterator[Row]:
         inputs = q * head**-0.5, k, v
 
         ids = None if segments is None else segments.astype(jnp.int32)
-        fused = functools.partial(parallel_attention, segments=ids, kernel=kernel)
-        plain = functools.partial(jax.nn.dot_product_attention, mask=mask, scale=1, is_causal=True)
+        reach = None if causal else WholeRow(jnp.full((1, length), length - 1))
+        fused = functools.partial(parallel_attention, segments=ids, kernel=kernel, reach=reach)
+        plain = functools.partial(
+            jax.nn.dot_product_attention, mask=mask, scale=1, is_causal=causal
+        )
         with jax.default_matmul_precision("highest"):
             expected = _with_gradients(plain, *(x.astype(jnp.float32) for x in (q, *inputs)))
         pairs = list(zip(_with_gradients(fused, q, *inputs), expected, strict=True))
         case = f"{kernel}, {length} tokens, {heads}/{kv_heads} heads of {head}"
-        yield _compared(case + ", packed" * packed, "bfloat16", pairs)
+        case += ", packed" * packed + ", bidirectional" * (not causal)
+        yield _compared(case, "bfloat16", pairs)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -72,8 +72,8 @@ class AttentionKeys(RotaryKeys, NormKeys):
             "change model.width, model.heads or model.head_size.",
         )
         require(
-            self.visibility == "causal" or self.attention in ("auto", "xla"),
-            f"model.attention='{self.attention}' is a causal kernel. Use 'auto'.",
+            self.visibility != "prefix" or self.attention != "splash",
+            "model.attention='splash' cannot follow each row's prefix. Use 'auto'.",
         )
 
     @property

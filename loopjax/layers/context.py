@@ -1,6 +1,7 @@
 """Everything besides the hidden state that a block may read."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,19 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from loopjax.layers.rotary import Rotary
 from loopjax.layers.scope import Scales, Scope
+
+
+class WholeRow(NamedTuple):
+    """The reach of tokens that all see their row's last column. Fused kernels then need no mask."""
+
+    last: Int[Array, "#batch length"]
+
+
+Reach = Int[Array, "#batch length"] | WholeRow | None
+
+
+def last_columns(reach: Reach) -> Int[Array, "#batch length"] | None:
+    return reach.last if isinstance(reach, WholeRow) else reach
 
 
 @jax.tree_util.register_dataclass
@@ -27,7 +41,8 @@ class Context:
         causal_routing: If not, as in training, a router may compare each token with later ones.
         rotary: The cosines and sines of the rotary angles.
         mask: Further narrows what each query may see. Fused kernels are not used with it.
-        reach: The last column that each token sees, if not its own.
+        reach: The last column that each token sees, if not its own. In a bidirectional model that
+            array is `reach.last`.
         columns: Where in the cache each token lies, if not at its position.
         writes: The tokens whose keys and values are stored, if not all. Others serve their last.
         continues: Whether keys and values are read from the cache, and not from this call.
@@ -38,7 +53,7 @@ class Context:
     rotary: Rotary | None = None
     segments: Int[Array, "batch length"] | None = None
     mask: Bool[Array, "batch length keys"] | None = None
-    reach: Int[Array, "#batch length"] | None = None
+    reach: Reach = None
     columns: Int[Array, "batch length"] | None = None
     live: Bool[Array, "batch length"] | None = None
     examples: Int[Array, "batch length"] | None = None
@@ -97,8 +112,8 @@ class Context:
 
     def visible(self, capacity: int) -> Bool[Array, "#batch length capacity"]:
         """The columns of a cache that each token sees."""
-        reach = self.places if self.reach is None else self.reach
-        visible = jnp.arange(capacity) <= reach[..., None]
+        last = last_columns(self.reach)
+        visible = jnp.arange(capacity) <= (self.places if last is None else last)[..., None]
         return visible if self.mask is None else visible & self.mask
 
     def with_columns(self, decodes: bool = False) -> "Context":

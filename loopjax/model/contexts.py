@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from loopjax.halting.readouts import Exit
-from loopjax.layers.context import Context
+from loopjax.layers.context import Context, Reach, WholeRow
 from loopjax.layers.rotary import rotary_table
 from loopjax.layers.scope import Scope
 from loopjax.model.config import ModelConfig
@@ -26,9 +26,10 @@ STREAM = 33
 def context_of(model: Any, batch: Batch, spec: RunSpec) -> Context:
     config, tokens = model.config, batch["inputs"]
     columns = jnp.arange(config.registers + tokens.shape[1])[None]
-    positions, reach = jnp.asarray(batch.get("positions", columns)), None
+    positions = jnp.asarray(batch.get("positions", columns))
+    reach: Reach = None
     if config.visibility == "bidirectional":
-        reach = jnp.full_like(columns, columns.size - 1)
+        reach = WholeRow(jnp.full_like(columns, columns.size - 1))
     elif config.visibility == "prefix" and "prefix" in batch:
         reach = jnp.maximum(columns, jnp.reshape(batch["prefix"], (len(tokens), -1)) - 1)
     rotary = None

@@ -181,7 +181,7 @@ def test_its_training_gradient_lowers_for_a_tpu_and_for_cuda(name, lower):
     keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 2))
     for program in lower(gradient, model, keys):
         has_fused_gradient = re.search("splash_mha_dq|fmhaSoftmaxBackward", program.text)
-        assert has_fused_gradient or model.config.visibility == "bidirectional"
+        assert has_fused_gradient or not model.config.attends
         assert not program.rounded_matmuls
 
 

@@ -1,9 +1,13 @@
+import functools
+import re
+
 import jax
 import numpy as np
 import pytest
 
 import loopjax
 from loopjax.layers.cache import LayerCache
+from loopjax.layers.context import WholeRow
 from loopjax.layers.few_queries import attend_in_place
 from loopjax.layers.kernels import cached_attention, parallel_attention
 from loopjax.layers.matmul import float32_einsum
@@ -11,27 +15,73 @@ from loopjax.layers.matmul import float32_einsum
 LENGTH = 150  # several query blocks, and not a whole number of splash tiles
 
 
-@pytest.mark.parametrize("kernel", ["xla", "splash"])
-def test_a_kernel_equals_jaxs_plain_attention_in_outputs_and_gradients(kernel):
-    rng = np.random.default_rng(0)
-    shapes = [(1, LENGTH, heads, 8) for heads in (4, 2, 2)]
-    q, k, v = (0.5 * rng.standard_normal(shape).astype(np.float32) for shape in shapes)
-    segments = (np.arange(LENGTH)[None] > 70).astype(np.int32)
-    mask = (segments[:, :, None] == segments[:, None])[:, None]
+def attention_case(visibility, packed, length, head=8):
+    """The inputs, what `parallel_attention` is told, and the same as a mask."""
+    rng, columns = np.random.default_rng(0), np.arange(length)
+    q, k, v = (0.5 * rng.standard_normal((2, length, n, head), np.float32) for n in (4, 2, 2))
+    # Padding must join no segment, whatever their numbers are.
+    segments = -(columns > np.array([[70], [20]])).astype(np.int32) * packed
+    last = {
+        "causal": columns[None],
+        "bidirectional": np.full((1, length), length - 1),
+        "prefix": np.maximum(columns, np.array([[139], [40]])),
+    }[visibility]
+    mask = (segments[:, :, None] == segments[:, None]) & (columns <= last[..., None])
+    reach = {"causal": None, "bidirectional": WholeRow(last), "prefix": last}[visibility]
+    return (q, k, v), {"segments": segments if packed else None, "reach": reach}, mask[:, None]
 
-    def with_gradients(attend):
-        def run(*arrays):
-            out, pull = jax.vjp(attend, *arrays)
-            return out, *pull(arrays[0])
 
-        return jax.jit(run)(q, k, v)
+def with_gradients(attend, inputs, **options):
+    def run(*arrays):
+        out, pull = jax.vjp(functools.partial(attend, **options), *arrays)
+        return out, *pull(arrays[0])
 
-    ours = with_gradients(lambda *x: parallel_attention(*x, segments, kernel=kernel))
-    plain = with_gradients(
-        lambda *x: jax.nn.dot_product_attention(*x, mask=mask, scale=1.0, is_causal=True)
-    )
+    return jax.jit(run)(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "visibility", "packed"),
+    [
+        ("xla", "causal", True),
+        ("splash", "causal", True),
+        ("splash", "bidirectional", False),
+        pytest.param("splash", "bidirectional", True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_kernel_equals_jaxs_plain_attention_in_outputs_and_gradients(kernel, visibility, packed):
+    inputs, seen, mask = attention_case(visibility, packed, LENGTH)
+    ours = with_gradients(parallel_attention, inputs, kernel=kernel, **seen)
+    plain = with_gradients(jax.nn.dot_product_attention, inputs, mask=mask, scale=1.0)
     for a, b in zip(ours, plain, strict=True):
         np.testing.assert_allclose(a, b, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("visibility", "packed"),
+    [("causal", True), ("bidirectional", False), ("bidirectional", True), ("prefix", True)],
+)
+def test_fused_kernels_lower_and_cudnn_is_told_what_each_token_sees(
+    visibility, packed, lower, pretending, monkeypatch
+):
+    length = LENGTH + 1
+    inputs, seen, mask = attention_case(visibility, packed, length, head=64)
+    inputs = [x.astype(jax.numpy.bfloat16) for x in inputs]
+    gradient = jax.grad(lambda *x: parallel_attention(*x, **seen).sum())
+    for program in lower(jax.jit(gradient), *inputs):
+        is_fused = bool(re.search(r"splash_mha_dq|fmha\w*SoftmaxBackward", program.text))
+        assert is_fused == (visibility != "prefix" or program.target == "cuda")
+
+    # JAX's plain form stands in for cuDNN's, and takes the same arguments.
+    plain = jax.nn.dot_product_attention
+
+    def stand_in(*arrays, implementation, **told):
+        return plain(*(x.astype(np.float32) for x in arrays), **told)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    with pretending("gpu"):
+        ours = jax.jit(lambda *x: parallel_attention(*x, **seen))(*inputs)
+    expected = jax.jit(lambda *x: stand_in(*x, implementation=None, mask=mask, scale=1.0))(*inputs)
+    np.testing.assert_allclose(ours, expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("last", [3, 63, 64, 140, LENGTH - 1])
