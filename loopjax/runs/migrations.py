@@ -116,7 +116,7 @@ def exported_model(model: Record) -> Record:
 def _narrower_reach(model: Mapping[str, Any]) -> Record:
     """Before there was this key, these mechanisms passed a user's own code by."""
     has_own_code = any(isinstance(model.get(key), dict) for key in ("block", "cell"))
-    idle = {"lora_rank": 0, "step_scale": None, "modulation": "none", "loop_norm": False}
+    idle: Record = {"lora_rank": 0, "step_scale": None, "modulation": "none", "loop_norm": False}
     idle |= {"local_slots": 0, "global_slots": 0, "modulation_init": "normal"}
     # That code could also read the keys of a part that the model did not have.
     idle |= {"modulation_scale": 1.0, "memory_gate": "vector", "memory_gate_bias": 0.0}
