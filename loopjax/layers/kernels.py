@@ -23,6 +23,8 @@ Keys = Float[Array, "batch length kv_heads head"]
 Segments = Int[Array, "batch length"] | None
 
 SPLASH_TILE = 128
+# The scope of a splash kernel that is not causal, for those who count its work.
+EVERY_TILE = "every_tile"
 QUERY_BLOCK = 64
 MAX_QUERY_BLOCKS = 8
 KEY_BLOCK = 64
@@ -246,7 +248,8 @@ def _splash(q: Queries, k: Keys, v: Keys, segments: Segments, *, causal: bool) -
         interpret=backend.platform() != "tpu",
     )
     ids = None if segments is None else splash.SegmentIds(segments, segments)
-    return jax.vmap(kernel)(q, k, v, ids)[:, :, :length].swapaxes(1, 2)
+    with jax.named_scope("causal" if causal else EVERY_TILE):
+        return jax.vmap(kernel)(q, k, v, ids)[:, :, :length].swapaxes(1, 2)
 
 
 def _cudnn(

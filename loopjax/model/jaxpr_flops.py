@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var, jaxpr_as_fun, jaxprs_in_params
 
+from loopjax.layers.kernels import EVERY_TILE
+
 # The backward kernel computes the scores again.
 CUDNN_MATMULS = {"dot_product_attention_fwd": 2, "dot_product_attention_bwd": 5}
 
@@ -47,9 +49,10 @@ def _equation_flops(equation: Any, shares: Sequence[float]) -> float:
         kernel, output_axis = equation.invars[1].aval, options["dimension_numbers"].rhs_spec[0]
         terms = kernel.size / kernel.shape[output_axis] / math.prod(options["lhs_dilation"])
         return 2 * equation.outvars[0].aval.size * terms
-    if name.startswith(tuple(CUDNN_MATMULS)):  # causal, so at half
+    if name.startswith(tuple(CUDNN_MATMULS)):
         query, key = (operand.aval for operand in equation.invars[:2])
-        return CUDNN_MATMULS[name.removesuffix("_wrapper")] * query.size * key.shape[1]
+        half = CUDNN_MATMULS[name.removesuffix("_wrapper")] * query.size * key.shape[1]
+        return half if "CAUSAL" in options["mask_type"].name else 2 * half
     if name == "cond":
         costs = [count_flops(branch, shares) for branch in options["branches"]]
         return float(np.dot(branch_weights(len(costs), shares), costs))
@@ -69,6 +72,8 @@ def _equation_flops(equation: Any, shares: Sequence[float]) -> float:
         if options["cost_estimate"] and not all(isinstance(size, int) for size in grid):
             return options["cost_estimate"].flops
         repeats, shares = math.prod(size for size in grid if isinstance(size, int)), ()
+    elif EVERY_TILE in str(equation.source_info.name_stack):  # The kernels in this call skip none.
+        repeats = 2
     return repeats * sum(count_flops(inner, shares) for inner in jaxprs_in_params(options))
 
 

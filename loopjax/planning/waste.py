@@ -40,10 +40,11 @@ def compiled_flops(hlo: str, devices: int, shares: Sequence[float] = ()) -> int 
         _, first = arrays_of(types[_operands(each)[0]])[0]
         if not (found := (_SCORES if is_attention else _CONTRACTED).search(each.rest)):
             return math.nan
-        if is_attention:  # causal, so at half
+        if is_attention:
             way = "bwd" if re.search(r"fmha\w*Backward", each.rest) else "fwd"
             matmuls = CUDNN_MATMULS[f"dot_product_attention_{way}"]
-            return matmuls * math.prod(numbers(found[1])) * first[-1]
+            half = matmuls * math.prod(numbers(found[1])) * first[-1]
+            return 2 * half if re.search(r'"mask_type":"(NO_MASK|PADDING)"', each.rest) else half
         terms = math.prod(first[axis] for axis in numbers(found[1]))
         return 2 * math.prod(arrays_of(each.result)[0][1]) * terms
 

@@ -11,6 +11,7 @@ from loopjax.layers.context import WholeRow
 from loopjax.layers.few_queries import attend_in_place
 from loopjax.layers.kernels import cached_attention, parallel_attention
 from loopjax.layers.matmul import float32_einsum
+from loopjax.model.jaxpr_flops import count_flops
 
 LENGTH = 150  # several query blocks, and not a whole number of splash tiles
 
@@ -82,6 +83,18 @@ def test_fused_kernels_lower_and_cudnn_is_told_what_each_token_sees(
         ours = jax.jit(lambda *x: parallel_attention(*x, **seen))(*inputs)
     expected = jax.jit(lambda *x: stand_in(*x, implementation=None, mask=mask, scale=1.0))(*inputs)
     np.testing.assert_allclose(ours, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "gpu"])
+def test_a_bidirectional_kernel_counts_twice_the_flops_of_a_causal_one(platform, pretending):
+    def flops(visibility):
+        inputs, seen, _ = attention_case(visibility, False, 256, head=64)
+        attend = jax.checkpoint(lambda *x: parallel_attention(*x, **seen).sum())
+        with pretending(platform):
+            traced = jax.make_jaxpr(jax.grad(attend, (0, 1, 2)))
+            return count_flops(traced(*(x.astype(jax.numpy.bfloat16) for x in inputs)))
+
+    assert flops("bidirectional") == pytest.approx(2 * flops("causal"), rel=0.01)
 
 
 @pytest.mark.parametrize("last", [3, 63, 64, 140, LENGTH - 1])
