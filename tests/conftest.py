@@ -163,7 +163,9 @@ def room_for_compiled_programs():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
-        gc.collect()
+        gc.unfreeze()
+    gc.collect()
+    gc.freeze()  # Or each later collection would walk all that JAX has cached.
 
 
 TARGETS = {"tpu": "tpu", "cuda": "gpu"}

@@ -88,7 +88,7 @@ def _placed(value, aval, sharding, committed):
 
 
 def _dtype(aval):
-    if isinstance(aval.dtype, np.dtype):
+    if isinstance(aval.dtype, np.dtype) and aval.dtype != jax.dtypes.float0:
         return aval.dtype
     if aval.dtype.name != "key<fry>":
         raise NeedsCompiler

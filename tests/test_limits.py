@@ -28,6 +28,8 @@ from loopjax.registry import shipped_objectives
 from loopjax.studies.definition import Selection
 from loopjax.tasks.kinds import TASKS
 
+pytestmark = pytest.mark.interpreted
+
 STORED = Path(__file__).parent / "released" / "703d8b1"
 RUN, TEXT = str(STORED / "adamw"), str(STORED / "text.txt")
 

@@ -41,8 +41,13 @@ def planned(overrides):
     return plan_on(*planned_run("lm:smoke", PLAIN | overrides), jax.devices()[:4], V5E)
 
 
-def test_weights_move_inside_the_loop_only_without_gather_once():
-    once, every = planned({}), planned({"mesh.gather_once": False})
+@pytest.fixture(scope="module")
+def plain_plan():
+    return planned({})
+
+
+def test_weights_move_inside_the_loop_only_without_gather_once(plain_plan):
+    once, every = plain_plan, planned({"mesh.gather_once": False})
     assert once["weight_collectives_in_loop"] == 0 < every["weight_collectives_in_loop"]
     assert once["mesh"] == {"data": 1, "fsdp": 2, "tensor": 2}
     assert once["fits"] and not once["advice"] and not once["fused_attention"]
@@ -235,7 +240,9 @@ def test_a_plan_that_makes_no_sense_is_refused_at_once(topology, options, messag
 
 
 @pytest.mark.parametrize("job", ["generate", "score"])
-def test_an_inference_job_needs_only_a_models_config_and_counts_its_cache(job, tmp_path):
+def test_an_inference_job_needs_only_a_models_config_and_counts_its_cache(
+    job, tmp_path, plain_plan
+):
     fields = {"model_type": "ouro", "vocab_size": 64, "max_position_embeddings": 512}
     fields |= {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
     fields |= {"num_hidden_layers": 1, "rope_theta": 1e4, "rms_norm_eps": 1e-6, "total_ut_steps": 4}
@@ -244,7 +251,7 @@ def test_an_inference_job_needs_only_a_models_config_and_counts_its_cache(job, t
     asked = {"batch_size": 8, "loops": 64, "mesh": (2, 1, 2)}
     found = plan_inference(job, model, jax.devices()[:4], small, **asked)
     assert (
-        found.keys() >= planned({}).keys() - {"remat", "micro_batches"}
+        found.keys() >= plain_plan.keys() - {"remat", "micro_batches"}
         and json.loads(json.dumps(found)) == found
     )
     assert (found["batch_size"], found["length"], found["dtype"]) == (8, 512, "float32")

@@ -9,6 +9,8 @@ from jax.sharding import PartitionSpec
 from loopjax import Freeze, Plan, Trace, UserError, loop, make_mesh
 from loopjax.recurrence.plan import Tally
 
+pytestmark = pytest.mark.interpreted
+
 RNG = np.random.default_rng(0)
 WEIGHT = (0.3 * RNG.standard_normal((4, 4))).astype(np.float32)
 SOURCE = RNG.standard_normal((8, 4)).astype(np.float32)

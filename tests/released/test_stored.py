@@ -49,8 +49,7 @@ def test_a_model_gives_the_same_logits(expected, folder, run):
     np.testing.assert_allclose(logits[0, -1, ::16], expected[run]["logits"], atol=1e-4)
 
 
-@pytest.mark.compiled
-@pytest.mark.parametrize("run", RECIPE["RUNS"])
+@pytest.mark.parametrize("run", [pytest.param("adamw", marks=pytest.mark.compiled), "muon"])
 def test_a_run_goes_on_to_the_same_losses(expected, run):
     before = loopjax.read_metrics(run)
     # One is given its whole config again, and the other nothing.

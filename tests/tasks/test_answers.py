@@ -23,6 +23,8 @@ from loopjax.training.objectives.last_loop import last_loop_terms
 from loopjax.training.start import start_from
 from loopjax.training.tasks import make_task
 
+pytestmark = pytest.mark.interpreted
+
 LLAMA3 = Path(__file__).parents[1] / "pretrained" / "folders" / "llama3"
 PAIRS = [{"prompt": f'{n}, "and"\né {n}=', "answer": str(2 * n)} for n in range(5)]
 CHAT = [
