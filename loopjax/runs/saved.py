@@ -1,5 +1,6 @@
 """A saved network, opened but not yet read; and that of a run folder."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -128,7 +129,10 @@ def saved_config(folder: RunFolder, config: Any = None) -> RunConfig:
     config = _with_shipped_code(folder, config, "model")
     if "kind" not in model and model.get("attention") in ("splash", "cudnn"):
         model["attention"] = "auto"  # That kernel may not exist here, or for the dtype asked for.
-    return parse_config(as_recipe({"model": with_own_code(model, config, folder.path)}))
+    model = with_own_code(model, config, folder.path)
+    if "kind" in model:
+        return parse_config({"model": model})
+    return dataclasses.replace(parse_config({}), model=ModelConfig.of(model))
 
 
 def saved_tokenizer(folder: RunFolder) -> Tokenizer | None:

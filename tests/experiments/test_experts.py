@@ -8,6 +8,7 @@ from loopjax.layers.parameters import named_parameters
 from loopjax_experiments.experts import EXPERTS, ExpertBlock, one_step
 
 BIAS = "groups.0.blocks.0.ffn.bias"
+pytestmark = pytest.mark.interpreted  # The step on 8 devices is compiled.
 CONFIG = {"model": {"block": ExpertBlock}}
 
 

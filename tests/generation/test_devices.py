@@ -122,7 +122,9 @@ def test_the_default_batch_follows_the_memory_and_changes_no_result(model, batch
 
 
 def test_rows_are_those_whose_caches_fit(model):
-    ouro = ModelConfig(49152, 4096, 2048, 16, ffn_width=5632, blocks=24, dtype="bfloat16")
+    ouro = ModelConfig(
+        49152, 4096, width=2048, heads=16, ffn_width=5632, blocks=24, dtype="bfloat16"
+    )
     cache, mesh = 2 * 96 * 2048 * 2048 * 2, loopjax.make_mesh((1, 1, 1))
     for free, rows in ((0, 1), (7 * cache, 4), (14 * cache, 8), (100 * cache, 16)):
         assert decoding_rows(ouro, mesh, free, 2048, [4]) == rows

@@ -236,8 +236,8 @@ def test_a_field_that_we_cannot_read_is_named(name, file, field, value, tmp_path
     [
         ({"rotary_scaling": (8, 4, 1, 64)}, "low below high"),
         ({"rotary_scaling": (8,)}, "four positive numbers"),
-        ({"rotary_scaling": (8, 1, 4, 64), "positions": "none"}, "needs rotary positions"),
-        ({"qk_norm_order": "before_rotary"}, "needs model.qk_norm"),
+        ({"rotary_scaling": (8, 1, 4, 64), "positions": "none"}, "without rotary positions"),
+        ({"qk_norm_order": "before_rotary"}, "without model.qk_norm"),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(change, message):

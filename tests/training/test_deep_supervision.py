@@ -43,6 +43,12 @@ def trained(tmp_path_factory):
     return folder, loopjax.train("trm:smoke", folder, RUN)
 
 
+@pytest.fixture(scope="module")
+def on_one_device(tmp_path_factory):
+    mesh = {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1}
+    return loopjax.train("trm:smoke", tmp_path_factory.mktemp("trm"), RUN | mesh)
+
+
 @pytest.mark.slow
 def test_a_run_killed_amid_its_segments_resumes_bit_for_bit(tmp_path, start, trained):
     flags = [f"--config.{key}={value}" for key, value in RUN.items()]
@@ -159,8 +165,8 @@ def puzzles(tmp_path_factory):
     return path, inputs, task.parts[1].targets[:11]
 
 
-def test_each_puzzle_stops_where_a_whole_run_says_it_should(trained, puzzles):
-    (path, inputs, _), model = puzzles, trained[1]
+def test_each_puzzle_stops_where_a_whole_run_says_it_should(on_one_device, puzzles):
+    (path, inputs, _), model = puzzles, on_one_device
     parameters = named_parameters(model) | {"groups.0.halt.bias": jnp.zeros(2)}
     parameters["groups.0.halt.kernel"] = np.random.default_rng(0).normal(size=(16, 2)).astype("f4")
     model = with_parameters(model, parameters)
@@ -178,8 +184,8 @@ def test_each_puzzle_stops_where_a_whole_run_says_it_should(trained, puzzles):
     assert [len(r.get("drawings", ())) for r in results] == [*(last[:6] + 2), *[0] * 5]
 
 
-def test_frozen_cells_hold_their_states_while_the_register_runs_on(trained, puzzles):
-    model, inputs = trained[1], puzzles[1][:2]
+def test_frozen_cells_hold_their_states_while_the_register_runs_on(on_one_device, puzzles):
+    model, inputs = on_one_device, puzzles[1][:2]
     after = np.array([[1] * 15 + [3], [1] * 8 + [2] * 8])
     stopped = objective_batch({"inputs": inputs}, RunSpec(None, Span(last=after)))
     ours = jax.jit(lambda m, batch: m.run(batch, loopjax.Plan.fixed(3)).state)(model, stopped)

@@ -29,7 +29,8 @@ SPLIT = {"mesh.data": 2, "mesh.fsdp": 2, "train.micro_batches": 2}
 
 class Linear(loopjax.Network):
     def __init__(self, rngs):
-        self.loops, self.embedding = 1, nnx.Param(jax.random.normal(rngs(), (WIDTH, WIDTH)))
+        first = jax.random.normal(rngs(), (WIDTH, WIDTH))
+        self.loops, self.embedding = 1, nnx.Param(first, axes=("vocab", "embed"))
 
     def run(self, batch, plan, edit=None, observe=None):
         step = lambda state, tick: state @ self.embedding[...]  # noqa: E731
