@@ -222,6 +222,6 @@ def test_the_commands_solve_score_diagnose_and_export(tmp_path, capsys, trained,
         (lambda m, x, path: loopjax.solve(m, path, kind="sudoko"), "sudoku"),
     ],
 )
-def test_a_mistake_is_named(trained, puzzles, call, message):
+def test_a_mistake_is_named(on_one_device, puzzles, call, message):
     with pytest.raises(UserError, match=message):
-        call(trained[1], puzzles[1], puzzles[0])
+        call(on_one_device, puzzles[1], puzzles[0])
