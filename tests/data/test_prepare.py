@@ -166,8 +166,10 @@ def test_a_damaged_store_is_refused_and_then_redone(text, out, name, damage, mes
 @pytest.mark.parametrize("merges", [[], [(b"o", b"n")]], ids=["bytes", "bpe"])
 def test_memory_does_not_grow_with_one_long_document(text, out, merges, monkeypatch):
     monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS", 1 << 15)
-    text.write_text("one two. " * 450_000)
     tokenizer = Tokenizer(byte_level_spec(merges))
+    text.write_text("one two.")
+    prepare(text, out.with_name("first"), tokenizer=tokenizer)  # Its imports take memory too.
+    text.write_text("one two. " * 450_000)
     # Stands in for the library, whose Python integers take long to trace.
     tokenizer.encode_arrays = lambda texts: [np.frombuffer(t.encode(), np.uint8) for t in texts]
     tracemalloc.start()

@@ -224,7 +224,7 @@ def test_nothing_asked_gives_nothing(random_model):
         ({"prompts": [[1], [1] * 40]}, "Prompt 1 has 40 tokens.*context limit of 32. Shorten it."),
         ({"prompts": [[1] * 29]}, "at most 3 new tokens"),
         ({"prompts": [[]]}, "empty"),
-        ({"prompts": [1, 2]}, r"write \[ids\]"),
+        ({"prompts": [1, 2]}, r"such as \[ids\]"),
         ({"prompts": "text"}, r"write \[text\]"),
         ({"prompts": ["\udc80"]}, "not valid Unicode"),
         ({"prompts": [[257]]}, "vocabulary has ids 0 to 256"),
