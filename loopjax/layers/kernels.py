@@ -1,30 +1,19 @@
 """Attention in each backend's fastest form. All take queries that are already scaled."""
 
-import functools
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from loopjax import backend
-from loopjax.errors import require
 from loopjax.layers.cache import LayerCache
 from loopjax.layers.context import Reach, WholeRow, last_columns
 from loopjax.layers.few_queries import MOST_QUERIES, attend_in_place
+from loopjax.layers.fused_attention import Keys, Queries, Segments, fastest_kernel, fused_attention
 from loopjax.layers.matmul import float32_einsum
-from loopjax.layers.remat import PRODUCT, kept
+from loopjax.layers.remat import kept
 
-Queries = Float[Array, "batch length heads head"]
-Keys = Float[Array, "batch length kv_heads head"]
-Segments = Int[Array, "batch length"] | None
-
-SPLASH_TILE = 128
-# The scope of a splash kernel that is not causal, for those who count its work.
-EVERY_TILE = "every_tile"
 QUERY_BLOCK = 64
 MAX_QUERY_BLOCKS = 8
 KEY_BLOCK = 64
@@ -61,16 +50,14 @@ def parallel_attention(
 ) -> Queries:
     """Each query sees the keys up to its own, or else up to its `reach`."""
     if kernel == "auto":
-        kernel = _fastest_kernel(q)
+        kernel = fastest_kernel(q)
     last = None
     if reach is not None and not isinstance(reach, WholeRow):
         last = reach
     # Splash attention's mask is fixed when it is compiled.
     if kernel == "xla" or mask is not None or (kernel == "splash" and last is not None):
         return _blocked(q, k, v, segments, mask, last_columns(reach))
-    fused = functools.partial(_splash if kernel == "splash" else _cudnn, causal=reach is None)
-    by_row = (segments,) if last is None else (segments, jnp.broadcast_to(last, q.shape[:2]))
-    return kept(_on_each_shard(fused, kept(q), kept(k), kept(v), *by_row))
+    return fused_attention(kernel, q, k, v, segments, last, causal=reach is None)
 
 
 def masked_attention(
@@ -167,16 +154,6 @@ def _attend(
     return Mix(kept(backend.as_matrix(mixed)), kept(weights.sum(-1, keepdims=True)), top)
 
 
-def _fastest_kernel(q: Queries) -> str:
-    _, length, _, head = q.shape
-    if backend.platform() == "tpu" and q.dtype == jnp.bfloat16 and length >= SPLASH_TILE:
-        return "splash"
-    suits_cudnn = q.dtype == jnp.bfloat16 and head % 8 == 0 and head <= 128 and length > 1
-    if backend.platform() == "gpu" and suits_cudnn and backend.is_ampere_or_later():
-        return "cudnn"
-    return "xla"
-
-
 def _blocked(
     q: Queries, k: Keys, v: Keys, segments: Segments, mask: Array | None, reach: Array | None
 ) -> Queries:
@@ -195,97 +172,3 @@ def _blocked(
         mix = _attend(q[:, :, rows], k[:, :, :end], v[:, :, :end], visible[:, rows, :end])
         blocks.append(mix.mean(q[:, :, rows]))
     return jnp.concatenate(blocks, axis=2).swapaxes(1, 2)
-
-
-def _on_each_shard(kernel: Callable, q: Queries, k: Keys, v: Keys, *by_row: Segments) -> Queries:
-    """The compiler cannot partition a fused kernel, so each device runs its own rows and heads."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty:  # as under a user's own jit, where only the arrays know their mesh
-        mesh = jax.typeof(q).sharding.mesh
-    unsplit = set(mesh.axis_names) - set(mesh.manual_axes)
-    if mesh.size <= 1 or not unsplit:
-        return kernel(q, k, v, *by_row)
-
-    def dividing(size: int, *names: str) -> tuple[str, ...] | None:
-        axes = tuple(name for name in names if name in mesh.auto_axes)
-        return axes if axes and size % math.prod(mesh.shape[axis] for axis in axes) == 0 else None
-
-    # Along an axis that divides neither, every device repeats the work.
-    rows = dividing(len(q), *backend.BATCH_AXES)
-    spec = PartitionSpec(rows, None, dividing(k.shape[2], backend.TENSOR_AXIS))
-    return jax.shard_map(
-        kernel,
-        mesh=mesh,
-        in_specs=(spec, spec, spec, *[PartitionSpec(rows)] * len(by_row)),
-        out_specs=spec,
-        axis_names=unsplit,
-        check_vma=False,
-    )(q, k, v, *by_row)
-
-
-def _splash(q: Queries, k: Keys, v: Keys, segments: Segments, *, causal: bool) -> Queries:
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash
-
-    _, length, heads, _ = q.shape
-    q, k, v, segments = _padded((q, k, v, segments), SPLASH_TILE)
-    padded, (q, k, v) = q.shape[1], (x.swapaxes(1, 2) for x in (q, k, v))
-    if not causal and padded > length:  # The padding becomes a segment of its own.
-        real = jnp.zeros((len(q), padded), jnp.int32) if segments is None else segments
-        segments = jnp.where(jnp.arange(padded) < length, real, real.min() - 1)
-    mask = (splash.CausalMask if causal else splash.FullMask)((padded, padded))
-    tile = next(size for size in (512, 256, SPLASH_TILE) if padded % size == 0)
-    kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask] * heads),
-        block_sizes=splash.BlockSizes(
-            block_q=tile,
-            block_kv=tile,
-            block_q_dkv=tile,
-            block_kv_dkv=tile,
-            block_q_dq=tile,
-            block_kv_dq=tile,
-        ),
-        residual_checkpoint_name=PRODUCT,
-        interpret=backend.platform() != "tpu",
-    )
-    ids = None if segments is None else splash.SegmentIds(segments, segments)
-    with jax.named_scope("causal" if causal else EVERY_TILE):
-        return jax.vmap(kernel)(q, k, v, ids)[:, :, :length].swapaxes(1, 2)
-
-
-def _cudnn(
-    q: Queries,
-    k: Keys,
-    v: Keys,
-    segments: Segments,
-    last: Int[Array, "batch length"] | None = None,
-    *,
-    causal: bool,
-) -> Queries:
-    require(
-        backend.platform() == "gpu" and q.dtype == jnp.bfloat16,
-        "model.attention='cudnn' needs an NVIDIA GPU and bfloat16; use 'auto'.",
-    )
-    length, mask, real_keys = q.shape[1], None, None
-    q, k, v, segments, last = _padded((q, k, v, segments, last), 2)
-    if segments is not None or last is not None:
-        columns = jnp.arange(q.shape[1])
-        visible = (columns < length)[None, None]
-        if segments is not None:
-            visible &= segments[:, :, None] == segments[:, None]
-        if last is not None:
-            visible &= columns <= last[..., None]
-        # The padding itself sees everything, since a softmax needs a key.
-        mask = (visible | (columns[:, None] >= length))[:, None]
-    elif not causal and q.shape[1] > length:
-        real_keys = jnp.full(len(q), length, jnp.int32)
-    attend = functools.partial(jax.nn.dot_product_attention, scale=1.0, implementation="cudnn")
-    return attend(q, k, v, mask=mask, is_causal=causal, key_value_seq_lengths=real_keys)[:, :length]
-
-
-def _padded(arrays: PyTree, multiple: int) -> PyTree:
-    """To a length that the kernel takes. Only causality hides the padding by itself."""
-
-    def pad(x: Array) -> Array:
-        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2))
-
-    return jax.tree.map(pad, arrays)

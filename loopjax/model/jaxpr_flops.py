@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var, jaxpr_as_fun, jaxprs_in_params
 
-from loopjax.layers.kernels import EVERY_TILE
+from loopjax.layers.fused_attention import EVERY_TILE
 
 # The backward kernel computes the scores again.
 CUDNN_MATMULS = {"dot_product_attention_fwd": 2, "dot_product_attention_bwd": 5}
