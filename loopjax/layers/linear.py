@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import Field
 
-from loopjax.layers.matmul import matmul
+from loopjax.layers.matmul import already_cast, matmul
 from loopjax.layers.parameters import Axes, Role
 from loopjax.layers.remat import kept
 from loopjax.settings import Settings
@@ -56,6 +56,8 @@ class Linear(nnx.Module):
     # A low-rank adapter, which `add_adapters` may give it.
     lora_a: nnx.Param | None = None
     lora_b: nnx.Param | None = None
+    # The kernel in the compute type, in a copy of the model for which it was cast ahead.
+    cast: Float[Array, "inputs outputs"] | None = None
 
     def __init__(
         self,
@@ -74,8 +76,13 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
         self.dtype = config.dtype
 
+    @property
+    def matrix(self) -> Float[Array, "inputs outputs"]:
+        """The kernel, for a product. Read it inside the loop, which then sums in float32."""
+        return self.kernel[...] if self.cast is None else already_cast(self.kernel[...], self.cast)
+
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        y = matmul("...i,io->...o", x, self.kernel[...], self.dtype)
+        y = matmul("...i,io->...o", x, self.matrix, self.dtype)
         if self.lora_a is not None and self.lora_b is not None:
             narrow = matmul("...i,ir->...r", x, self.lora_a[...], self.dtype)
             y += matmul("...r,ro->...o", kept(narrow), self.lora_b[...], self.dtype)
