@@ -11,8 +11,9 @@ from loopjax.model.jaxpr_flops import count_flops
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.topology import find_topology
 from loopjax.planning.compiling import has_splash
+from loopjax.planning.expected_depth import expected_of
 from loopjax.planning.inputs import planned_run, settled
-from loopjax.planning.planner import step_shares, trace_step
+from loopjax.planning.planner import trace_step
 from loopjax.training.step import Learner
 
 
@@ -43,5 +44,5 @@ def lower_for_tpu(name: str, topology: str, overrides: Mapping[str, Any]) -> dic
     return {
         "mesh": dict(mesh.shape),
         "fused_attention": has_splash(lowered),
-        "flops_per_step": count_flops(traced.jaxpr, step_shares(learner, batch)),
+        "flops_per_step": count_flops(traced.jaxpr, expected_of(learner, batch)),
     }

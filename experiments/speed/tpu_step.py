@@ -28,7 +28,7 @@ ROWS: tuple[tuple[str, str, dict[str, Any]], ...] = (
 KEYS = (
     *("mesh", "fused_attention", "flops_per_step", "fits", "peak_bytes_per_chip"),
     *("weight_collectives_in_loop", "collective_bytes_per_step"),
-    "estimated_step_seconds_lower_bound",
+    *("modelled_step_seconds", "modelled_step_shares"),
 )
 
 

@@ -44,7 +44,6 @@ def _summary(found: dict[str, Any]) -> str:
         return "unknown" if found[key] is None else f"{found[key] / 2**30:.3g} GiB"
 
     in_loop = found["weight_collectives_in_loop"]
-    seconds = found["estimated_step_seconds_lower_bound"]
     rows = {
         "Mesh": " x ".join(f"{axis} {size}" for axis, size in found["mesh"].items()),
         "Parameters": f"{found['parameters']:,}",
@@ -54,7 +53,7 @@ def _summary(found: dict[str, Any]) -> str:
         "Weight collectives in loops": "unknown" if in_loop is None else in_loop,
         "FLOPs a step": f"{found['flops_per_step']:.3g}",
         "Sent by a chip in a step": gib("collective_bytes_per_step"),
-        "Time a step": f"at least {seconds:.3g} s (an estimate from published peaks)",
+        **_time(found),
     }
     if "loops" in found:
         rows = {
@@ -71,3 +70,18 @@ def _summary(found: dict[str, Any]) -> str:
     if found["advice"]:
         lines += ["What to change:", *(f"  - {change}" for change in found["advice"])]
     return "\n".join(lines)
+
+
+def _time(found: dict[str, Any]) -> dict[str, str]:
+    seconds, shares = found["modelled_step_seconds"], found["modelled_step_shares"]
+    if seconds is None:
+        cause = "was refused" if found["compiler_error"] else "has kernels that cannot be read"
+        return {"Modelled time a step": f"none, since the program {cause}"}
+    parts = (
+        f"{kind} left out, at an unknown speed" if share is None else f"{kind} {share:.0%}"
+        for kind, share in shares.items()
+    )
+    return {
+        "Modelled time a step": f"{seconds:.3g} s (a model of its kernels, not a measurement)",
+        "Shares of the modelled time": ", ".join(parts),
+    }

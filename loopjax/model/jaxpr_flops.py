@@ -9,17 +9,13 @@ import numpy as np
 from jax.extend.core import Literal, Var, jaxpr_as_fun, jaxprs_in_params
 
 from loopjax.layers.fused_attention import EVERY_TILE
+from loopjax.recurrence.expected import UNDRAWN, Expected
 
 # The backward kernel computes the scores again.
 CUDNN_MATMULS = {"dot_product_attention_fwd": 2, "dot_product_attention_bwd": 5}
 
 
-def branch_weights(branches: int, shares: Sequence[float]) -> Sequence[float]:
-    """`shares` for a conditional with as many branches. Any other's are taken as equally likely."""
-    return shares if len(shares) == branches else [1 / branches] * branches
-
-
-def count_flops(jaxpr: Any, shares: Sequence[float] = ()) -> float:
+def count_flops(jaxpr: Any, expected: Expected = UNDRAWN) -> float:
     """Those of matrix products and convolutions, over all devices, recomputation included."""
     if jaxpr.is_high:  # A primitive such as `custom_root` shows its work only when it is expanded.
         jaxpr = jax.jit(jaxpr_as_fun(jaxpr)).trace(*jaxpr.in_avals).lojax.jaxpr
@@ -29,11 +25,11 @@ def count_flops(jaxpr: Any, shares: Sequence[float] = ()) -> float:
     for equation in reversed(jaxpr.eqns):
         if equation.effects or needed.intersection(equation.outvars):
             needed.update(value for value in equation.invars if isinstance(value, Var))
-            total += _equation_flops(equation, shares)
+            total += _equation_flops(equation, expected)
     return total
 
 
-def _equation_flops(equation: Any, shares: Sequence[float]) -> float:
+def _equation_flops(equation: Any, expected: Expected) -> float:
     name, options = equation.primitive.name, equation.params
     if name in ("dot_general", "scaled_dot"):
         return _product_flops(equation, options["dimension_numbers"])
@@ -54,16 +50,16 @@ def _equation_flops(equation: Any, shares: Sequence[float]) -> float:
         half = CUDNN_MATMULS[name.removesuffix("_wrapper")] * query.size * key.shape[1]
         return half if "CAUSAL" in options["mask_type"].name else 2 * half
     if name == "cond":
-        costs = [count_flops(branch, shares) for branch in options["branches"]]
-        return float(np.dot(branch_weights(len(costs), shares), costs))
+        costs = [count_flops(branch, expected) for branch in options["branches"]]
+        return float(np.dot(expected.branch_weights(len(costs)), costs))
     if name == "custom_linear_solve":  # Its other programs are for differentiating.
-        return count_flops(options["jaxprs"].solve, shares)
+        return count_flops(options["jaxprs"].solve, expected)
 
-    repeats = 1
+    repeats: float = 1
     if name == "scan":
         repeats = options["length"]
     elif name == "while":
-        repeats = _most_trips(equation)
+        repeats = _most_trips(equation) or expected.trips(str(equation.source_info.name_stack))
     elif name == "shard_map":
         manual = options.get("newly_manual_axes") or options["manual_axes"]
         repeats = math.prod(options["mesh"].shape[axis] for axis in manual)
@@ -71,10 +67,10 @@ def _equation_flops(equation: Any, shares: Sequence[float]) -> float:
         grid = options["grid_mapping"].grid
         if options["cost_estimate"] and not all(isinstance(size, int) for size in grid):
             return options["cost_estimate"].flops
-        repeats, shares = math.prod(size for size in grid if isinstance(size, int)), ()
+        repeats, expected = math.prod(size for size in grid if isinstance(size, int)), UNDRAWN
     elif EVERY_TILE in str(equation.source_info.name_stack):  # The kernels in this call skip none.
         repeats = 2
-    return repeats * sum(count_flops(inner, shares) for inner in jaxprs_in_params(options))
+    return repeats * sum(count_flops(inner, expected) for inner in jaxprs_in_params(options))
 
 
 def _product_flops(equation: Any, dimensions: Any, groups: Sequence[int] = ()) -> float:
@@ -84,8 +80,8 @@ def _product_flops(equation: Any, dimensions: Any, groups: Sequence[int] = ()) -
     return 2 * left.size * (right.size // max(1, shared))
 
 
-def _most_trips(loop: Any) -> int:
-    """The constant that a while loop counts up to from 0. With none, its body is counted once."""
+def _most_trips(loop: Any) -> int | None:
+    """The constant that a while loop counts up to from 0, if it has one."""
     for test in loop.params["cond_jaxpr"].eqns:
         if test.primitive.name not in ("lt", "le"):
             continue
@@ -94,4 +90,4 @@ def _most_trips(loop: Any) -> int:
             and np.asarray(bound.val).dtype.kind in "iu"
         ):
             return max(1, int(bound.val) + (test.primitive.name == "le"))
-    return 1
+    return None

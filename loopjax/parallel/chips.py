@@ -13,7 +13,7 @@ class Chip(NamedTuple):
     memory_bytes: int
     memory_bandwidth: float
     # Bytes a second over all of a chip's links to its neighbours, both directions together.
-    # Without it, an estimate of time leaves communication out.
+    # Without it, the model of a step's time leaves communication out.
     link_bandwidth: float | None
     # A TPU's TensorCores, or a GPU's multiprocessors.
     cores: int

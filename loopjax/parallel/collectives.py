@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from loopjax.parallel.hlo import Program, arrays_of, numbers
+from loopjax.parallel.hlo import Instruction, Program, arrays_of, numbers
+from loopjax.recurrence.expected import UNDRAWN, Expected
 
 _KINDS = "all-gather|all-reduce|reduce-scatter|collective-permute|all-to-all"
 _IOTA = r"\[(?P<dims>[\d,]+)\](?:T\((?P<order>[\d,]+)\))?"
@@ -22,6 +22,8 @@ class Collective(NamedTuple):
     groups: list[list[int]]
     # The `op_name` of each `while` that it is inside.
     loops: tuple[str, ...]
+    # As for an `Instruction`.
+    is_looped: bool
     runs: float
 
     @property
@@ -34,7 +36,11 @@ class Collective(NamedTuple):
         return self.runs * passes * self.size * (members - 1) / members
 
 
-def read_collectives(hlo: str, devices: int, shares: Sequence[float] = ()) -> list[Collective]:
+def is_collective(each: Instruction) -> bool:
+    return bool(re.fullmatch(rf"({_KINDS})(-start|-done)?", each.operation))
+
+
+def read_collectives(hlo: str, devices: int, expected: Expected = UNDRAWN) -> list[Collective]:
     """Every collective, with the mean number of times that one call of the program runs it."""
     program = Program(hlo)
     # A TPU overlaps a collective with other work by repeating it in a chain of fusions.
@@ -48,15 +54,16 @@ def read_collectives(hlo: str, devices: int, shares: Sequence[float] = ()) -> li
         return chained and (name.startswith("async_collective_") or done)
 
     found = []
-    for each in program.instructions(shares, skip=is_repeat):
-        if re.fullmatch(rf"({_KINDS})(-start)?", each.operation):
+    for each in program.instructions(expected, skip=is_repeat):
+        if is_collective(each) and not each.operation.endswith("-done"):
             kind, arrays = _payload(each.operation, each.result)
             size: float = sum(bits * math.prod(shape) / 8 for bits, shape in arrays)
             shapes, groups = [shape for _, shape in arrays], _groups(each.rest, devices)
             # The TPU's reduce-scatter is a fusion of an all-reduce and a slice.
             if kind == "all-reduce" and each.computation.startswith("all-reduce-scatter"):
                 kind, size = "reduce-scatter", size / len(groups[0])
-            found.append(Collective(kind, shapes, size, groups, each.loops, each.runs))
+            where = each.loops, each.is_looped
+            found.append(Collective(kind, shapes, size, groups, *where, each.runs))
     return found
 
 

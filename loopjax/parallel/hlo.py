@@ -1,14 +1,20 @@
 """Walks the text of a compiled program, through its calls, branches and loops."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from loopjax.model.jaxpr_flops import branch_weights
+from loopjax.recurrence.expected import UNDRAWN, Expected
+from loopjax.recurrence.loop import SCOPE
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.\-]+) \([^\n]*\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(r"^ *(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)", re.M)
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_END_OF_OPERANDS = re.compile(r"\)(?:, |$)")
+# These name an array, or hand it on, and run no kernel of their own.
+HANDS_ON = frozenset(
+    ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all")
+) | {"add-dependency", "partition-id", "while", "conditional", "call", "async-start", "async-done"}
 
 
 class Instruction(NamedTuple):
@@ -18,12 +24,28 @@ class Instruction(NamedTuple):
     operation: str
     rest: str
     computation: str
-    # The `op_name` of each `while` that it is inside.
-    loops: tuple[str, ...]
+    # The names of its operands, and their types.
+    operands: list[str]
+    operand_types: list[str]
+    # The `label` of each `while` that it is inside.
+    loops: tuple[str, ...] = ()
     # The mean number of times that one call of the program runs it.
-    runs: float
+    runs: float = 1.0
     # Inside a fusion, a result is not written to memory unless it is the fusion's own.
-    fused: bool
+    fused: bool = False
+
+    @property
+    def label(self) -> str:
+        """The scopes and transformations under which JAX traced it."""
+        return "".join(re.findall(r'op_name="([^"]*)"', self.rest))
+
+    @property
+    def is_looped(self) -> bool:
+        """Whether it is part of an iteration of `loopjax.loop`, which may have been unrolled."""
+        _, scope, within = self.label.partition(SCOPE)
+        # What the compiler puts before or after a `while` has its label, or one from inside.
+        is_unrolled = bool(scope) and "while" not in within
+        return is_unrolled or any(SCOPE in label for label in self.loops)
 
 
 class Program:
@@ -32,34 +54,52 @@ class Program:
         self.bodies: dict[str, str] = {name: body for _, name, body in found}
         self._entries = [name for entry, name, _ in found if entry]
 
+    def lines(self, computation: str) -> list[Instruction]:
+        """A computation's own instructions. Each comes after its operands."""
+        found = _INSTRUCTION.findall(self.bodies[computation])
+        types, lines = {name: result for name, result, *_ in found}, []
+        for name, result, operation, rest in found:
+            operands = re.findall(r"%([\w.\-]+)", _END_OF_OPERANDS.split(rest, 1)[0])
+            kinds = [types.get(operand, "") for operand in operands]
+            lines.append(Instruction(name, result, operation, rest, computation, operands, kinds))
+        return lines
+
     def instructions(
-        self, shares: Sequence[float] = (), skip: Callable[[str], bool] = lambda name: False
+        self, expected: Expected = UNDRAWN, skip: Callable[[str], bool] = lambda name: False
     ) -> Iterator[Instruction]:
-        """`shares` is as for `branch_weights`. Computations that are to `skip` are not entered."""
+        """Computations that are to `skip` are not entered."""
 
         def visit(name: str, loops: tuple[str, ...], runs: float, fused: bool) -> Iterator:
-            for line in () if skip(name) else _INSTRUCTION.findall(self.bodies[name]):
-                *_, operation, rest = line
-                yield Instruction._make((*line, name, loops, runs, fused))
+            for line in () if skip(name) else self.lines(name):
+                operation, rest = line.operation, line.rest
+                yield line._replace(loops=loops, runs=runs, fused=fused)
                 if operation == "while":
-                    [inner], test = called("body", rest), called("condition", rest)[0]
-                    label = "".join(re.findall(r'op_name="([^"]*)"', rest))
-                    trips = _trips(rest, self.bodies.get(test, ""))
-                    yield from visit(inner, (*loops, label), runs * trips, fused)
+                    [inner], trips = called("body", rest), self._trips(line, expected)
+                    yield from visit(inner, (*loops, line.label), runs * trips, fused)
                 elif operation == "conditional":
                     branches = called("branch_computations", rest) or [
                         *called("false_computation", rest),
                         *called("true_computation", rest),
                     ]
-                    weights = branch_weights(len(branches), shares)
+                    weights = expected.branch_weights(len(branches))
                     for branch, weight in zip(branches, weights, strict=True):
                         yield from visit(branch, loops, runs * weight, fused)
-                elif operation not in ("async-update", "async-done"):
+                elif not operation.endswith(("-update", "-done")):
                     for inner in called("to_apply" if operation == "call" else "calls", rest):
-                        yield from visit(inner, loops, runs, fused or operation == "fusion")
+                        yield from visit(inner, loops, runs, fused or "fusion" in operation)
 
         for entry in self._entries:
             yield from visit(entry, (), 1.0, False)
+
+    def _trips(self, loop: Instruction, expected: Expected) -> float:
+        """As annotated, or the constant that a scan's counter rises to, or else as expected."""
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.rest):
+            return int(known[1])
+        condition = self.bodies.get(called("condition", loop.rest)[0], "")
+        bounds = re.findall(r"= [su]32\[\]\S* constant\((\d+)\)", condition)
+        if len(bounds) == 1 and int(bounds[0]) > 1:
+            return int(bounds[0])
+        return expected.trips(loop.label)
 
 
 def arrays_of(result: str) -> list[tuple[int, tuple[int, ...]]]:
@@ -74,11 +114,3 @@ def numbers(text: str) -> list[int]:
 def called(attribute: str, text: str) -> list[str]:
     match = re.search(rf"\b{attribute}=(\{{[^}}]*\}}|%[\w.\-]+)", text)
     return re.findall(r"%([\w.\-]+)", match[1]) if match else []
-
-
-def _trips(attributes: str, condition: str) -> int:
-    """As annotated, or else the constant that a scan's counter is compared with, or else 1."""
-    if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', attributes):
-        return int(known[1])
-    bounds = re.findall(r"= [su]32\[\]\S* constant\((\d+)\)", condition)
-    return int(bounds[0]) if len(bounds) == 1 else 1

@@ -12,11 +12,13 @@ from loopjax.device_memory import is_out_of_memory
 from loopjax.layers.parameters import count_parameters
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.collectives import Collective, read_collectives
+from loopjax.parallel.hlo import Program
 from loopjax.parallel.mesh import MeshShape, count_slices
 from loopjax.parallel.offline import compiler_options
 from loopjax.planning import memory_advice
+from loopjax.planning.step_time import NO_TIME, kernels, modelled_time
 from loopjax.planning.waste import compiled_flops, copies, float32_matmuls_in_loop
-from loopjax.recurrence.loop import SCOPE
+from loopjax.recurrence.expected import UNDRAWN, Expected
 
 
 class Job(NamedTuple):
@@ -25,11 +27,9 @@ class Job(NamedTuple):
     mesh: Mesh
     weights: Any
     programs: Sequence[jax.stages.Lowered]
-    # Of a step: over all devices, and what each must read from its memory at the least.
+    # Of a step, over all devices.
     flops: float
-    bytes_read: float = 0
-    # How often an iteration takes each of the loop's branches.
-    shares: Sequence[float] = ()
+    expected: Expected = UNDRAWN
     # The shape of one iteration's keys in one layer, on one device.
     cache_slot: tuple[int, ...] = ()
 
@@ -43,9 +43,8 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
     mesh, devices = job.mesh, list(job.mesh.devices.flat)
     platform, splash = devices[0].platform, any(map(has_splash, job.programs))
     on_gpu, allowed = platform == "gpu", memory_advice.allocatable(chip, platform)
-    seconds = max(job.flops / (mesh.size * chip.peak_flops), job.bytes_read / chip.memory_bandwidth)
     options = compiler_options(platform)
-    peaks, texts, in_loop, sent, refusal = [], [], None, None, None
+    peaks, texts, in_loop, sent, refusal, time = [], [], None, None, None, NO_TIME
     try:
         for lowered in job.programs:
             compiled = lowered.compile(options) if options else lowered.compile()
@@ -59,15 +58,15 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
             memory_advice.bytes_wanted(str(error)),
         )
     else:
-        peak, collectives = max(peaks), read_collectives(texts[-1], mesh.size, job.shares)
+        peak, collectives = max(peaks), read_collectives(texts[-1], mesh.size, job.expected)
         weights = [value.shape for value in jax.tree.leaves(job.weights)]
         in_loop = len(weight_collectives_in_loop(collectives, weights, MeshShape(**mesh.shape)))
         sent = round(sum(each.sent_bytes for each in collectives))
-        if chip.link_bandwidth:  # a chip receives as much as it sends
-            seconds = max(seconds, 2 * sent / chip.link_bandwidth)
+        work = list(kernels(Program(texts[-1]), job.expected))
+        time = modelled_time(work, collectives, chip, on_gpu, job.flops / mesh.size)
 
     read = on_gpu and refusal is None  # Only a GPU's programs have been seen.
-    compiled_count = compiled_flops(texts[-1], mesh.size, job.shares) if read else None
+    compiled_count = compiled_flops(texts[-1], mesh.size, job.expected) if read else None
     fits = refusal is None and (peak or 0) <= allowed
     return {
         "chips": mesh.size,
@@ -85,7 +84,7 @@ def costs(job: Job, chip: Chip) -> dict[str, Any]:
         "flops_per_step": round(job.flops),
         "compiled_flops_per_step": compiled_count,
         "collective_bytes_per_step": sent,
-        "estimated_step_seconds_lower_bound": seconds,
+        **time,
         "compiler_error": refusal,
         "advice": memory_advice.allocator_advice(peak or 0, chip, platform),
     }
@@ -122,5 +121,4 @@ def weight_collectives_in_loop(
             for array in map(sides, collective.shapes)
         )
 
-    looped = (each for each in collectives if any(SCOPE in name for name in each.loops))
-    return list(filter(moves_weights, looped))
+    return [each for each in collectives if each.is_looped and moves_weights(each)]

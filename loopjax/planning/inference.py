@@ -33,7 +33,6 @@ from loopjax.model.token_flops import forward_flops
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel import batch_size as sizes
 from loopjax.parallel.chips import Chip
-from loopjax.parallel.mesh import row_shards
 from loopjax.parallel.placement import mesh_with_shape, whole_shards
 from loopjax.parallel.sharding import laid_out
 from loopjax.planning import memory_advice
@@ -102,13 +101,11 @@ def _generation(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, pl
         )
         decoding = decode_in_lockstep.lower(settings, Sampler(), plan, None, state, until)
 
-    looped = held_bytes([group.blocks for group in model.groups])
-    cache = rows // row_shards(mesh) * sizes.cache_bytes(config, mesh, length, loops)
     flops = rows * forward_flops(config, 2 * length, loops)  # The last token sees every key.
     keys = state.cache.groups[0].layers[0].keys
     own_rows, _, *one_row = keys.sharding.shard_shape(keys.shape)
     slot = (own_rows, *one_row)
-    return Job(mesh, model, [filling, decoding], flops, loops * looped + cache, cache_slot=slot)
+    return Job(mesh, model, [filling, decoding], flops, cache_slot=slot)
 
 
 def _scoring(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, plan: Plan) -> Job:

@@ -15,8 +15,8 @@ from loopjax.model.jaxpr_flops import count_flops
 from loopjax.parallel.batches import batch_spec
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import count_slices, make_mesh
-from loopjax.planning.branch_shares import branch_shares
 from loopjax.planning.compiling import Job, costs
+from loopjax.planning.expected_depth import expected_of
 from loopjax.planning.inputs import Shapes
 from loopjax.planning.memory_advice import advice, allocatable
 from loopjax.training.step import Learner
@@ -36,25 +36,18 @@ def trace_step(learner: Learner, batch: Shapes) -> jax.stages.Traced:
     return learner.step.trace(learner.abstract_state, batch, seed)
 
 
-def step_shares(learner: Learner, batch: Shapes) -> list[float]:
-    """A task that sets each batch's depth is taken at its greatest, the model's."""
-    loops = learner.loops
-    depth, rows = learner.config.depth, learner.config.train.batch_size
-    return branch_shares(depth, loops, loops if "loops" in batch else None, rows)
-
-
 def plan_on(run: RunConfig, batch: Shapes, devices: Sequence[Any], chip: Chip) -> dict[str, Any]:
     shape = run.mesh_shape(len(devices), count_slices(devices))
     learner = Learner(run, make_mesh(shape, devices))
-    parameters, shares = count_parameters(learner.skeleton), step_shares(learner, batch)
+    parameters = count_parameters(learner.skeleton)
     log.info(f"Compiling {parameters:,} parameters for data x fsdp x tensor = {shape}.")
     platform, plans = devices[0].platform, dict[Learner, dict[str, Any]]()
     budget = budget_of(run, allocatable(chip, platform), on_cpu=False)
 
     def measure(learner: Learner) -> float:
-        traced = trace_step(learner, batch)
-        flops, programs = count_flops(traced.jaxpr, shares), [traced.lower()]
-        job = Job(learner.mesh, learner.skeleton, programs, flops, shares=shares)
+        traced, expected = trace_step(learner, batch), expected_of(learner, batch)
+        flops, programs = count_flops(traced.jaxpr, expected), [traced.lower()]
+        job = Job(learner.mesh, learner.skeleton, programs, flops, expected)
         plans[learner] = costs(job, chip)
         return plans[learner]["peak_bytes_per_chip"] or math.inf
 

@@ -2,66 +2,27 @@
 
 import math
 import re
-from collections.abc import Sequence
 
-from loopjax.model.jaxpr_flops import CUDNN_MATMULS
-from loopjax.parallel.hlo import Instruction, Program, arrays_of, called, numbers
-from loopjax.recurrence.loop import SCOPE
+from loopjax.parallel.hlo import HANDS_ON, Instruction, Program, arrays_of, called
+from loopjax.planning.kernel_flops import flops_of, is_matmul
+from loopjax.recurrence.expected import UNDRAWN, Expected
 
-# These name an array, or hand it on, and write nothing.
-_FREE = ("parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditional", "call")
 _IN_PLACE = re.compile(r" (scatter|dynamic-update-slice)\(")
-_SCORES = re.compile(r'"intermediate_tensor_shape":.*?"dimensions": ?\[(.*?)\]')
-_CONTRACTED = re.compile(r'lhs_contracting_dim(?:s=\{|ensions": ?\[)([^\]}]*)')
 
 
-def _is_matmul(each: Instruction) -> bool:
-    return each.operation == "dot" or 'custom_call_target="__cublas' in each.rest
+def compiled_flops(hlo: str, devices: int, expected: Expected = UNDRAWN) -> int | None:
+    """Of matmuls, convolutions and fused attention, with whatever the compiler repeats.
 
-
-def _operands(each: Instruction) -> list[str]:
-    return re.findall(r"%([\w.\-]+)", each.rest)[:2]
-
-
-def compiled_flops(hlo: str, devices: int, shares: Sequence[float] = ()) -> int | None:
-    """Of matmuls and fused attention, with whatever the compiler repeats.
-
-    None if there is a convolution, or a call whose sizes are not printed as they are known to be.
+    None if there is a call whose sizes are not printed as they are known to be.
     """
-    instructions = list(Program(hlo).instructions(shares))
-    types = {each.name: each.result for each in instructions}
-
-    def flops(each: Instruction) -> float:
-        if '"__cudnn$conv' in each.rest or each.operation == "convolution":
-            return math.nan
-        is_attention = 'custom_call_target="__cudnn$fmha' in each.rest
-        if not (is_attention or _is_matmul(each)):
-            return 0
-        _, first = arrays_of(types[_operands(each)[0]])[0]
-        if not (found := (_SCORES if is_attention else _CONTRACTED).search(each.rest)):
-            return math.nan
-        if is_attention:
-            way = "bwd" if re.search(r"fmha\w*Backward", each.rest) else "fwd"
-            matmuls = CUDNN_MATMULS[f"dot_product_attention_{way}"]
-            half = matmuls * math.prod(numbers(found[1])) * first[-1]
-            return 2 * half if re.search(r'"mask_type":"(NO_MASK|PADDING)"', each.rest) else half
-        terms = math.prod(first[axis] for axis in numbers(found[1]))
-        return 2 * math.prod(arrays_of(each.result)[0][1]) * terms
-
-    total = sum(each.runs * flops(each) for each in instructions)
+    total = sum(each.runs * flops_of(each) for each in Program(hlo).instructions(expected))
     return None if math.isnan(total) else round(devices * total)
 
 
 def float32_matmuls_in_loop(hlo: str) -> int:
     """Those with a float32 operand, which tensor cores take at a fraction of their rate."""
-    instructions = list(Program(hlo).instructions())
-    types = {each.name: each.result for each in instructions}
-
-    def is_float32_matmul(each: Instruction) -> bool:
-        return _is_matmul(each) and any(types[name].startswith("f32") for name in _operands(each))
-
-    looped = (each for each in instructions if any(SCOPE in name for name in each.loops))
-    return sum(map(is_float32_matmul, looped))
+    matmuls = (each for each in Program(hlo).instructions() if is_matmul(each) and each.is_looped)
+    return sum(any(kind.startswith("f32") for kind in each.operand_types[:2]) for each in matmuls)
 
 
 def copies(hlo: str, slot: tuple[int, ...]) -> int:
@@ -73,7 +34,7 @@ def copies(hlo: str, slot: tuple[int, ...]) -> int:
         return math.prod(shape) % math.prod(slot) == 0 and len(shape) > 2 and slot[-1] in shape
 
     def is_copy(each: Instruction) -> bool:
-        if each.fused or each.operation in _FREE:
+        if each.fused or each.operation in HANDS_ON:
             return False
         bodies = [f" {each.operation}(", *(program.bodies[n] for n in called("calls", each.rest))]
         in_place = any(map(_IN_PLACE.search, bodies))

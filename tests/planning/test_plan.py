@@ -20,8 +20,8 @@ from loopjax.model.token_flops import forward_flops
 from loopjax.parallel.chips import TPUS, peak_flops
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.topology import find_topology
-from loopjax.planning.branch_shares import branch_shares
 from loopjax.planning.compiling import Job, costs
+from loopjax.planning.expected_depth import expected_depth, expected_of
 from loopjax.planning.inference import plan_inference
 from loopjax.planning.inputs import planned_model, planned_run
 from loopjax.planning.isolation import call_offline
@@ -30,7 +30,7 @@ from loopjax.planning.planner import plan_on
 from loopjax.planning.waste import compiled_flops, copies, float32_matmuls_in_loop
 from loopjax.tasks.text import TextData
 from loopjax.training import progress
-from loopjax_experiments.speed.abstract import lower_for_tpu
+from loopjax_experiments.speed.abstract import lower_for_tpu, make_learner
 
 V5E = TPUS["v5e"]
 PLAIN = {"model.remat": "none", "model.positions": "none", "model.context": 12, "mesh.tensor": 2}
@@ -57,7 +57,16 @@ def test_weights_move_inside_the_loop_only_without_gather_once(plain_plan):
     # The formula takes causal attention at half, and so short a sequence is computed whole.
     by_formula = 3 * 8 * 12 * forward_flops(model, 2 * 12, model.loops)
     assert once["flops_per_step"] == every["flops_per_step"] == by_formula
-    assert once["estimated_step_seconds_lower_bound"] >= by_formula / (4 * 197e12)
+    shares = once["modelled_step_shares"]
+    assert shares["matmuls"] * once["modelled_step_seconds"] >= by_formula / (4 * 197e12)
+    assert sum(shares.values()) == pytest.approx(1) and shares["collectives"] > 0
+
+
+def test_the_time_is_printed_as_a_model(plain_plan, monkeypatch, capsys):
+    monkeypatch.setattr(loopjax, "plan", lambda *_: {"topology": "v5e-4"} | plain_plan)
+    main(["plan", "lm:smoke", "--topology", "v5e-4"])
+    printed, matmuls = capsys.readouterr().out, plain_plan["modelled_step_shares"]["matmuls"]
+    assert "not a measurement" in printed and f"matmuls {matmuls:.0%}, attention 0%" in printed
 
 
 def test_a_task_is_planned_at_its_longest_and_a_source_by_its_own_sizes(random_model, tmp_path):
@@ -120,6 +129,7 @@ def test_the_compilers_refusal_is_an_answer_with_advice(monkeypatch, capsys):
     main(["plan", "lm:smoke", "--topology", "v5e-4"])
     printed = capsys.readouterr().out
     assert "does not fit on v5e-4" in printed and "model.remat=block" in printed
+    assert found["modelled_step_seconds"] is None and "the program was refused" in printed
     assert found["micro_batches"] == 4  # The leanest step was tried.
     assert "micro_batches to 2 or 4" in planned({"train.micro_batches": 1})["advice"][0]
 
@@ -141,8 +151,17 @@ def test_flops_of_a_convolution_in_a_scan_are_those_of_the_unrolled_program():
 
 def test_drawn_depth_counts_at_its_mean():
     # Depths 1 to 4 are equally likely: of 16 iterations, 7 have gradient, 3 none and 6 are skipped.
-    shares = branch_shares(DepthConfig("uniform", gradient_loops=2), 4, None)
+    shares, *depths = expected_depth(DepthConfig("uniform", gradient_loops=2), 4, None)
     assert shares == pytest.approx([7 / 16, 3 / 16, 6 / 16], abs=0.02)
+    assert depths == pytest.approx([10 / 4, 7 / 4], abs=0.08)
+
+
+@pytest.mark.parametrize(("micro_batches", "mean"), [(1, 22 / 9), (2, 2)])
+def test_a_shortcut_counts_at_the_deepest_row_of_each_micro_batch(micro_batches, mean):
+    # Two rows each draw 1, 2 or 3 loops.
+    sizes = {"train.batch_size": 2, "train.micro_batches": micro_batches}
+    expected = expected_of(make_learner("loopformer:smoke", sizes, jax.devices()[:1]), {})
+    assert [expected.loops, 3 * expected.shares[0]] == pytest.approx([mean, mean], abs=0.05)
 
 
 @pytest.mark.parametrize(

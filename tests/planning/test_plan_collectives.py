@@ -6,6 +6,7 @@ from jax.sharding import PartitionSpec
 from loopjax.parallel.collectives import read_collectives
 from loopjax.parallel.mesh import MeshShape, make_mesh
 from loopjax.planning.compiling import weight_collectives_in_loop
+from loopjax.recurrence.expected import Expected
 
 # Written by hand in the TPU compiler's forms, for fsdp 4 x tensor 2 and a weight of 64 x 32.
 FSDP, TENSOR = "replica_groups=[2,4]<=[4,2]T(1,0)", "replica_groups={{0,1},{2,3},{4,5},{6,7}}"
@@ -56,6 +57,15 @@ def test_weights_are_told_from_activations_losses_and_the_optimizer():
 
 
 @pytest.mark.parametrize(
+    ("label", "count"), [("jvp(looped)/dot", 1), ("jvp(looped)/while/body/dot", 0), ("looped/while", 0), ("dot", 0)]
+)
+def test_an_unrolled_loop_counts_and_what_was_moved_out_of_a_loop_does_not(label, count):
+    line = f'  %g = f32[64,32] all-gather(%p), {FSDP}, metadata={{op_name="{label}"}}'
+    found = read_collectives(f"ENTRY %main (p: f32[2]) -> f32[2] {{\n{line}\n}}", 8)
+    assert len(weight_collectives_in_loop(found, [(64, 32)], MeshShape(1, 4, 2))) == count
+
+
+@pytest.mark.parametrize(
     ("printed", "groups"),
     [
         ("{}", [[0, 1, 2, 3]]),
@@ -83,6 +93,6 @@ def test_bytes_follow_the_trip_counts_and_branches_of_a_compiled_program():
     sharded = jax.shard_map(program, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
     hlo = jax.jit(sharded).lower(jnp.ones(100), jnp.zeros(12, int)).compile().as_text()
     for text in (hlo, hlo.replace("known_trip_count", "unannotated")):
-        [found] = read_collectives(text, 8, shares=(0.25, 0.75))
+        [found] = read_collectives(text, 8, Expected((0.25, 0.75)))
         assert found.groups == [[0, 1, 2, 3], [4, 5, 6, 7]]
         assert found.sent_bytes == 3 * 2 * 400 * 3 / 4

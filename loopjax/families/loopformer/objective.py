@@ -152,6 +152,12 @@ class Shortcut(Settings):
         loops = self._draw(model, key, batch)[1]
         return loops[:, 0] if loops.ndim else None
 
+    def own_pass(
+        self, model: Network, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Plan, Int[Array, "*#rows"]]:
+        """So that `loopjax.plan` can count the short pass at the depths that it runs."""
+        return self._draw(model, key, batch)
+
     def _draw(
         self, model: Network, key: PRNGKeyArray, batch: Batch
     ) -> tuple[Plan, Int[Array, "*#rows"]]:
