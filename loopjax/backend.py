@@ -61,6 +61,14 @@ def shard_rows(x: Shaped[Array, "batch ..."]) -> Shaped[Array, "batch ..."]:
     return jax.lax.with_sharding_constraint(x, PartitionSpec(free_axes(*BATCH_AXES)))
 
 
+def shard_first_axis(x: Shaped[Array, "shards ..."]) -> Shaped[Array, "shards ..."]:
+    """Like `shard_rows`, but the compiler may split the other axes as it likes."""
+    if free_row_shards(len(x)) == 1:
+        return x
+    others = [PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(free_axes(*BATCH_AXES), *others))
+
+
 def as_matrix(x: Shaped[Array, "*rows width"]) -> Shaped[Array, "..."]:
     """On a CPU, `x` with its rows along one axis. Elsewhere, `x`.
 

@@ -62,6 +62,7 @@ def _summary(found: dict[str, Any]) -> str:
         } | rows
     if "micro_batches" in found:
         rows |= {"Micro-batches": found["micro_batches"], "Remat": found["remat"] or "its own"}
+        rows["Gradients are exchanged"] = f"each {found['exchange'].replace('_', '-')}"
     verdict = "fits" if found["fits"] else "does not fit"
     lines = [f"The job {verdict} on {found['topology']}."]
     lines += [f"  {name:<29}{value}" for name, value in rows.items()]

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import Field
 
-from loopjax.layers.matmul import already_cast, matmul
+from loopjax.layers.matmul import matmul, only_cast
 from loopjax.layers.parameters import Axes, Role
 from loopjax.layers.remat import kept
 from loopjax.settings import Settings
@@ -56,7 +56,7 @@ class Linear(nnx.Module):
     # A low-rank adapter, which `add_adapters` may give it.
     lora_a: nnx.Param | None = None
     lora_b: nnx.Param | None = None
-    # The kernel in the compute type, in a copy of the model for which it was cast ahead.
+    # The kernel in the compute type, in the copy of a shipped model that a training step runs.
     cast: Float[Array, "inputs outputs"] | None = None
 
     def __init__(
@@ -79,7 +79,7 @@ class Linear(nnx.Module):
     @property
     def matrix(self) -> Float[Array, "inputs outputs"]:
         """The kernel, for a product. Read it inside the loop, which then sums in float32."""
-        return self.kernel[...] if self.cast is None else already_cast(self.kernel[...], self.cast)
+        return self.kernel[...] if self.cast is None else only_cast(self.kernel[...], self.cast)
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
         y = matmul("...i,io->...o", x, self.matrix, self.dtype)

@@ -1,13 +1,14 @@
 """Matrix products in the compute type."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from loopjax.backend import as_matrix, compute_dtype, precision
+from loopjax.backend import as_matrix, compute_dtype, free_row_shards, precision, shard_first_axis
 
 
 def matmul(subscripts: str, a: Array, b: Array, dtype: str, *, exact: bool = False) -> Array:
@@ -16,9 +17,40 @@ def matmul(subscripts: str, a: Array, b: Array, dtype: str, *, exact: bool = Fal
     Casting here, inside the loop body, keeps the sum of a shared weight's gradients in float32.
     """
     kind = compute_dtype(dtype)
-    multiply = float32_einsum if exact else _einsum
-    result = multiply(subscripts, as_matrix(a).astype(kind), b.astype(kind))
+    multiply, rows = float32_einsum if exact else _einsum, as_matrix(a).astype(kind)
+    if b.dtype != kind and a.ndim > 1 and free_row_shards(len(a)) > 1:
+        result = _on_split_rows(multiply, subscripts, rows, b)
+    else:
+        result = multiply(subscripts, rows, b.astype(kind))
     return result.reshape(*a.shape[:-1], result.shape[-1])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _on_split_rows(multiply: Callable, subscripts: str, a: Array, b: Array) -> Array:
+    """For rows that the compiler shares out. It would sum devices' gradients in the type of `a`."""
+    return multiply(subscripts, a, b.astype(a.dtype))
+
+
+@functools.partial(_on_split_rows.defjvp, symbolic_zeros=True)
+def _tangent_by_device(
+    multiply: Callable,
+    subscripts: str,
+    operands: tuple[Array, Array],
+    tangents: tuple[Array, Array],
+) -> tuple[Array, Array]:
+    """Each device casts a copy of its own, so the copies' gradients meet in the type of `b`."""
+    (a, b), (da, db), parts = operands, tangents, []
+    cast = b.astype(a.dtype)  # Once, since each cast is gathered.
+    if not isinstance(da, SymbolicZero):
+        parts.append(_einsum(subscripts, da, cast))
+    if not isinstance(db, SymbolicZero):
+        shards = free_row_shards(len(a))
+        copies = shard_first_axis(jnp.broadcast_to(db, (shards, *db.shape))).astype(a.dtype)
+        own_rows = a.reshape(shards, -1, *a.shape[1:])
+        each = jax.vmap(functools.partial(_einsum, subscripts))(own_rows, copies)
+        parts.append(jax.lax.collapse(each, 0, 2))
+    result = multiply(subscripts, a, cast)
+    return result, functools.reduce(jnp.add, parts).astype(result.dtype)
 
 
 @jax.custom_jvp
@@ -36,6 +68,15 @@ def _cast_tangent(
 ) -> tuple[Array, Array]:
     (weights, cast), (tangent, _) = operands, tangents
     return already_cast(weights, cast), tangent.astype(cast.dtype)
+
+
+@jax.custom_jvp
+def only_cast(weights: Array, cast: Array) -> Array:
+    """`already_cast` for first derivatives alone, which then need no value of `weights` at all."""
+    return cast
+
+
+only_cast.defjvp(lambda operands, tangents: (operands[1], tangents[0].astype(operands[1].dtype)))
 
 
 def float32_einsum(subscripts: str, a: Array, b: Array) -> Array:

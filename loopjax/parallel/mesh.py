@@ -41,6 +41,7 @@ class MeshConfig(Settings):
         data, fsdp, tensor: The sizes of the axes. Those that are None are chosen so that every
             device is used.
         gather_once: Whether weights are gathered once before the loop, and not in every iteration.
+            Unless you set it, the trainer turns it off where whole weights would not fit.
     """
 
     section = "mesh"

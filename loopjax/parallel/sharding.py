@@ -69,16 +69,27 @@ def gathered(parameters: Parameters, layouts: Layouts) -> Parameters:
     }
 
 
+def scattered(gradients: Parameters, layouts: Layouts) -> Parameters:
+    """Within `on_own_rows`: this device's part of the sum over fsdp."""
+
+    def scatter(value: jax.Array, spec: PartitionSpec) -> jax.Array:
+        if "fsdp" not in spec:
+            return jax.lax.psum(value, "fsdp")
+        return jax.lax.psum_scatter(value, "fsdp", scatter_dimension=spec.index("fsdp"), tiled=True)
+
+    return {name: scatter(value, layouts[name].spec) for name, value in gradients.items()}
+
+
 Gradient = Callable[[tuple[Parameters, ...], PyTree, Any], tuple[Parameters, Any, PyTree]]
 
 
-def gather_once(
+def on_own_rows(
     gradient: Gradient, layouts: tuple[Layouts, ...], trained: list[str], mesh: Mesh
 ) -> Gradient:
-    """Runs `gradient(models, rows, shared) -> (gradients, sums, rows)` on each device's own rows.
+    """Runs `gradient(weights, rows, shared) -> (gradients, sums, rows)` on each device's own rows.
 
-    Weights are gathered before it, and the first model's gradients reduced after it, by
-    construction. Left to place those collectives, the TPU compiler repeats them in every iteration.
+    Weights are gathered before it, and it returns the gradients of the first of them `scattered`.
+    Left to place those collectives, the TPU compiler repeats them in every iteration.
     """
 
     def gather(value: jax.Array, layout: NamedSharding) -> jax.Array:
@@ -86,17 +97,9 @@ def gather_once(
             value = jax.lax.all_gather(value, "fsdp", axis=layout.spec.index("fsdp"), tiled=True)
         return jax.lax.with_sharding_constraint(value, _keeping(layout, "tensor"))
 
-    def reduce(value: jax.Array, layout: NamedSharding) -> jax.Array:
-        if "fsdp" not in layout.spec:
-            return jax.lax.psum(value, BATCH_AXES)
-        axis = layout.spec.index("fsdp")
-        part = jax.lax.psum_scatter(value, "fsdp", scatter_dimension=axis, tiled=True)
-        return jax.lax.psum(part, "data")
-
-    def local(models: tuple[Parameters, ...], rows: PyTree, shared: Any) -> Any:
-        gradients, sums, rows = gradient(jax.tree.map(gather, models, layouts), rows, shared)
-        reduced = {name: reduce(value, layouts[0][name]) for name, value in gradients.items()}
-        return reduced, jax.lax.psum(sums, BATCH_AXES), rows
+    def local(weights: tuple[Parameters, ...], rows: PyTree, shared: Any) -> Any:
+        gradients, sums, rows = gradient(jax.tree.map(gather, weights, layouts), rows, shared)
+        return jax.lax.psum(gradients, "data"), jax.lax.psum(sums, BATCH_AXES), rows
 
     specs = jax.tree.map(lambda layout: _keeping(layout, "fsdp"), layouts)
     by_row = PartitionSpec(BATCH_AXES)

@@ -12,8 +12,6 @@ from loopjax.errors import require
 from loopjax.parallel.chips import Chip
 from loopjax.parallel.mesh import MeshShape
 
-# Float32 weights and their gradients.
-GATHERED_BYTES = 8
 # What JAX takes of a GPU's memory unless it is told otherwise.
 GPU_SHARE = 0.75
 # JAX refuses to have both set.
@@ -64,8 +62,11 @@ def bytes_wanted(message: str) -> int | None:
     return round(float(match[1]) * 1024 ** _UNITS.index(match[2])) if match else None
 
 
-def advice(run: RunConfig, shape: MeshShape, parameters: int, chip: Chip) -> list[str]:
-    """Changes that save memory and leave the training the same, the likeliest to help first."""
+def advice(run: RunConfig, shape: MeshShape, gathered: int, chip: Chip) -> list[str]:
+    """Changes that save memory and leave the training the same, the likeliest to help first.
+
+    `gathered` is what a chip holds of whole weights and gradients, in bytes.
+    """
     tensor, model, changes = shape.tensor, run.transformer, []
     rows, parts = run.train.batch_size // shape.row_shards, run.train.micro_batches
     if more := [count for count in range(parts + 1, rows + 1) if rows % count == 0]:
@@ -75,9 +76,9 @@ def advice(run: RunConfig, shape: MeshShape, parameters: int, chip: Chip) -> lis
         )
     if model and model.remat != "block":
         changes.append("Set model.remat=block, which keeps the activations of one block at a time.")
-    if model and model.key_heads % (2 * tensor) == model.hidden_width % (2 * tensor) == 0:
+    halves = model and model.key_heads % (2 * tensor) == model.hidden_width % (2 * tensor) == 0
+    if halves and shape.row_shards % 2 == 0:
         changes.append(f"Set mesh.tensor={2 * tensor}, which halves a chip's part of each layer.")
-    gathered = GATHERED_BYTES * parameters / tensor
     if run.mesh.gather_once and shape.fsdp > 1 and gathered > chip.memory_bytes / 8:
         changes.insert(
             0 if gathered > chip.memory_bytes / 2 else len(changes),

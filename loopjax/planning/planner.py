@@ -19,6 +19,7 @@ from loopjax.planning.compiling import Job, costs
 from loopjax.planning.expected_depth import expected_of
 from loopjax.planning.inputs import Shapes
 from loopjax.planning.memory_advice import advice, allocatable
+from loopjax.training.exchange import whole_bytes
 from loopjax.training.step import Learner
 from loopjax.training.tuning import budget_of, candidates, search
 
@@ -52,11 +53,13 @@ def plan_on(run: RunConfig, batch: Shapes, devices: Sequence[Any], chip: Chip) -
         return plans[learner]["peak_bytes_per_chip"] or math.inf
 
     with jax.set_mesh(learner.mesh):
-        choice, needed = search(learner, batch, candidates(learner, batch, False), budget, measure)
+        choices = candidates(learner, batch, False, budget)
+        choice, needed = search(learner, batch, choices, budget, measure)
+        gathered = whole_bytes(learner, choice.micro_batches, choice.exchange)
     found = plans[learner.running(*choice)] | choice._asdict()
     if found["fits"] and run.train.memory_budget is not None and needed > budget:
         found["fits"] = False  # The trainer would refuse it.
         found["advice"].append(f"Raise train.memory_budget: the step takes {needed / 1e9:.3g} GB.")
     if not found["fits"]:
-        found["advice"] += advice(learner.running(*choice).config, shape, parameters, chip)
+        found["advice"] += advice(learner.running(*choice).config, shape, gathered, chip)
     return found

@@ -9,6 +9,7 @@ from loopjax.device_memory import held_bytes, require_memory
 from loopjax.errors import require
 from loopjax.model.network import Batch
 from loopjax.model.transformer import LoopedTransformer
+from loopjax.parallel.cores import are_cores
 from loopjax.parallel.mesh import row_shards
 from loopjax.runs.continuation import require_resumable
 from loopjax.runs.folder import RunFolder
@@ -17,12 +18,25 @@ from loopjax.training.step import Learner
 
 NEXT_TOKEN_TASKS = (*TEXT_TASKS, "arithmetic")
 SMALLER_MODEL = "Lower model.width, model.ffn_width, model.blocks or model.vocab_size."
-SMALLER_STEP = (
-    "Raise train.micro_batches, set model.remat=block, or lower train.batch_size, train.length or "
-    "model.loops."
-)
+SMALLER_STEP = "Use more devices, or lower train.batch_size, train.length or model.loops."
 # A block holds at least this many arrays of the stream's size at once.
 LEAST_STATES = 4
+
+
+def smaller_step(learner: Learner) -> str:
+    """What to change when this step does not fit, of what it has not used already."""
+    config, mesh, changes = learner.config, learner.mesh, []
+    model, tensor = config.transformer, 2 * mesh.shape[TENSOR_AXIS]
+    if config.train.micro_batches < config.train.batch_size // row_shards(mesh):
+        changes.append("Raise train.micro_batches.")
+    if model and model.remat != "block":
+        changes.append("Set model.remat=block.")
+    if config.mesh.gather_once and mesh.shape["fsdp"] > 1:
+        changes.append("Set mesh.gather_once=False.")
+    sizes = (model.key_heads, model.hidden_width, mesh.size) if model else (1,)
+    if not are_cores(mesh) and all(size % tensor == 0 for size in sizes):
+        changes.append(f"Set mesh.tensor={tensor}.")
+    return " ".join([*changes, SMALLER_STEP])
 
 
 def require_room_to_start(learner: Learner) -> None:
@@ -34,7 +48,8 @@ def require_room_to_start(learner: Learner) -> None:
         model, length = config.text_model()
         parts = config.train.micro_batches * row_shards(mesh)
         states = LEAST_STATES * 4 * config.train.batch_size // parts * length * model.width
-        require_memory(held + states // mesh.shape[TENSOR_AXIS], mesh, "a step", SMALLER_STEP)
+        needed = held + states // mesh.shape[TENSOR_AXIS]
+        require_memory(needed, mesh, "a step", smaller_step(learner))
 
 
 def require_fitting_teacher(learner: Learner, task: Task, folder: RunFolder) -> None:

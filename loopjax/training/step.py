@@ -1,10 +1,11 @@
 """The compiled training step, and the sharded state that it updates."""
 
 import copy
+import functools
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxtyping import Array, Int, PyTree
 from loopjax.backend import BATCH_AXES
 from loopjax.config.run import RunConfig
 from loopjax.errors import UserError, require
+from loopjax.layers.casts import cast_kernels, with_casts
 from loopjax.layers.parameters import (
     Parameters,
     buffers,
@@ -29,7 +31,7 @@ from loopjax.model.network import Batch, Network, as_teacher
 from loopjax.model.output import CHANGE
 from loopjax.model.spec import objective_batch
 from loopjax.parallel.mesh import row_shards
-from loopjax.parallel.sharding import Gradient, gather_once, gathered, layouts_like
+from loopjax.parallel.sharding import gathered, layouts_like, on_own_rows, scattered
 from loopjax.pretrained.loading import open_model
 from loopjax.recurrence.plan import Tally
 from loopjax.runs.saved import Saved
@@ -54,6 +56,11 @@ from loopjax.training.optimizer import (
 )
 from loopjax.training.reuse import draw_stops
 from loopjax.training.step_inputs import Rows, Shared, batch_and_spec, draw_inputs, in_micro_batches
+
+# How often devices sum their gradients. Weights are gathered once, but under "iteration" as often.
+Exchange = Literal["step", "micro_batch", "iteration"]
+# Under "iteration", whole gradients of this size may wait on a GPU to be summed in one collective.
+WAITING_GRADIENT_BYTES = 2**28
 
 
 class TrainState(NamedTuple):
@@ -103,29 +110,50 @@ class Learner:
             lambda x, layout: x.update(sharding=layout), abstract, self.shardings
         )
         self.by_row = by_row = NamedSharding(mesh, PartitionSpec(BATCH_AXES))
+        self.exchange: Exchange = "step" if config.mesh.gather_once else "iteration"
         self.step = self._compiled_step()
         self.first_carry = jax.jit(self._first_carry, out_shardings=by_row)
         self._variants: dict[tuple, Learner] = {}
 
-    def running(self, remat: str | None, micro_batches: int) -> "Learner":
+    def running(
+        self, remat: str | None, micro_batches: int, exchange: Exchange | None = None
+    ) -> "Learner":
         """The same run, with the work of its step laid out in another way."""
-        if (remat, micro_batches) not in self._variants:
-            other = self._variants[remat, micro_batches] = copy.copy(self)
-            train, model = (
-                replace(self.config.train, micro_batches=micro_batches),
-                self.config.model,
-            )
+        config, exchange = self.config, exchange or self.exchange
+        if (key := (remat, micro_batches, exchange)) not in self._variants:
+            other = self._variants[key] = copy.copy(self)
+            train, model = replace(config.train, micro_batches=micro_batches), config.model
+            mesh = replace(config.mesh, gather_once=exchange != "iteration")
             if remat is not None:
                 model = replace(model, remat=remat)  # type: ignore[arg-type, call-arg]
                 other.skeleton = reconfigured(self.skeleton, remat=remat)
-            other.config = replace(self.config, model=model, train=train)
-            other.step = other._compiled_step()
-        return self._variants[remat, micro_batches]
+            other.config = replace(config, model=model, train=train, mesh=mesh)
+            other.exchange, other.step = exchange, other._compiled_step()
+        return self._variants[key]
+
+    @property
+    def skeletons(self) -> tuple[Network, Network | None]:
+        """The model's, and its teacher's."""
+        return self.skeleton, self.teacher.skeleton if self.teacher else None
+
+    @property
+    def runs_own_rows(self) -> bool:
+        """A user's code may take a statistic over the batch, so it must see every device's rows."""
+        model = self.config.transformer
+        return bool(model and not model.own_code and isinstance(self.config.objective.kind, str))
 
     def _compiled_step(self) -> Any:
         whole = NamedSharding(self.mesh, PartitionSpec())
         layouts = self.shardings._replace(carry=self.by_row), whole
-        return jax.jit(self._step, donate_argnums=0, out_shardings=layouts)
+        on_gpu = isinstance(self.mesh, Mesh) and self.mesh.devices.flat[0].platform == "gpu"
+        options = None
+        if self.exchange == "iteration" and on_gpu:
+            # XLA's own limit is on a device's part, so a larger mesh would keep more waiting.
+            part = WAITING_GRADIENT_BYTES // self.mesh.shape["fsdp"]
+            options = {"xla_gpu_reduce_scatter_combine_threshold_bytes": part}
+        return jax.jit(
+            self._step, donate_argnums=0, out_shardings=layouts, compiler_options=options
+        )
 
     def first_state(self, parameters: Parameters | None = None) -> TrainState:
         """State born sharded, from the seed or from given parameters, which it consumes."""
@@ -171,7 +199,7 @@ class Learner:
         if self.has_carry and carry is None:  # as in planning, which has only `abstract_state`
             carry = self._first_carry(state, batch, seed)
         models = state.parameters, state.teacher
-        sums, terms, carry = self._sharded_gradient()(models, rows._replace(carry=carry), shared)
+        sums, terms, carry = self._sharded_gradient(models, rows._replace(carry=carry), shared)
         divisor = terms["loss"].divisor
         gradients = jax.tree.map(lambda total: total / divisor, sums)
 
@@ -205,19 +233,26 @@ class Learner:
         parameters = state.parameters | trained | changed
         return TrainState(step, parameters, optimizer, average, state.teacher, carry), terms
 
-    def _sharded_gradient(self) -> Gradient:
-        config, layouts = self.config, (self.shardings.parameters, self.shardings.teacher)
-        if not config.mesh.gather_once or row_shards(self.mesh) == 1:
-            return self._summed_gradient
-        model = config.transformer
-        if model and not model.own_code and isinstance(config.objective.kind, str):
-            return gather_once(self._summed_gradient, layouts, self.trained, self.mesh)
+    def _sharded_gradient(
+        self, models: tuple[Parameters, ...], rows: Rows, shared: Shared
+    ) -> tuple[Parameters, dict[str, Term], PyTree]:
+        layouts = self.shardings.parameters, self.shardings.teacher
+        if self.exchange == "iteration" or row_shards(self.mesh) == 1:
+            return self._summed_gradient((*models, {}), rows, shared)
+        if not self.runs_own_rows:
+            return self._summed_gradient((*map(gathered, models, layouts), {}), rows, shared)
 
-        # A user's code may take a statistic over the batch, so it must see every device's rows.
-        def of_whole_batch(models: tuple[Parameters, ...], rows: Rows, shared: Shared) -> Any:
-            return self._summed_gradient(tuple(map(gathered, models, layouts)), rows, shared)
-
-        return of_whole_batch
+        (parameters, taught), casts = models, {}
+        if self.mesh.shape["fsdp"] > 1:
+            # A trained kernel stays to take the gradient. Nothing reads it, so it is not gathered.
+            every, taught_casts = map(cast_kernels, self.skeletons, models)
+            casts = {name: every.pop(name) for name in self.trained if name in every}
+            parameters, taught = parameters | every, taught | taught_casts
+        alike = {name: layouts[0][name] for name in casts}
+        scatter = functools.partial(scattered, layouts=layouts[0])
+        local = functools.partial(self._summed_gradient, scatter=scatter)
+        gradient = on_own_rows(local, (*layouts, alike), self.trained, self.mesh)
+        return gradient((parameters, taught, casts), rows, shared)
 
     def _changed_buffers(self, parameters: Parameters, terms: dict[str, Term]) -> Parameters:
         changed = {}
@@ -231,14 +266,18 @@ class Learner:
         return changed
 
     def _summed_gradient(
-        self, models: tuple[Parameters, ...], examples: Rows, shared: Shared
+        self,
+        weights: tuple[Parameters, ...],
+        examples: Rows,
+        shared: Shared,
+        scatter: Callable[[Parameters], Parameters] = dict,
     ) -> tuple[Parameters, dict[str, Term], PyTree]:
         """The summed loss's gradient, and the objective's terms and carry, of all micro-batches."""
-        parameters, taught = models
+        (parameters, taught, casts), scatters_each = weights, self.exchange == "micro_batch"
         teacher = self.teacher and as_teacher(with_parameters(self.teacher.skeleton, taught))
 
         def loss(trained: Parameters, tally: Tally | None, rows: Rows) -> tuple[Array, tuple]:
-            model = self.network(parameters | trained)
+            model = with_casts(self.network(parameters | trained), casts)
             batch, spec = batch_and_spec(self.config, rows, shared)
             spec = spec.but(plan=replace(spec.plan, tally=tally))
             if self.config.reuse.share:
@@ -259,14 +298,14 @@ class Learner:
             (sums, tally), (terms, carry) = jax.grad(loss, (0, 1), has_aux=True)(*inputs)
             if tally:
                 terms |= tally_terms(tally)
-            return (sums, terms), carry
+            return (scatter(sums) if scatters_each else sums, terms), carry
 
         if (count := self.config.train.micro_batches) == 1:
-            total, carry = gradient(examples)
+            (sums, terms), carry = gradient(examples)
         else:
             examples = self._grouped_by_depth(examples, shared)
-            total, carry = in_micro_batches(gradient, examples, count)
-        return *total, carry
+            (sums, terms), carry = in_micro_batches(gradient, examples, count)
+        return sums if scatters_each else scatter(sums), terms, carry
 
     def _grouped_by_depth(self, examples: Rows, shared: Shared) -> Rows:
         """A micro-batch runs as long as its deepest row, so rows of like depth go together."""

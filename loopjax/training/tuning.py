@@ -1,4 +1,4 @@
-"""Lays out a step's work: the fastest cores, remat and micro-batches whose program fits."""
+"""Lays out a step's work: the fastest cores, remat, micro-batches and exchange that fit."""
 
 import logging
 import math
@@ -14,6 +14,7 @@ from loopjax.device_memory import (
     OutOfMemory,
     allocated_bytes,
     device_bytes,
+    explaining_memory,
     held_bytes,
     is_cpu,
     is_out_of_memory,
@@ -22,8 +23,9 @@ from loopjax.device_memory import (
 from loopjax.model.network import Batch
 from loopjax.parallel import cores, hosts
 from loopjax.parallel.mesh import MeshShape, make_mesh, row_shards
-from loopjax.training.refusals import SMALLER_STEP
-from loopjax.training.step import Learner, TrainState
+from loopjax.training.exchange import allowed_exchanges, fastest_exchange, leanest_exchange
+from loopjax.training.refusals import smaller_step
+from loopjax.training.step import Exchange, Learner, TrainState
 
 # Of a device's memory, unless `train.memory_budget` is set. A CPU's has other users.
 CPU_SHARE, ACCELERATOR_SHARE = 0.5, 0.9
@@ -39,6 +41,11 @@ WORDS = {
     "loop": "repeats the forward pass",
     "block": "repeats the forward pass block by block",
 }
+EXCHANGES = {
+    "step": "",
+    "micro_batch": " Devices sum their gradients after each micro-batch.",
+    "iteration": " Weights are gathered in every iteration.",
+}
 
 log = logging.getLogger("loopjax")
 
@@ -49,6 +56,7 @@ class StepSplit(NamedTuple):
     # None for a network of one's own.
     remat: str | None
     micro_batches: int
+    exchange: Exchange = "step"
 
 
 def budget_of(config: RunConfig, allocatable: float, on_cpu: bool) -> float:
@@ -58,18 +66,28 @@ def budget_of(config: RunConfig, allocatable: float, on_cpu: bool) -> float:
     return asked * 1e9 if on_cpu else min(asked * 1e9, allocatable)
 
 
-def _splits_freely(config: RunConfig) -> bool:
+def device_budget(learner: Learner) -> float:
+    """On the devices that are here. All hosts call it, and get one answer."""
+    mesh, sharing = learner.mesh, _sharing(learner)
+    budget = budget_of(learner.config, device_bytes(mesh) * sharing, is_cpu(mesh))
+    return min(hosts.exchange(budget)) / sharing
+
+
+def _sharing(learner: Learner) -> int:
+    """To the user, cores are one device, with one budget."""
+    return learner.mesh.size if cores.are_cores(learner.mesh) else 1
+
+
+def _splits_freely(learner: Learner) -> bool:
     """A user's code may treat a batch as a whole, and then its parts would give another result."""
-    model = config.transformer
-    if model is None or model.own_code or getattr(model.cell_type, "couples_rows", False):
-        return False
-    return isinstance(config.objective.kind, str)
+    cell = getattr(learner.config.transformer, "cell_type", None)
+    return learner.runs_own_rows and not getattr(cell, "couples_rows", False)
 
 
 def on_cores(learner: Learner) -> Learner:
     """The same run with its rows shared between a CPU's cores, as many as have room for a copy."""
     config, state, mesh = learner.config, learner.abstract_state, learner.config.mesh
-    if not _splits_freely(config) or mesh.data or mesh.fsdp or mesh.tensor or not mesh.gather_once:
+    if not _splits_freely(learner) or mesh.data or mesh.fsdp or mesh.tensor or not mesh.gather_once:
         return learner
     # Several devices' kernels keep far more working space than the compiler reports.
     if config.train.memory_budget is not None:
@@ -82,15 +100,25 @@ def on_cores(learner: Learner) -> Learner:
     return Learner(config, make_mesh(MeshShape(data=counts[-1]))) if counts else learner
 
 
-def candidates(learner: Learner, batch: Batch, on_cpu: bool) -> list[StepSplit]:
+def candidates(learner: Learner, batch: Batch, on_cpu: bool, budget: float) -> list[StepSplit]:
     """From the fastest to the leanest, within what the config leaves open."""
+    splits = _splits(learner, batch, on_cpu)
+    counts = {split.micro_batches for split in splits}
+    fastest = {count: fastest_exchange(learner, count, budget) for count in counts}
+    choices = [split._replace(exchange=fastest[split.micro_batches]) for split in splits]
+    last = choices[-1]
+    leanest = last._replace(exchange=leanest_exchange(learner, last.micro_batches, budget))
+    return choices if leanest == last else [*choices, leanest]
+
+
+def _splits(learner: Learner, batch: Batch, on_cpu: bool) -> list[StepSplit]:
     config, model = learner.config, learner.config.transformer
     given = StepSplit(model.remat if model else None, config.train.micro_batches)
     if model is None:
         return [given]
     rows, length = _rows_and_length(learner, batch)
     counts = [given.micro_batches]
-    if "train.micro_batches" not in config.chosen and counts == [1] and _splits_freely(config):
+    if "train.micro_batches" not in config.chosen and counts == [1] and _splits_freely(learner):
         counts = [count for count in range(1, rows + 1) if rows % count == 0]
     if on_cpu:
         numbers = rows * length * model.width
@@ -111,13 +139,18 @@ def _rows_and_length(learner: Learner, batch: Batch) -> tuple[int, int]:
 def _least_bytes(learner: Learner, batch: Batch, choice: StepSplit) -> float:
     """What a step must hold, which spares compiling many that cannot fit."""
     held, model = held_bytes(learner.abstract_state), learner.config.transformer
-    if model is None or model.block or choice.remat != "products" or learner.config.optimizer.only:
+    if model is None or model.block or learner.config.optimizer.only:
         return held
     rows, length = _rows_and_length(learner, batch)
     # What enters the last matrix is computed again.
     numbers = (sum(model.matrix_sides) - model.hidden_width) / learner.mesh.shape[TENSOR_AXIS]
     tokens, passes = rows // choice.micro_batches * length, model.block_passes(model.loops)
-    return held + tokens * passes * numbers * compute_dtype(model.dtype).itemsize
+    kept = {
+        "products": passes * numbers,
+        "loop": model.blocks * numbers,
+        "block": passes * model.width / learner.mesh.shape[TENSOR_AXIS],
+    }
+    return held + tokens * kept.get(choice.remat or "", 0) * compute_dtype(model.dtype).itemsize
 
 
 def search(
@@ -154,8 +187,10 @@ def _rules_out(tried: StepSplit, activations: float, other: StepSplit, room: flo
     """Whether `other` cannot fit, given that the `activations` of `tried` did not."""
     if tried.remat not in (other.remat, "block"):
         return False
-    if other.micro_batches == 1 < tried.micro_batches:  # It holds no sum of gradients.
+    if list(EXCHANGES).index(other.exchange) > list(EXCHANGES).index(tried.exchange):
         return False
+    if other.micro_batches == 1 < tried.micro_batches and tried.exchange == "step":
+        return False  # It holds no sum of gradients.
     if other.micro_batches <= tried.micro_batches:
         return True
     # Activations fall with the size of a micro-batch, at best in proportion.
@@ -167,28 +202,28 @@ def describe(choice: StepSplit, needed: float, budget: float) -> str:
     parts = f"train.micro_batches={choice.micro_batches}"
     remat = f" and model.remat={choice.remat}, which {WORDS[choice.remat]}" if choice.remat else ""
     size = f"{needed / 1e9:,.2f} of the {budget / 1e9:,.2f}"
-    return f"A step takes {size} GB allowed on a device, with {parts}{remat}."
+    moved = EXCHANGES[choice.exchange]
+    return f"A step takes {size} GB allowed on a device, with {parts}{remat}.{moved}"
 
 
 class TunedStep:
     """The training step, tuned once for each shape of batch. `chosen` is for a checkpoint."""
 
     def __init__(self, learner: Learner, chosen: Mapping[str, Any]) -> None:
-        self.learner, mesh = learner, learner.mesh
-        self.chosen = {key: StepSplit(*choice) for key, choice in chosen.items()}
-        # To the user, cores are one device, with one budget.
-        self._sharing = mesh.size if cores.are_cores(mesh) else 1
-        budget = budget_of(learner.config, device_bytes(mesh) * self._sharing, is_cpu(mesh))
-        self._budget = min(hosts.exchange(budget))
-        self._steps: dict[str, Callable] = {}
+        self.learner, self._budget = learner, device_budget(learner)
+        # An older checkpoint names no exchange: it had the config's.
+        self.chosen = {key: StepSplit(*[*x, learner.exchange][:3]) for key, x in chosen.items()}
+        self._running: dict[str, Learner] = {}
         self._told: StepSplit | None = None
 
     def __call__(self, state: TrainState, batch: Batch, seed: np.int32) -> tuple[TrainState, Any]:
         budget, shape = self.learner.config.train.memory_budget, batch["inputs"].shape
         key = f"{shape} on {tuple(self.learner.mesh.shape.values())} within {budget}"
-        if key not in self._steps:
-            self._steps[key] = self.learner.running(*self._tune(key, state, batch, seed)).step
-        return self._steps[key](state, batch, seed)
+        if key in self._running:
+            return self._running[key].step(state, batch, seed)
+        running = self._running[key] = self.learner.running(*self._tune(key, state, batch, seed))
+        with explaining_memory(smaller_step(running)):
+            return running.step(state, batch, seed)
 
     def _tune(self, key: str, state: TrainState, batch: Batch, seed: np.int32) -> StepSplit:
         refusals: list[Exception] = []
@@ -205,20 +240,33 @@ class TunedStep:
             return allocated_bytes(compiled.memory_analysis())
 
         learner, asked = self.learner, self.learner.config.train.memory_budget
-        choices = candidates(learner, batch, is_cpu(learner.mesh))
-        if self.chosen.get(key) in choices:
-            choices = choices[choices.index(self.chosen[key]) :]
-        choice, needed = search(learner, batch, choices, self._budget / self._sharing, measure)
+        choices = candidates(learner, batch, is_cpu(learner.mesh), self._budget)
+        choices = _from_earlier(learner, choices, self.chosen.get(key))
+        choice, needed = search(learner, batch, choices, self._budget, measure)
+        remedy, sharing = smaller_step(learner.running(*choice)), _sharing(learner)
         if math.isinf(needed):  # Taking the step would only compile it again.
-            raise refusals[-1]
-        require_memory(needed, learner.mesh, "a step", SMALLER_STEP)
-        needed *= self._sharing
+            with explaining_memory(remedy):
+                raise refusals[-1]
+        require_memory(needed, learner.mesh, "a step", remedy)
+        needed *= sharing
         if asked is not None and needed > asked * 1e9:
             raise OutOfMemory(
                 f"No step fits train.memory_budget={asked}: the leanest takes {needed / 1e9:.3g} "
-                f"GB. Raise the budget, or make the step smaller. {SMALLER_STEP}"
+                f"GB. Raise the budget, or make the step smaller. {remedy}"
             )
         if choice != self._told:
-            log.info(describe(choice, needed, self._budget))
+            log.info(describe(choice, needed, self._budget * sharing))
         self.chosen[key] = self._told = choice
         return choice
+
+
+def _from_earlier(
+    learner: Learner, choices: list[StepSplit], earlier: StepSplit | None
+) -> list[StepSplit]:
+    """A run that resumes begins with its `earlier` choice, if the config still allows that."""
+    splits = [choice[:2] for choice in choices]
+    if not earlier or earlier[:2] not in splits:
+        return choices
+    first = [earlier] if earlier.exchange in allowed_exchanges(learner) else []
+    leaner = choices[choices.index(earlier) if earlier in choices else splits.index(earlier[:2]) :]
+    return list(dict.fromkeys(first + leaner))

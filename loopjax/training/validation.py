@@ -18,7 +18,9 @@ from loopjax.parallel.sharding import gathered
 from loopjax.tasks.mixture import SOURCE, TOO_LONG, TOO_LONG_TO_TRAIN
 from loopjax.tasks.puzzles import PuzzleTask
 from loopjax.tasks.task import Task
+from loopjax.training.exchange import gathers_to_validate
 from loopjax.training.step import Learner
+from loopjax.training.tuning import device_budget
 
 
 def weighted_sums(
@@ -51,9 +53,10 @@ class Validator:
         self.depths = sorted({*trained, *config.train.validate_loops})
         deepest = self.depths[-1]
         wanted = np.isin(np.arange(1, deepest + 1), self.depths)
+        gathers = gathers_to_validate(learner, device_budget(learner))
 
         def score(parameters: Parameters, batch: Batch) -> dict[str, Float[Array, " deepest"]]:
-            if config.mesh.gather_once:
+            if gathers:
                 parameters = gathered(parameters, learner.shardings.parameters)
             model = learner.network(parameters)
 

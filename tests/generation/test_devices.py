@@ -20,6 +20,7 @@ from loopjax.evaluation import scoring
 from loopjax.generation import engine
 from loopjax.layers.parameters import named_parameters
 from loopjax.model.config import ModelConfig
+from loopjax.parallel import batch_size
 from loopjax.parallel.batch_size import decoding_rows, free_bytes
 
 pytestmark = pytest.mark.interpreted
@@ -130,6 +131,18 @@ def test_rows_are_those_whose_caches_fit(model):
         assert decoding_rows(ouro, mesh, free, 2048, [4]) == rows
     assert decoding_rows(ouro, loopjax.make_mesh((1, 1, 2)), 8 * cache, 2048, [4]) == 8
     assert 0 < free_bytes(model, mesh) - free_bytes(jnp.zeros(10**6), mesh) < 4 * 10**6
+
+
+@pytest.mark.parametrize(("chip", "logits"), [("gpu", 2**28), ("tpu", 2**27)])
+def test_an_accelerator_sets_a_chunk_of_logits_aside_before_its_rows(chip, logits, monkeypatch):
+    monkeypatch.setattr(batch_size, "is_cpu", lambda mesh: False)
+    monkeypatch.setattr(batch_size, "platform", lambda: chip)
+    config, mesh = ModelConfig(49152, 2048), loopjax.make_mesh((1, 1, 1))
+    # Three float32 copies of the chunk, and room for 4 rows but not 8.
+    free = 12 * logits + 6 * batch_size.scoring_row_bytes(config, mesh, 2048, False)
+    assert batch_size.scoring_rows(config, mesh, free, 2048, 2**14) == 4
+    assert decoding_rows(config, mesh, 12 * logits, 2048, [4], probes=True) == 1
+    assert decoding_rows(config, mesh, 12 * logits, 2048, [4]) > 4
 
 
 @pytest.mark.parametrize(

@@ -270,7 +270,7 @@ def test_an_inference_job_needs_only_a_models_config_and_counts_its_cache(
     asked = {"batch_size": 8, "loops": 64, "mesh": (2, 1, 2)}
     found = plan_inference(job, model, jax.devices()[:4], small, **asked)
     assert (
-        found.keys() >= plain_plan.keys() - {"remat", "micro_batches"}
+        found.keys() >= plain_plan.keys() - {"remat", "exchange", "micro_batches"}
         and json.loads(json.dumps(found)) == found
     )
     assert (found["batch_size"], found["length"], found["dtype"]) == (8, 512, "float32")

@@ -57,7 +57,8 @@ def test_weights_are_told_from_activations_losses_and_the_optimizer():
 
 
 @pytest.mark.parametrize(
-    ("label", "count"), [("jvp(looped)/dot", 1), ("jvp(looped)/while/body/dot", 0), ("looped/while", 0), ("dot", 0)]
+    ("label", "count"),
+    [("jvp(looped)/dot", 1), ("jvp(looped)/while/body/dot", 0), ("looped/while", 0), ("dot", 0)],
 )
 def test_an_unrolled_loop_counts_and_what_was_moved_out_of_a_loop_does_not(label, count):
     line = f'  %g = f32[64,32] all-gather(%p), {FSDP}, metadata={{op_name="{label}"}}'

@@ -38,11 +38,17 @@ def test_a_budget_changes_the_choice_and_not_the_losses(small_run, tmp_path, cap
     run, needs = small_run | {"train.steps": 2, "model.loops": 8}, []
     monkeypatch.setattr(tuning, "require_memory", lambda needed, *_: needs.append(needed))
     loopjax.train("lm:smoke", tmp_path / "roomy", run)
-    assert chosen(tmp_path / "roomy", 2) == ("products", 1) and "keeps the results" in caplog.text
+    assert (
+        chosen(tmp_path / "roomy", 2) == ("products", 1, "step")
+        and "keeps the results" in caplog.text
+    )
 
     tight = run | {"train.memory_budget": 0.6 * needs[0] / 1e9}
     loopjax.train("lm:smoke", tmp_path / "tight", tight)
-    assert needs[1] <= 0.6 * needs[0] and (lean := chosen(tmp_path / "tight", 2)) != ("products", 1)
+    assert needs[1] <= 0.6 * needs[0] and (lean := chosen(tmp_path / "tight", 2))[:2] != (
+        "products",
+        1,
+    )
     roomy, small = (loopjax.read_metrics(tmp_path / name) for name in ("roomy", "tight"))
     for name in ("loss", "gradient_norm"):
         assert [row[name] for row in small] == pytest.approx([row[name] for row in roomy], 1e-5)
@@ -68,7 +74,7 @@ def test_four_compilations_find_a_step_that_fits(gives_sizes, monkeypatch):
     learner, batch = learner_and_batch("lm:smoke", {"train.batch_size": 64})
     monkeypatch.setattr(tuning, "FEWEST_TOKENS", 1)
     monkeypatch.setattr(learner, "running", StepSplit)
-    choices, compiled = tuning.candidates(learner, batch, on_cpu=False), []
+    choices, compiled = tuning.candidates(learner, batch, False, 1e9), []
 
     def size(choice):
         return 1e9 + {"products": 64e9, "loop": 16e9, "block": 4e9}[choice.remat] / choice[1]
@@ -106,8 +112,8 @@ def own_objective(model, batch, key):
     ],
 )
 def test_what_the_user_set_stays(overrides, remats, counts):
-    choices = tuning.candidates(*learner_and_batch("lm:smoke", overrides), on_cpu=True)
-    assert tuple(map(set, zip(*choices, strict=True))) == (remats, counts)
+    choices = tuning.candidates(*learner_and_batch("lm:smoke", overrides), True, 1e9)
+    assert tuple(map(set, zip(*choices, strict=True))) == (remats, counts, {"step"})
 
 
 def test_with_room_no_matmul_with_a_weight_is_repeated():
