@@ -144,25 +144,28 @@ def attention(reference: Path, scratch: Path) -> Iterator[Row]:
     kernel = "cudnn" if jax.default_backend() == "gpu" else "splash"
     # Length, heads, heads of keys, their size, and whether the row holds two documents.
     shapes = (1024, 4, 4, 128, False), (129, 9, 3, 64, False), (255, 5, 5, 96, True)
-    for shape, causal in itertools.product(shapes, (True, False)):
+    for shape, visibility in itertools.product(shapes, ("causal", "bidirectional", "prefix")):
         length, heads, kv_heads, head, packed = shape
         keys = zip(jax.random.split(jax.random.key(0), 3), (heads, kv_heads, kv_heads), strict=True)
         q, k, v = (jax.random.normal(key, (2, length, n, head), jnp.bfloat16) for key, n in keys)
-        segments = jnp.arange(length) > jnp.array([[100], [200]]) if packed else None
-        mask = None if segments is None else (segments[:, :, None] == segments[:, None])[:, None]
-        inputs = q * head**-0.5, k, v
-
-        ids = None if segments is None else segments.astype(jnp.int32)
-        reach = None if causal else WholeRow(jnp.full((1, length), length - 1))
-        fused = functools.partial(parallel_attention, segments=ids, kernel=kernel, reach=reach)
-        plain = functools.partial(
-            jax.nn.dot_product_attention, mask=mask, scale=1, is_causal=causal
+        inputs, columns = (q * head**-0.5, k, v), jnp.arange(length)
+        segments = (columns > jnp.array([[100], [200]])).astype(jnp.int32) * packed
+        last = {
+            "causal": columns[None],
+            "bidirectional": jnp.full((1, length), length - 1),
+            "prefix": jnp.maximum(columns, jnp.array([[120], [40]])),
+        }[visibility]
+        reach = {"causal": None, "bidirectional": WholeRow(last), "prefix": last}[visibility]
+        fused = functools.partial(
+            parallel_attention, segments=segments if packed else None, kernel=kernel, reach=reach
         )
+        mask = (segments[:, :, None] == segments[:, None]) & (columns <= last[..., None])
+        plain = functools.partial(jax.nn.dot_product_attention, mask=mask[:, None], scale=1)
         with jax.default_matmul_precision("highest"):
             expected = _with_gradients(plain, *(x.astype(jnp.float32) for x in (q, *inputs)))
         pairs = list(zip(_with_gradients(fused, q, *inputs), expected, strict=True))
         case = f"{kernel}, {length} tokens, {heads}/{kv_heads} heads of {head}"
-        case += ", packed" * packed + ", bidirectional" * (not causal)
+        case += ", packed" * packed + f", {visibility}"
         yield _compared(case, "bfloat16", pairs)
 
 

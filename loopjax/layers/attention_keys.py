@@ -71,10 +71,6 @@ class AttentionKeys(RotaryKeys, NormKeys):
             f"Rotary positions need an even head size, not {self.head_width}: "
             "change model.width, model.heads or model.head_size.",
         )
-        require(
-            self.visibility != "prefix" or self.attention != "splash",
-            "model.attention='splash' cannot follow each row's prefix. Use 'auto'.",
-        )
 
     @property
     def attends(self) -> bool:

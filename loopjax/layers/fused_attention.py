@@ -2,7 +2,9 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,8 @@ from loopjax.layers.remat import PRODUCT, kept
 Queries = Float[Array, "batch length heads head"]
 Keys = Float[Array, "batch length kv_heads head"]
 Segments = Int[Array, "batch length"] | None
+# The last column that each token sees, if that is neither its own nor the row's.
+Last = Int[Array, "#batch length"] | None
 
 SPLASH_TILE = 128
 # The scope of a splash kernel that is not causal, for those who count its work.
@@ -38,7 +42,7 @@ def fused_attention(
     k: Keys,
     v: Keys,
     segments: Segments,
-    last: Int[Array, "#batch length"] | None,
+    last: Last,
     *,
     causal: bool,
 ) -> Queries:
@@ -73,11 +77,13 @@ def _on_each_shard(kernel: Callable, q: Queries, k: Keys, v: Keys, *by_row: Segm
     )(q, k, v, *by_row)
 
 
-def _splash(q: Queries, k: Keys, v: Keys, segments: Segments, *, causal: bool) -> Queries:
+def _splash(
+    q: Queries, k: Keys, v: Keys, segments: Segments, last: Last = None, *, causal: bool
+) -> Queries:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, length, heads, _ = q.shape
-    q, k, v, segments = _padded((q, k, v, segments), SPLASH_TILE)
+    q, k, v, segments, last = _padded((q, k, v, segments, last), SPLASH_TILE)
     padded, (q, k, v) = q.shape[1], (x.swapaxes(1, 2) for x in (q, k, v))
     if not causal and padded > length:  # The padding becomes a segment of its own.
         real = jnp.zeros((len(q), padded), jnp.int32) if segments is None else segments
@@ -98,8 +104,23 @@ def _splash(q: Queries, k: Keys, v: Keys, segments: Segments, *, causal: bool) -
         interpret=backend.platform() != "tpu",
     )
     ids = None if segments is None else splash.SegmentIds(segments, segments)
+
+    def attend(q: Array, k: Array, v: Array, ids: Any, last: Array | None) -> Array:
+        return (kernel if last is None else _reaching(kernel, last))(q, k, v, ids)
+
     with jax.named_scope("causal" if causal else EVERY_TILE):
-        return jax.vmap(kernel)(q, k, v, ids)[:, :, :length].swapaxes(1, 2)
+        return jax.vmap(attend)(q, k, v, ids, last)[:, :, :length].swapaxes(1, 2)
+
+
+def _reaching(kernel: Any, last: Int[Array, " length"]) -> Any:
+    """A splash `kernel` that visits every tile, in which each query sees the keys up to its `last`.
+
+    Splash can compute its mask from a number for each query and the key's column. So no mask of
+    length² entries is ever held.
+    """
+    passes = kernel.fwd_mask_info, kernel.dq_mask_info, kernel.dkv_mask_info
+    told = (each._replace(q_sequence=last.astype(jnp.int32)) for each in passes)
+    return type(kernel)(*told, **kernel.kwargs | {"mask_function": operator.ge})
 
 
 def _cudnn(
@@ -107,7 +128,7 @@ def _cudnn(
     k: Keys,
     v: Keys,
     segments: Segments,
-    last: Int[Array, "batch length"] | None = None,
+    last: Last = None,
     *,
     causal: bool,
 ) -> Queries:
@@ -118,6 +139,8 @@ def _cudnn(
     length, mask, real_keys = q.shape[1], None, None
     q, k, v, segments, last = _padded((q, k, v, segments, last), 2)
     if segments is not None or last is not None:
+        # cuDNN's packed layout needs no mask, but JAX keeps it private, and it needs a bound on a
+        # row's segments. In jax 0.10.2 it reads the wrong keys when heads share them.
         columns = jnp.arange(q.shape[1])
         visible = (columns < length)[None, None]
         if segments is not None:

@@ -54,8 +54,7 @@ def parallel_attention(
     last = None
     if reach is not None and not isinstance(reach, WholeRow):
         last = reach
-    # Splash attention's mask is fixed when it is compiled.
-    if kernel == "xla" or mask is not None or (kernel == "splash" and last is not None):
+    if kernel == "xla" or mask is not None:
         return _blocked(q, k, v, segments, mask, last_columns(reach))
     return fused_attention(kernel, q, k, v, segments, last, causal=reach is None)
 

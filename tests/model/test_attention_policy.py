@@ -128,7 +128,6 @@ def test_a_saved_model_takes_a_budget_as_it_is_loaded(make_model, tokens, tmp_pa
         ({"model.cache_sharing": 0}, "at least 1"),
         ({"model.cache_sharing": "last"}, "one of 'none', 'first' or a whole number"),
         ({"model.visibility": "bidirectional"}, "would let it see"),
-        ({"model.visibility": "prefix", "model.attention": "splash"}, "each row's prefix"),
     ],
 )
 def test_a_policy_that_cannot_train_is_refused(small_run, tmp_path, overrides, message):

@@ -46,6 +46,8 @@ def with_gradients(attend, inputs, **options):
         ("xla", "causal", True),
         ("splash", "causal", True),
         ("splash", "bidirectional", False),
+        ("splash", "prefix", True),
+        pytest.param("splash", "prefix", False, marks=pytest.mark.slow),
         pytest.param("splash", "bidirectional", True, marks=pytest.mark.slow),
     ],
 )
@@ -69,8 +71,7 @@ def test_fused_kernels_lower_and_cudnn_is_told_what_each_token_sees(
     inputs = [x.astype(jax.numpy.bfloat16) for x in inputs]
     gradient = jax.grad(lambda *x: parallel_attention(*x, **seen).sum())
     for program in lower(jax.jit(gradient), *inputs):
-        is_fused = bool(re.search(r"splash_mha_dq|fmha\w*SoftmaxBackward", program.text))
-        assert is_fused == (visibility != "prefix" or program.target == "cuda")
+        assert re.search(r"splash_mha_dq|fmha\w*SoftmaxBackward", program.text)
 
     # JAX's plain form stands in for cuDNN's, and takes the same arguments.
     plain = jax.nn.dot_product_attention
