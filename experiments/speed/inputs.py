@@ -13,16 +13,21 @@ import loopjax
 from loopjax.config.run import RunConfig
 from loopjax.evaluation.benchmarks import read_benchmark
 from loopjax.families.loopformer.objective import Shortcut, draw_shortcut
-from loopjax.model.token_flops import training_flops
 from loopjax.tasks.mealy import MealyTask
+from loopjax.training.example_flops import example_flops
 from loopjax.training.step_inputs import step_keys
 from loopjax_experiments.speed.abstract import make_learner
 from loopjax_experiments.speed.sides import Job
 from loopjax_experiments.speed.steps import random_text
 
 
-def model(scratch: Path, config: str, overrides: Mapping[str, Any], steps: int) -> Job:
-    """Writes first weights, a batch and a recipe. The job gives a step's FLOPs."""
+def model(
+    scratch: Path, config: str, overrides: Mapping[str, Any], steps: int, longest: bool = False
+) -> Job:
+    """Writes first weights, a batch and a recipe. The job gives a step's FLOPs.
+
+    A shortcut has half of the loops, or is the `longest` that can be drawn.
+    """
     learner = make_learner(config, overrides, jax.devices()[:1])
     run, sizes = learner.config, learner.config.transformer
     assert sizes
@@ -34,24 +39,28 @@ def model(scratch: Path, config: str, overrides: Mapping[str, Any], steps: int) 
     else:
         batch = random_text(run) if run.task.kind == "text" else _longest_traces(run)
     np.savez(scratch / "batch.npz", **batch)
-    passes, draws = [learner.loops], [(run.seed, [])] * steps  # type: ignore[var-annotated]
+    short, draws = None, [(run.seed, [])] * steps  # type: ignore[var-annotated]
     if isinstance(learner.objective, Shortcut):
-        passes.append(sizes.loops // 2)
-        draws = [next(_shortcuts(learner.objective, sizes.loops, step)) for step in range(steps)]
+        short = sizes.loops - 1 if longest else sizes.loops // 2
+        draws = [
+            next(_shortcuts(learner.objective, sizes.loops, short, step)) for step in range(steps)
+        ]
     recipe = {"config": config, "overrides": overrides, "draws": draws} | run.to_dict()
     recipe["objective"] = vars(learner.objective)
     (scratch / "recipe.json").write_text(json.dumps(recipe))
     rows, length = batch["weights"].shape
-    return lambda: rows * length * sum(training_flops(sizes, length, n) for n in passes)
+    return lambda: rows * example_flops(run, sizes, length, learner.loops, short)
 
 
-def _shortcuts(objective: Shortcut, loops: int, step: int) -> Iterator[tuple[int, list[float]]]:
-    """The seeds at which `step` draws a shortcut of half the loops, and its step sizes."""
+def _shortcuts(
+    objective: Shortcut, loops: int, short: int, step: int
+) -> Iterator[tuple[int, list[float]]]:
+    """The seeds at which `step` draws a shortcut of `short` loops, and its step sizes."""
     draw = jax.jit(draw_shortcut, static_argnums=(1, 2, 3))
     for seed in itertools.count():
         plan = draw(step_keys(seed, step)[2], loops, loops, objective.sampler)
-        if plan.loops == loops // 2:
-            yield seed, plan.step_size[: loops // 2].tolist()
+        if plan.loops == short:
+            yield seed, plan.step_size[:short].tolist()
 
 
 def _longest_traces(run: RunConfig) -> dict[str, Any]:

@@ -51,17 +51,23 @@ def _weights(scratch: Path, learner: Learner) -> dict:
     return jax.device_put(dict(np.load(scratch / "weights.npz")), learner.shardings.parameters)
 
 
-def train(scratch: Path, settings: Mapping[str, Any]) -> Job:
+def train(scratch: Path, settings: Mapping[str, Any], writes_program: bool = False) -> Job:
+    """To write its compiled program, the config must leave the tuner nothing to choose."""
     cores.make_devices()
     learner, recipe = _stored(scratch, settings)
     learner = on_cores(learner)
     weights = _weights(scratch, learner)
     batch, draws = dict(np.load(scratch / "batch.npz")), iter(recipe["draws"])
     with jax.set_mesh(learner.mesh):
-        state, take_step = learner.first_state(weights), TunedStep(learner, {})
+        state = learner.first_state(weights)
+        take_step: Any = TunedStep(learner, {})
         if learner.has_carry:
             carry = learner.first_carry(state, place_batch(batch, learner.mesh), np.int32(0))
             state = state._replace(carry=carry)
+        if writes_program:
+            lowered = learner.step.lower(state, place_batch(batch, learner.mesh), np.int32(0))
+            take_step = lowered.compile()
+            (scratch / "step.hlo").write_text(take_step.as_text())
 
     def step() -> list[float]:
         nonlocal state

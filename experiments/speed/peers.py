@@ -54,6 +54,16 @@ def _losses(model: Looped, features: Tensor, targets: Tensor) -> Tensor:
     return each.view(*features.shape[:2], -1).sum(-1)
 
 
+def _gated(model: Looped, losses: list[Tensor], states: list[Tensor], beta: float) -> Tensor:
+    """Ouro's loss: what is expected under the gate's exits, less a bonus for their entropy."""
+    remaining, chances = torch.ones_like(losses[0]), []
+    for state in states[:-1]:
+        chances.append(remaining * model.gate(state)[..., 0].float().sigmoid())
+        remaining = remaining - chances[-1]
+    exits = torch.stack([*chances, remaining])
+    return (exits * (torch.stack(losses) + beta * exits.clamp(min=1e-20).log())).sum(0)
+
+
 def _bfloat16_is_emulated() -> bool:
     def seconds(x: Tensor) -> float:
         return min(timeit.repeat(lambda: x @ x, number=1, repeat=3))
@@ -79,6 +89,10 @@ def train(
     optimizer = adamw(model, given)
 
     def loss_of(inputs: Tensor, targets: Tensor, weights: Tensor, shortcut: list[float]) -> Tensor:
+        if "beta" in objective:
+            states = list(model.states(inputs, [1 / loops] * loops))
+            by_loop = [losses(model, state, targets) for state in states]
+            return (_gated(model, by_loop, states, objective["beta"]) * weights).sum()
         full = model(inputs, [1 / loops] * loops)
         each = losses(model, full, targets)
         if shortcut:

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from loopjax_experiments.speed import corpus, inputs, ours, works
+from loopjax_experiments.speed import corpus, gpu_speed, inputs, made_up_arc, ours, works
 from loopjax_experiments.speed.rows import compared, fastest, table
 from loopjax_experiments.speed.sides import Side, Timing, take_turns
 
@@ -15,6 +15,7 @@ TINY |= works.STEADY_RATE | {"model.ffn_width": 16, "train.batch_size": 4}
 TEXT = {"model.vocab_size": 256, "model.context": 24, "model.init_std": None}
 MODELS = {
     "loopformer:paper": TINY | TEXT,
+    "ouro:paper": TINY | TEXT,
     "mealy:paper": TINY | {"task.length": 4, "task.stages": (4,)},
 }
 
@@ -63,3 +64,17 @@ def test_pytorch_takes_the_same_steps_and_writes_the_same_tokens(tmp_path, confi
         written = ours.generate(tmp_path, None, **asked)()
         for cached in (False, True):
             assert peers.generate(tmp_path, **asked, cached=cached)() == written
+
+
+@pytest.mark.parametrize("name", ["trm", "trm_arc"])
+def test_pytorch_takes_the_same_steps_of_trm(tmp_path, name):
+    pytest.importorskip("torch")
+    from loopjax_experiments.speed import torch_trm
+
+    step = gpu_speed.STEPS[name]
+    same = {"optimizer.kind": "adamw", "optimizer.rates": (), "objective.exploration": 0}
+    same |= made_up_arc.write_tasks(tmp_path / "arc", 8) if name == "trm_arc" else {}
+    inputs.model(tmp_path, step.config, step.tiny | works.STEADY_RATE | same, steps=2)
+    steps = ours.train(tmp_path, {}), torch_trm.train(tmp_path)
+    for _ in range(2):
+        np.testing.assert_allclose(*(step() for step in steps), rtol=1e-3)
