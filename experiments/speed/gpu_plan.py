@@ -1,10 +1,12 @@
-"""Prints the H100 tables of docs/results/planning.md, and fails if any answer is wrong.
+"""Plans the rows of the H100 tables in docs/results/planning.md, and fails if an answer is wrong.
 
-It needs JAX's CUDA plugin, and no GPU or network.
+It needs JAX's CUDA plugin, and no GPU, data or network. It prints each row when it is ready.
 """
 
 import argparse
+import importlib.metadata
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -13,9 +15,13 @@ from typing import Any, NamedTuple
 
 import loopjax
 from loopjax.families.huginn.checkpoint import Huginn
-from loopjax_experiments.speed.plan_table import print_row
+from loopjax_experiments.speed import made_up_arc
+from loopjax_experiments.speed.plan_table import TIME, Cells, cells, markdown, settings
 
-# Each answer must be so, unless its row expects otherwise. Those rows show that a check can fail.
+KEPT, PAGE = Path("experiments/results/h100.json"), Path("docs/results/planning.md")
+# A comment that names one of the `TABLES`, and then that table.
+PLACE = re.compile(r"(^<!-- gpu_plan (\w+) -->\n)(?:\|.*\n)*", re.MULTILINE)
+# Each answer must be so, unless its row expects otherwise.
 SOUND = {
     "fits": True,
     "fused_attention": True,
@@ -23,15 +29,15 @@ SOUND = {
     "float32_matmuls_in_loop": False,
     "cache_copies": False,
 }
-TRAINING_KEYS = (
-    *("mesh", "remat", "micro_batches", "fits", "peak_bytes_per_chip", "fused_attention"),
-    *("weight_collectives_in_loop", "float32_matmuls_in_loop"),
-    *("flops_per_step", "compiled_flops_per_step", "collective_bytes_per_step"),
-)
-INFERENCE_KEYS = (
-    *("batch_size", "param_dtype", "memory_bytes_per_chip", "fits", "peak_bytes_per_chip"),
-    "cache_copies",
-)
+MEMORY = ("fits", "peak_bytes_per_chip")
+TABLES = {
+    "training": ("mesh", "remat", "micro_batches", "exchange", *MEMORY, *TIME),
+    "programs": (
+        *("fused_attention", "weight_collectives_in_loop", "float32_matmuls_in_loop"),
+        *("flops_per_step", "compiled_flops_per_step", "collective_bytes_per_step"),
+    ),
+    "inference": ("batch_size", *MEMORY, "cache_copies", *TIME[:-1]),
+}
 POSITIONS = 2048
 LORA = {"model.lora_rank": 16, "optimizer.only": "*.lora_*"}
 # The config.json of the release, as far as it decides the work.
@@ -62,83 +68,144 @@ class Case(NamedTuple):
     options: Mapping[str, Any] = {}
     expected: Mapping[str, bool] = {}
 
+    @property
+    def question(self) -> list[Any]:
+        return [self.config, self.topology, dict(self.overrides), dict(self.options)]
+
 
 def _inference(model: str, job: str, memory: int, rows: int | None, **expected: bool) -> Case:
     options = {"job": job, "memory": memory, "batch_size": rows, "length": POSITIONS}
     return Case(model, "h100-1", {}, options | {"param_dtype": "bfloat16"}, expected)
 
 
-TRAINING = (
-    Case("mealy:paper", "h100-8"),
-    Case("maze:paper", "h100-8", expected={"fused_attention": False}),
-    Case("halting:paper", "h100-8"),
-    Case(
+NOT_FUSED, MOVES_WEIGHTS = {"fused_attention": False}, {"weight_collectives_in_loop": True}
+CASES = {
+    "mealy": Case("mealy:paper", "h100-8"),
+    "maze": Case("maze:paper", "h100-8", expected=NOT_FUSED),
+    "halting": Case("halting:paper", "h100-8"),
+    # It shows that two of the checks can fail.
+    "halting_float32": Case(
         "halting:paper",
         "h100-8",
         {"model.dtype": "float32"},
-        expected={"fused_attention": False, "float32_matmuls_in_loop": True},
+        expected=NOT_FUSED | {"float32_matmuls_in_loop": True},
     ),
-    Case("memory:paper", "h100-8"),
-    Case("reuse:paper", "h100-8"),
-    Case("loopformer:paper", "h100-8"),
-    # Nothing is repeated here, so its FLOPs are the model's own.
-    Case("loopformer:paper", "h100-8", {"model.remat": "none", "train.micro_batches": 15}),
-    Case("loopformer:paper", "h100-64"),
-    Case("loopformer:paper", "h100-256"),
-    Case(
-        "loopformer:paper",
-        "h100-8",
-        {"mesh.gather_once": False},
-        expected={"weight_collectives_in_loop": True},
-    ),
-    Case("ouro:paper", "h100-256"),
-    Case(
+    "trm": Case("trm:paper", "h100-1", expected=NOT_FUSED),
+    "trm_arc": Case("trm:paper_arc", "h100-8"),
+    "hrm": Case("hrm:paper", "h100-1"),
+    "memory": Case("memory:paper", "h100-8"),
+    "reuse": Case("reuse:paper", "h100-8"),
+    "parcae": Case("parcae:paper", "h100-8"),
+    "loopformer": Case("loopformer:paper", "h100-8"),
+    "loopformer_256": Case("loopformer:paper", "h100-256"),
+    "mor": Case("mor:paper", "h100-64"),
+    "hrm_text": Case("hrm_text:paper", "h100-8"),
+    "nanbeige": Case("nanbeige:paper", "h100-256"),
+    "ouro": Case("ouro:paper", "h100-256"),
+    "ouro_16gb": Case("ouro:paper", "h100-64", {}, {"memory": 16}, MOVES_WEIGHTS),
+    "ouro_lora": Case(
         "ouro:paper",
         "h100-1",
         LORA | {"train.batch_size": 4, "train.length": POSITIONS},
         {"memory": 16},
     ),
-)
-INFERENCE = (
-    _inference("ouro:paper", "generate", 16, 4),
-    _inference("ouro:paper", "score", 16, 4),
-    _inference("huginn", "generate", 80, 8),
-    _inference("huginn", "score", 80, 8),
-    _inference("huginn", "generate", 80, 16, fits=False),
-    _inference("huginn", "generate", 24, None),
-    _inference("huginn", "score", 16, None),
-)
+    "ouro_generate": _inference("ouro:paper", "generate", 16, 4),
+    "ouro_score": _inference("ouro:paper", "score", 16, 4),
+    "huginn_generate": _inference("huginn", "generate", 80, 8),
+    "huginn_score": _inference("huginn", "score", 80, 8),
+    "huginn_too_many_rows": _inference("huginn", "generate", 80, 16, fits=False),
+    "huginn_generate_24gb": _inference("huginn", "generate", 24, None),
+    "huginn_score_16gb": _inference("huginn", "score", 16, None),
+}
 
 
-def faults(case: Case, found: Mapping[str, Any]) -> Iterator[str]:
-    for key, wanted in {**SOUND, **case.expected}.items():
+def planned(case: Case) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        source, overrides = case.config, dict(case.overrides)
+        if source == "huginn":
+            Path(source := scratch, "config.json").write_text(json.dumps(HUGINN))
+        elif source.endswith("_arc"):
+            overrides |= made_up_arc.write_tasks(Path(scratch))
+        return loopjax.plan(source, case.topology, overrides, **case.options)
+
+
+def faults(name: str, found: Mapping[str, Any]) -> Iterator[str]:
+    for key, wanted in {**SOUND, **CASES[name].expected}.items():
         unread = key == "cache_copies" and found["job"] != "generate"
         if not unread and (found[key] is None or bool(found[key]) != wanted):
-            yield f"{case.config}, {found['job']} on {case.topology}: {key} is {found[key]}."
+            yield f"{name}: {key} is {found[key]}."
+    if found["modelled_step_seconds"] is None:
+        yield f"{name} has no modelled time."
+
+
+def kept_answers(path: Path) -> dict[str, dict[str, Any]]:
+    """By name, those that answer what their rows ask today."""
+    rows = json.loads(path.read_text()) if path.is_file() else {}
+    asked = {name: case.question for name, case in CASES.items()}
+    return {name: row["answer"] for name, row in rows.items() if row["question"] == asked.get(name)}
+
+
+def keep(name: str, found: Mapping[str, Any]) -> None:
+    rows = json.loads(KEPT.read_text()) if KEPT.is_file() else {}
+    version = importlib.metadata.version("jax")
+    rows[name] = {"question": CASES[name].question, "jax": version, "answer": found}
+    KEPT.write_text(json.dumps({key: rows[key] for key in CASES if key in rows}, indent=1) + "\n")
+
+
+def tables_of(case: Case) -> tuple[str, ...]:
+    return ("inference",) if "job" in case.options else ("training", "programs")
+
+
+def row_of(case: Case, found: Mapping[str, Any], table: str) -> Cells:
+    devices = case.topology.removeprefix("h100-")
+    devices += f" of {case.options['memory']} GB" if "memory" in case.options else ""
+    if table == "inference":
+        names = {"Model": f"`{case.config}`", "Job": case.options["job"], "H100s": devices}
+    else:
+        names = {"Config": f"`{case.config}`", "H100s": devices}
+        names["Keys set"] = settings(case.overrides)
+    return names | cells(found, TABLES[table])
+
+
+def with_tables(page: str, answers: Mapping[str, Mapping[str, Any]]) -> str:
+    """A row with no answer has empty cells."""
+
+    def remade(place: re.Match[str]) -> str:
+        mark, table = place.groups()
+        cases = {name: case for name, case in CASES.items() if table in tables_of(case)}
+        return mark + markdown([row_of(cases[x], answers.get(x, {}), table) for x in cases])
+
+    return PLACE.sub(remade, page)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", metavar="NAME", help="such as ouro:paper or huginn")
-    only, wrong = parser.parse_args().only, list[str]()
-    if unknown := set(only or ()) - {case.config for case in TRAINING + INFERENCE}:
-        parser.error(f"no row has {', '.join(sorted(unknown))}")
-    with tempfile.TemporaryDirectory() as huginn:
-        Path(huginn, "config.json").write_text(json.dumps(HUGINN))
-        for cases, keys in ((TRAINING, TRAINING_KEYS), (INFERENCE, INFERENCE_KEYS)):
-            for index, case in enumerate(c for c in cases if not only or c.config in only):
-                source = huginn if case.config == "huginn" else case.config
-                try:
-                    found = loopjax.plan(source, case.topology, case.overrides, **case.options)
-                except loopjax.UserError as error:
-                    parser.exit(1, f"{error}\n")
-                if cases is INFERENCE:
-                    names, overrides = {"Model": f"`{case.config}`", "Job": found["job"]}, None
-                else:
-                    names = {"Config": f"`{case.config}`", "H100s": str(found["chips"])}
-                    overrides = case.overrides
-                print_row(names, overrides, found, keys, index == 0)
-                wrong += faults(case, found)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=CASES, metavar="ROW", help=f"of {' '.join(CASES)}")
+    add("--keep", action="store_true", help=f"add the rows that {KEPT} lacks, and remake the page")
+    add("--again", action="store_true", help="with --keep, plan the rows that it has too")
+    args, wrong = parser.parse_args(), list[str]()
+    if args.keep and not PAGE.is_file():
+        parser.error(f"--keep finds no {PAGE}. Run this in a checkout of loopjax.")
+    if args.again and not args.keep:
+        parser.error("--again needs --keep")
+    shown = None
+    for name in args.only or CASES:
+        found = kept_answers(KEPT).get(name) if args.keep and not args.again else None
+        if found is None:
+            try:
+                found = planned(CASES[name])
+            except (loopjax.UserError, ChildProcessError) as error:  # The other rows still count.
+                wrong.append(f"{name}: {error}")
+                continue
+            if args.keep:
+                keep(name, found)
+        if args.keep:
+            PAGE.write_text(with_tables(PAGE.read_text("utf-8"), kept_answers(KEPT)), "utf-8")
+        table = tables_of(CASES[name])[0]
+        print(markdown([row_of(CASES[name], found, table)], table != shown), end="", flush=True)
+        shown = table
+        wrong += faults(name, found)
     if wrong:
         sys.exit("\n".join(wrong))
 

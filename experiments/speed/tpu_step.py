@@ -1,7 +1,7 @@
 """Prints a table of the published configs, each planned for a TPU slice.
 
 It needs `loopjax[tpu]`, and makes no network request. `--lower-only` needs no libtpu: it stops
-before the compiler, and leaves out the columns that only the compiler can fill.
+before the compiler, and leaves empty the columns that only the compiler can fill.
 """
 
 import argparse
@@ -9,7 +9,7 @@ from typing import Any
 
 import loopjax
 from loopjax_experiments.speed.abstract import lower_for_tpu
-from loopjax_experiments.speed.plan_table import print_row
+from loopjax_experiments.speed.plan_table import TIME, cells, markdown, settings
 
 SPLASH = {"model.attention": "splash"}
 ROWS: tuple[tuple[str, str, dict[str, Any]], ...] = (
@@ -28,7 +28,7 @@ ROWS: tuple[tuple[str, str, dict[str, Any]], ...] = (
 KEYS = (
     *("mesh", "fused_attention", "flops_per_step", "fits", "peak_bytes_per_chip"),
     *("weight_collectives_in_loop", "collective_bytes_per_step"),
-    *("modelled_step_seconds", "modelled_step_shares"),
+    *TIME,
 )
 
 
@@ -42,7 +42,8 @@ def main() -> None:
             found = plan(config, topology, overrides)
         except loopjax.UserError as error:
             parser.exit(1, f"{error}\n")
-        print_row({"Config": f"`{config}`", "Slice": topology}, overrides, found, KEYS, index == 0)
+        names = {"Config": f"`{config}`", "Slice": topology, "Keys set": settings(overrides)}
+        print(markdown([names | cells(found, KEYS)], heading=index == 0), end="", flush=True)
 
 
 if __name__ == "__main__":
