@@ -128,7 +128,8 @@ class Learner:
                 model = replace(model, remat=remat)  # type: ignore[arg-type, call-arg]
                 other.skeleton = reconfigured(self.skeleton, remat=remat)
             other.config = replace(config, model=model, train=train, mesh=mesh)
-            other.exchange, other.step = exchange, other._compiled_step()
+            other.exchange = exchange
+            other.step = other._compiled_step()
         return self._variants[key]
 
     @property
