@@ -81,7 +81,7 @@ def _inference(model: str, job: str, memory: int, rows: int | None, **expected: 
 NOT_FUSED, MOVES_WEIGHTS = {"fused_attention": False}, {"weight_collectives_in_loop": True}
 CASES = {
     "mealy": Case("mealy:paper", "h100-8"),
-    "maze": Case("maze:paper", "h100-8", expected=NOT_FUSED),
+    "maze": Case("maze:paper", "h100-8", expected=NOT_FUSED | MOVES_WEIGHTS),
     "halting": Case("halting:paper", "h100-8"),
     # It shows that two of the checks can fail.
     "halting_float32": Case(

@@ -32,7 +32,8 @@ def flops_of(each: Instruction) -> float:
         way = "bwd" if re.search(r"fmha\w*Backward", each.rest) else "fwd"
         matmuls = CUDNN_MATMULS[f"dot_product_attention_{way}"]
         half = matmuls * math.prod(numbers(found[1])) * first[-1]
-        return 2 * half if re.search(r'"mask_type":"(NO_MASK|PADDING)"', each.rest) else half
+        # With no mask, no type of mask is printed.
+        return half if re.search(r'"mask_type": ?"\w*CAUSAL', each.rest) else 2 * half
     terms = math.prod(first[axis] for axis in numbers(found[1]))
     return 2 * math.prod(_shape(each.result)) * terms
 

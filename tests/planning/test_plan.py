@@ -324,6 +324,6 @@ ENTRY %main (p: s32[]) -> s32[] {
     hlo = hlo.replace("GEMM", gemm).replace(
         "FMHA", fmha + '{"dimensions": ["1", "2", "10", "10"]}}'
     )
-    one_trip = 2 * 4 * 6 * 5 + 2 * 6 * 4 * 7 + 5 * 2 * 10 * 10 * 8
+    one_trip = 2 * 4 * 6 * 5 + 2 * 6 * 4 * 7 + 5 * 2 * (2 * 10 * 10 * 8)
     assert compiled_flops(hlo, devices=2) == 2 * 3 * one_trip
     assert compiled_flops(hlo.replace("intermediate", "other"), devices=2) is None
