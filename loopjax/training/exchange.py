@@ -1,11 +1,11 @@
 """How often devices exchange weights and gradients: as seldom as their memory allows."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from loopjax.backend import TENSOR_AXIS
 from loopjax.layers.casts import types_to_cast
-from loopjax.layers.parameters import Parameters
 from loopjax.training.step import Exchange, Learner
 
 # The most of a step's budget that whole weights and gradients take. The rest is for activations.
@@ -59,7 +59,7 @@ def whole_bytes(learner: Learner, micro_batches: int, exchange: Exchange) -> int
     return held + gradients * _bytes_of(learner.trained, state.parameters, {})
 
 
-def _bytes_of(names: Collection[str], shapes: Parameters, types: dict) -> int:
+def _bytes_of(names: Collection[str], shapes: Mapping[str, Any], types: Mapping[str, Any]) -> int:
     total = 0
     for name in names:
         x = shapes[name]

@@ -144,7 +144,7 @@ def _least_bytes(learner: Learner, batch: Batch, choice: StepSplit) -> float:
     rows, length = _rows_and_length(learner, batch)
     # What enters the last matrix is computed again.
     numbers = (sum(model.matrix_sides) - model.hidden_width) / learner.mesh.shape[TENSOR_AXIS]
-    tokens, passes = rows // choice.micro_batches * length, model.block_passes(model.loops)
+    tokens, passes = rows // choice.micro_batches * length, model.block_passes(learner.loops)
     kept = {
         "products": passes * numbers,
         "loop": model.blocks * numbers,
@@ -212,7 +212,8 @@ class TunedStep:
     def __init__(self, learner: Learner, chosen: Mapping[str, Any]) -> None:
         self.learner, self._budget = learner, device_budget(learner)
         # An older checkpoint names no exchange: it had the config's.
-        self.chosen = {key: StepSplit(*[*x, learner.exchange][:3]) for key, x in chosen.items()}
+        stored = {key: [*choice, learner.exchange][:3] for key, choice in chosen.items()}
+        self.chosen = {key: StepSplit._make(choice) for key, choice in stored.items()}
         self._running: dict[str, Learner] = {}
         self._told: StepSplit | None = None
 
