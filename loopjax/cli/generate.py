@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="for sampling (default: 0)")
     accept_writing(parser)
     add("--speculate", type=int, metavar="N", help="draft with N loops, verify at full depth")
-    add("--lookahead", type=int, metavar="N", help="tokens in a draft (default: 4)")
+    add("--lookahead", type=int, metavar="N", help="the most tokens in a draft (default: 16)")
     accept_readout(parser)
     add("--show-depth", action="store_true", help="colour each token by its exit depth")
 

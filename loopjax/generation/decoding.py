@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from loopjax.backend import BATCH_AXES, TENSOR_AXIS
 from loopjax.generation.depth_batching import mixed_round
+from loopjax.generation.draft_lengths import Tally
 from loopjax.generation.hooks import token_state
-from loopjax.generation.lockstep import draft, run_tokens, verify
+from loopjax.generation.lockstep import draft, redraft, run_tokens, verify
 from loopjax.generation.sampling import Sampler
 from loopjax.generation.state import (
     DecodeSettings,
@@ -61,6 +62,7 @@ def empty_state(settings: DecodeSettings, prompts: Prompts, capacity: int) -> De
         first=prompts.first or FirstState(_zeros_for_each(token, rows, 1), restarts=~no),
         cache=cache,
         draft_cache=draft_caches[0] if draft_caches else None,
+        draft_lengths=prompts.rows.prompt_length if draft_caches else None,
     )
     return _laid_out(state)
 
@@ -125,36 +127,60 @@ def decode_in_lockstep(
     exit: Exit | None,
     state: DecodeState,
     until: Until,
-) -> DecodeState:
+) -> tuple[DecodeState, Tally]:
     """Rows of another depth than this must have a limit of 0."""
     full, drafter = _prepared(settings, plan), _prepared(settings, settings.draft_plan)
     drafter = dataclasses.replace(drafter, observe=None)
 
-    def one_round(state: DecodeState) -> DecodeState:
-        drafted = draft(drafter, sampler, state, until.limits)
-        return verify(full, sampler, plan, exit, drafted, until.limits)
+    def one_round(before: DecodeState, tally: Tally) -> tuple[DecodeState, Tally]:
+        drafted = draft(drafter, sampler, before, until.limits)
+        state = verify(full, sampler, plan, exit, drafted, until.limits)
+        if not settings.lookahead:
+            return state, tally._replace(rounds=tally.rounds + 1)
+        if state.draft_cache is not None:
+            state = state._replace(draft_lengths=state.lengths)
+        kept = jnp.maximum(state.lengths - before.lengths - 1, 0)
+        refused = (kept < settings.lookahead) & state.unfinished(until.limits)
+        return state, Tally(
+            tally.rounds + 1, tally.kept + kept.sum(), tally.refused + refused.sum()
+        )
 
     return _rounds(one_round, state, until)
 
 
 @functools.partial(jax.jit, donate_argnames="state")
+def catch_up(settings: DecodeSettings, state: DecodeState) -> DecodeState:
+    drafter = dataclasses.replace(_prepared(settings, settings.draft_plan), observe=None)
+    return _laid_out(redraft(drafter, state))
+
+
+@functools.partial(jax.jit, donate_argnames="state")
 def decode_at_own_depths(
     settings: DecodeSettings, sampler: Sampler, state: DecodeState, until: Until
-) -> DecodeState:
+) -> tuple[DecodeState, Tally]:
+    """A round is counted whenever the rows have gained a token each, on average."""
     if settings.model.shares_prefix:  # Then the deepest plan holds every row's.
         settings = _prepared(settings, Plan.fixed(settings.max_loops))
-    return _rounds(lambda state: mixed_round(settings, sampler, state, until.limits), state, until)
+    tokens, rows = state.lengths.sum(), state.unfinished(until.limits).sum()
+
+    def one_round(state: DecodeState, _: Tally) -> tuple[DecodeState, Tally]:
+        state = mixed_round(settings, sampler, state, until.limits)
+        return state, Tally((state.lengths.sum() - tokens) // rows)
+
+    return _rounds(one_round, state, until)
 
 
 def _rounds(
-    one_round: Callable[[DecodeState], DecodeState], state: DecodeState, until: Until
-) -> DecodeState:
-    def goes_on(carry: tuple[int, DecodeState]) -> Bool[Array, ""]:
-        done, state = carry
-        return (done < until.rounds) & (state.unfinished(until.limits).sum() > until.busy)
+    one_round: Callable[[DecodeState, Tally], tuple[DecodeState, Tally]],
+    state: DecodeState,
+    until: Until,
+) -> tuple[DecodeState, Tally]:
+    def goes_on(carry: tuple[DecodeState, Tally]) -> Bool[Array, ""]:
+        state, tally = carry
+        return (tally.rounds < until.rounds) & (state.unfinished(until.limits).sum() > until.busy)
 
-    _, state = jax.lax.while_loop(goes_on, lambda x: (x[0] + 1, one_round(x[1])), (0, state))
-    return _laid_out(state)
+    state, tally = jax.lax.while_loop(goes_on, lambda x: one_round(*x), (state, Tally(0)))
+    return _laid_out(state), jax.lax.with_sharding_constraint(tally, PartitionSpec())
 
 
 def _prepared(settings: DecodeSettings, plan: Plan | None) -> DecodeSettings:

@@ -41,7 +41,7 @@ InLoop = tuple[Tokens, LoopCache]
 def can_mix_depths(settings: DecodeSettings) -> bool:
     """Several loops have different weights, and a draft's tokens need one another's keys."""
     has_hooks = settings.edit is not None or settings.observe is not None
-    return settings.model.config.groups == 1 and settings.draft_plan is None and not has_hooks
+    return settings.model.config.groups == 1 and not settings.lookahead and not has_hooks
 
 
 @jax.jit

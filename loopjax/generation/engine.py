@@ -25,6 +25,7 @@ from loopjax.generation.batching import (
 from loopjax.generation.decoding import (
     Until,
     admit,
+    catch_up,
     clear_row,
     decode_at_own_depths,
     decode_in_lockstep,
@@ -32,6 +33,7 @@ from loopjax.generation.decoding import (
 )
 from loopjax.generation.depth import Depth
 from loopjax.generation.depth_batching import can_mix_depths, nothing_in_loop
+from loopjax.generation.draft_lengths import DraftLengths, Tally
 from loopjax.generation.hooks import checked_carry, first_states
 from loopjax.generation.language_model import language_model, window_length
 from loopjax.generation.options import checked_options
@@ -50,6 +52,7 @@ from loopjax.model.readout_scores import own_exit
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.batch_size import decoding_row_bytes, decoding_rows, free_bytes
+from loopjax.parallel.hosts import greatest
 from loopjax.parallel.mesh import row_shards
 from loopjax.parallel.placement import mesh_of, whole_shards
 from loopjax.recurrence.loop import Edit, Observer
@@ -57,7 +60,6 @@ from loopjax.recurrence.observers import as_pytree
 from loopjax.recurrence.plan import Plan
 
 LESS_MEMORY = "Lower --loops, --max-new-tokens or the batch, or add --param-dtype bfloat16."
-USUAL_LOOKAHEAD = 4
 # The decoder is left for the host once this share of its rows has finished.
 REFILL_SHARE = 1 / 16
 # A stream is read no more often than this, since each visit to the host leaves the device idle.
@@ -115,10 +117,11 @@ class Engine:
             max_loops,
             _readouts(model, readouts),
             rules_of(rule_fields(model, generation_config), model.config.vocab_size),
-            *_drafting(speculate, lookahead, max_loops),
-            as_pytree(edit),
-            as_pytree(observe),
+            _draft_plan(speculate, lookahead, max_loops),
+            edit=as_pytree(edit),
+            observe=as_pytree(observe),
         )
+        self.draft_lengths = None if speculate is None else DraftLengths(lookahead)
         self._observed_bytes = 0  # Of one token.
         if edit is not None or observe is not None:
             require(
@@ -141,6 +144,7 @@ class Engine:
         self._state: DecodeState | None = None
         self._tainted: list[int] = []
         self._last_rounds, self._last_seconds, self._turn = 1, math.inf, 0
+        self._has_stopped_drafting = False
 
     @property
     def unfinished(self) -> int:
@@ -256,7 +260,8 @@ class Engine:
         """Gives free rows to waiting requests, decodes, and returns those that grew or finished.
 
         It decodes for about `seconds`, or with None until rows are free for waiting requests or
-        all have finished. That is faster, but stop strings are then found late.
+        all have finished. That is faster, but stop strings are then found late. With `speculate`
+        it may return sooner.
         """
         require(
             seconds is None or 0 <= seconds < math.inf,
@@ -266,12 +271,37 @@ class Engine:
             self._fill_rows()
             if not self._rows:
                 return []
-            rounds, began = self._rounds_for(seconds), time.perf_counter()
-            self._decode(rounds)
-            jax.block_until_ready(self._state)
+            if self.draft_lengths is None:
+                self._decode_plainly(seconds)
+            else:
+                self._speculate(self.draft_lengths, seconds)
+        return self._collect()
+
+    def _decode_plainly(self, seconds: float | None) -> None:
+        rounds, began = self._rounds_for(seconds), time.perf_counter()
+        self._decode(rounds)
+        jax.block_until_ready(self._state)
         if seconds is not None:
             self._last_rounds, self._last_seconds = rounds, time.perf_counter() - began
-        return self._collect()
+
+    def _speculate(self, lengths: DraftLengths, seconds: float | None) -> None:
+        length, rounds = lengths.choose(seconds)
+        resumes = length and self._has_stopped_drafting
+        self._has_stopped_drafting = not length
+        if resumes and self._state and self._state.draft_cache:
+            began = time.perf_counter()
+            self._state = catch_up(self._settings, self._state)
+            lengths.charge(self._seconds_since(began))
+        began = time.perf_counter()
+        tally, served = self._decode(rounds, length)
+        # Where depths take turns, a round for all the rows takes several of these.
+        spent = self._seconds_since(began) * len(self._rows) / served
+        lengths.note(length, spent, Tally(*map(int, tally)))
+
+    def _seconds_since(self, began: float) -> float:
+        """Until the devices are done, and the same on all hosts, so that they choose alike."""
+        jax.block_until_ready(self._state)
+        return greatest(self._mesh, time.perf_counter() - began)
 
     def _rounds_for(self, seconds: float | None) -> int:
         if seconds is None:
@@ -316,8 +346,10 @@ class Engine:
         needed += rows * capacity * self._observed_bytes
         require_memory(needed, mesh, f"decoding {rows} x {capacity:,} tokens", LESS_MEMORY)
 
-    def _decode(self, rounds: int) -> None:
-        settings, state, served = self._settings, self._state, self._rows
+    def _decode(self, rounds: int, lookahead: int = 0) -> tuple[Tally, int]:
+        """What was done, and for how many rows."""
+        settings = dataclasses.replace(self._settings, lookahead=lookahead)
+        state, served = self._state, self._rows
         assert state is not None
         depths = list(dict.fromkeys(request.options.depth for request in served.values()))
         differ = len(depths) > 1 or (depths[0].readout is not None and self.batch_size > 1)
@@ -336,10 +368,13 @@ class Engine:
         sampler = Sampler.serving(samplings, settings.model.config.vocab_size)
         if mixes:
             state = state._replace(in_loop=state.in_loop or nothing_in_loop(settings, state))
-            self._state = decode_at_own_depths(settings, sampler, state, until)
+            self._state, tally = decode_at_own_depths(settings, sampler, state, until)
         else:  # A token that was part of the way through the loop starts again.
             plan, state = depth.plan(settings.max_loops), state._replace(in_loop=None)
-            self._state = decode_in_lockstep(settings, sampler, plan, depth.exit, state, until)
+            self._state, tally = decode_in_lockstep(
+                settings, sampler, plan, depth.exit, state, until
+            )
+        return tally, len(served)
 
     def _collect(self) -> list[Request]:
         state = self._state
@@ -387,18 +422,16 @@ def _readouts(model: LoopedTransformer, asked: Sequence[ReadoutLike]) -> tuple:
     return tuple(dict.fromkeys(readouts))
 
 
-def _drafting(speculate: int | None, lookahead: int | None, loops: int) -> tuple[Plan | None, int]:
-    """The draft's plan, and how many tokens it writes."""
+def _draft_plan(speculate: int | None, lookahead: int | None, loops: int) -> Plan | None:
     if speculate is None:
         require(
             lookahead is None,
             "lookahead has no effect without speculate. Give a draft's depth, or leave it out.",
         )
-        return None, 0
-    lookahead = USUAL_LOOKAHEAD if lookahead is None else lookahead
-    require_counts(1, speculate=speculate, lookahead=lookahead)
+        return None
+    require_counts(1, speculate=speculate, lookahead=1 if lookahead is None else lookahead)
     _require_shallower(speculate, loops)
-    return Plan.fixed(speculate), lookahead
+    return Plan.fixed(speculate)
 
 
 def _require_shallower(speculate: int, loops: int) -> None:

@@ -14,6 +14,7 @@ from loopjax.device_memory import explaining_memory
 from loopjax.errors import UserError, require
 from loopjax.generation.batching import SMALLEST_CACHE, cache_capacity
 from loopjax.generation.depth import Depth
+from loopjax.generation.draft_lengths import DraftLengths
 from loopjax.generation.engine import LESS_MEMORY, STREAM_SECONDS, Engine
 from loopjax.generation.hooks import first_states
 from loopjax.generation.language_model import language_model
@@ -86,8 +87,8 @@ def generate(
             first three that a sampled call leaves unset. The seed is 0 by default.
         stop_tokens: An output ends with the first of these, by default the model's end tokens.
         stop: Or it ends before the first of these strings.
-        speculate, lookahead: The depth of a draft, and the tokens drafted for each full pass, by
-            default 4.
+        speculate, lookahead: The depth of a draft, and the most tokens drafted for each full
+            pass, by default 16. Fewer or none are drafted where that proves faster.
         batch_size: Prompts at a time. By default it follows the devices' memory.
         on_output: Is called with `(index, so_far)` as an output grows, and ends it with True.
         readout, threshold, delay: Each token leaves the loop `delay` loops after the readout, such
@@ -172,7 +173,7 @@ def _by_length(
 ) -> Iterator[Request]:
     """The longest go first. Far shorter ones follow in engines with smaller caches."""
     requests.sort(key=lambda request: -request.limit)
-    shards = row_shards(mesh_of(model))
+    shards, learnt = row_shards(mesh_of(model)), dict[int, DraftLengths | None]()
     while requests:
         capacity = cache_capacity(model, requests[0].limit)
         most = batch_size or len(requests)
@@ -183,7 +184,9 @@ def _by_length(
         count = 1 if most == 1 else count  # Its prompt is then read straight into its row.
         pool, requests = requests[:count], requests[count:]
         rows = min(most, shards * bucket(-(-len(pool) // shards)))
-        yield from _as_they_end(make_engine(max_length=capacity, batch_size=rows), pool)
+        engine = make_engine(max_length=capacity, batch_size=rows)
+        engine.draft_lengths = learnt.setdefault(rows, engine.draft_lengths)
+        yield from _as_they_end(engine, pool)
 
 
 def _as_they_end(engine: Engine, requests: list[Request]) -> Iterator[Request]:

@@ -23,6 +23,9 @@ from loopjax.model.output import Output
 from loopjax.model.spec import RunSpec
 from loopjax.recurrence.plan import Plan
 
+# The tokens of each row that a draft which has fallen behind reads in one pass.
+REDRAFTED = 16
+
 
 def run_tokens(
     settings: DecodeSettings,
@@ -55,7 +58,7 @@ def draft(
 ) -> DecodeState:
     """Writes `lookahead` guesses after each row's final tokens."""
     plan, own_cache = settings.draft_plan, state.draft_cache is not None
-    if plan is None:
+    if plan is None or not settings.lookahead:
         return state
     # The last guess of a round is never fed, so a cache of the draft's own can be a token behind.
     window = jnp.arange(-2 if own_cache else -1, 0)
@@ -73,6 +76,21 @@ def draft(
     if own_cache:
         return state._replace(tokens=tokens, draft_cache=cache)
     return state._replace(tokens=tokens, cache=cache)
+
+
+def redraft(settings: DecodeSettings, state: DecodeState) -> DecodeState:
+    """Gives the draft's own cache the tokens that were decoded without it."""
+    plan = settings.draft_plan
+    assert plan is not None and state.draft_lengths is not None
+    first = jnp.maximum(state.draft_lengths - 2, state.rows.prompt_length - 1)
+
+    def read(part: Int[Array, ""], cache: Cache) -> Cache:
+        positions = first[:, None] + part * REDRAFTED + jnp.arange(REDRAFTED)
+        return run_tokens(settings, state, tokens_at(state.tokens, positions), plan, cache).cache
+
+    parts = -(-(state.lengths - 1 - first).max() // REDRAFTED)
+    cache = jax.lax.fori_loop(0, parts, read, state.draft_cache)
+    return state._replace(draft_cache=cache, draft_lengths=state.lengths)
 
 
 def verify(

@@ -35,7 +35,7 @@ def _static(default: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DecodeSettings:
-    """What all of an engine's requests share. With a `lookahead` of 0 nothing is drafted."""
+    """What all of an engine's requests share. `lookahead` is the tokens that a round drafts."""
 
     model: LoopedTransformer
     max_loops: int = _static(1)
@@ -108,6 +108,8 @@ class DecodeState(NamedTuple):
     first: FirstState
     cache: Cache
     draft_cache: Cache | None = None
+    # The rows' lengths when that cache was last written. It may lack their last two tokens.
+    draft_lengths: PerRow | None = None
     # Under depth batching, each row's last token on its way through the loop.
     in_loop: Tokens | None = None
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from loopjax.errors import UserError, require
@@ -46,6 +47,16 @@ def exchange(value: Any = None) -> list[Any]:
     client.wait_at_barrier(key, PATIENCE_MS)
     sent = dict(client.key_value_dir_get(key))
     return [json.loads(sent[f"{key}/{host}"]) for host in range(jax.process_count())]
+
+
+def greatest(mesh: Mesh, value: float) -> float:
+    """The greatest of the hosts' values. It goes through the devices, so it may be asked often."""
+    if not mesh.is_multi_process:
+        return value
+    layout, own = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), np.full(1, value, np.float32)
+    values = jax.make_array_from_callback((mesh.size,), layout, lambda index: own)
+    with jax.set_mesh(mesh):
+        return float(values.max())
 
 
 @contextlib.contextmanager

@@ -1,16 +1,27 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
 from scipy import special, stats
 
 from loopjax import UserError, generate
-from loopjax.generation import decoding, engine
+from loopjax.generation import decoding, engine, lockstep
 from loopjax.generation import generate as generation
+from loopjax.generation.draft_lengths import DraftLengths, Tally
 from loopjax.generation.sampling import Sampler, Sampling
 
 pytestmark = pytest.mark.interpreted
 
 PROMPTS = [[5], [9, 200, 31, 7, 7, 64, 120, 3, 88], [17, 4, 250], [1, 2, 3, 4, 5, 6]]
+
+
+@pytest.fixture(autouse=True)
+def drafts(monkeypatch):
+    """Rounds take these lengths in turn, whatever the clock says."""
+    lengths, turns = [4], itertools.count()
+    monkeypatch.setattr(DraftLengths, "choose", lambda *_: (lengths[next(turns) % len(lengths)], 1))
+    return lengths
 
 
 def assert_greedy(full_logits, model, prompts, outputs, **depth):
@@ -104,10 +115,33 @@ def test_speculation_gives_the_plain_greedy_output(random_model, family, rounds)
     assert drafted == generate(model, PROMPTS, 23, stop_tokens=())
 
 
-def test_a_perfect_draft_with_its_own_cache_is_always_kept(random_model, monkeypatch, rounds):
+def test_a_perfect_draft_with_its_own_cache_is_kept_even_after_a_pause(
+    random_model, monkeypatch, drafts
+):
+    tallies, drafts[:] = [], [4, 0, 0, 0, 0, 0, 4, 4]
     monkeypatch.setattr(engine, "_require_shallower", lambda speculate, loops: None)
-    generate(random_model("loopformer"), PROMPTS, 20, stop_tokens=(), speculate=3, on_output=ignore)
-    assert np.diff(rounds, axis=0).tolist() == [[5] * 4] * 3
+    monkeypatch.setattr(lockstep, "REDRAFTED", 4)
+    monkeypatch.setattr(DraftLengths, "note", lambda *given: tallies.append(given[-1]))
+    generate(random_model("loopformer"), PROMPTS, 20, stop_tokens=(), speculate=3)
+    assert tallies == [Tally(1, kept=len(PROMPTS) * length, refused=0) for length in drafts]
+
+
+@pytest.mark.parametrize(
+    ("family", "rule"), [("loopformer", {}), ("ouro", {"readout": "gate", "threshold": 0.6})]
+)
+def test_no_change_of_length_changes_a_sample(random_model, drafts, family, rule):
+    model, drafts[:] = random_model(family), [4, 0, 0, 1, 0]
+    options = {"temperature": 1.0, "batch_size": 2, "return_depths": True, **rule}
+    drafted = generate(model, PROMPTS, 16, speculate=2, **options)
+    assert drafted == generate(model, PROMPTS, 16, **options)
+
+
+def test_refused_guesses_are_counted_once_for_each_row_and_round(random_model, monkeypatch, rounds):
+    tallies = []
+    monkeypatch.setattr(DraftLengths, "note", lambda *given: tallies.append(given[-1]))
+    generate(random_model("ouro"), PROMPTS, 23, stop_tokens=(), speculate=2)
+    expected = [Tally(1, sum(added - 1), sum(added < 5)) for added in np.diff(rounds[:4], axis=0)]
+    assert tallies[:3] == expected and any(tally.refused for tally in expected)
 
 
 def test_a_stream_is_given_every_token_however_many_the_decoder_made_at_once(random_model):
@@ -120,8 +154,8 @@ def test_a_stream_is_given_every_token_however_many_the_decoder_made_at_once(ran
 
 
 @pytest.mark.compiled  # It decodes thousands of rows.
-def test_speculative_samples_follow_the_full_models_distribution(random_model, full_logits):
-    model, prompt, count = random_model("ouro"), PROMPTS[2], 2048
+def test_speculative_samples_follow_the_full_models_distribution(random_model, full_logits, drafts):
+    model, prompt, count, drafts[:] = random_model("ouro"), PROMPTS[2], 2048, [2]
 
     def chances(tokens, loops):
         logits = full_logits(model, tokens, loops=loops)[-1].astype(np.float64)
