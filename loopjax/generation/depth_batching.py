@@ -64,6 +64,9 @@ def mixed_round(
     source, prelude = model.begin(inputs, context, cache.prelude)
     fresh = _started(settings, state, source, state.unfinished(limits))
     first = choose(before.running, before, fresh), cache.groups[0]
+    # A row that has finished need read no keys.
+    columns = jnp.where(first[0].running, context.places, 0)
+    context = dataclasses.replace(context, columns=columns)
 
     def one_pass(carry: InLoop, _: Tick) -> InLoop:
         of_row = functools.partial(_iterate_row, settings)

@@ -4,21 +4,34 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from loopjax import backend
 from loopjax.halting.readouts import Exit, Score
-from loopjax.halting.tiles import over_columns, over_rows
+from loopjax.halting.tiles import over_rows, over_strips
 from loopjax.recurrence.loop import Tick, loop
 from loopjax.recurrence.observers import choose
 from loopjax.recurrence.plan import Plan
 
-# A device's tile, in tokens and in columns. Larger ones multiply faster, and hold more idle tokens.
-CPU_TILE, ACCELERATOR_TILE = (256, 64), (4096, 128)
 
-# From a tile's state, inputs and running tokens, its rows' caches and the tick, to the tile's new
-# state, its scores and those caches.
-Step = Callable[[Any, Any, Bool[Array, "batch length"], Any, Tick], tuple[Any, Score, Any]]
+class Tile(NamedTuple):
+    """Bounds on a device's tokens. More of them multiply faster, and more are then idle."""
+
+    least: int
+    most: int
+    # The most columns in a strip. Each strip reads its row's keys for itself.
+    strip: int
+
+
+CPU_TILE, ACCELERATOR_TILE = Tile(128, 256, 32), Tile(512, 4096, 128)
+# Within those bounds, a batch has so many tiles and a row so many strips, or none could be skipped.
+FEWEST_TILES, FEWEST_STRIPS, NARROWEST_STRIP = 4, 8, 8
+
+Rows = Int[Array, " batch"] | None
+# From a tile's state, inputs and running tokens, the caches, the tick and any strips' rows in those
+# caches, to the tile's new state, its scores and the caches.
+Step = Callable[[Any, Any, Bool[Array, "batch length"], Any, Tick, Rows], tuple[Any, Score, Any]]
 
 
 class Tokens(NamedTuple):
@@ -53,25 +66,33 @@ def run_until_exit(
 ) -> tuple[Tokens, PyTree]:
     """Runs `step` on tiles of the tokens that are still running.
 
-    `inputs` begin with [batch, length], and `caches` with [batch, slots]. A tile holds part of a
-    row only if it `splits_rows`, and only some of the rows if it `moves_rows`.
+    `inputs` begin with [batch, length], and `caches` with [batch]. If it `splits_rows`, a tile is
+    of strips, and the caches stay where they are. Or else, if it `moves_rows`, it is of whole rows
+    with their caches.
     """
     rows, length = tokens.running.shape
-    tile_tokens, tile_columns = CPU_TILE if backend.platform() == "cpu" else ACCELERATOR_TILE
-    columns = min(length, tile_columns) if splits_rows else length
+    tile = CPU_TILE if backend.platform() == "cpu" else ACCELERATOR_TILE
+    own_tokens = rows // backend.free_row_shards(rows) * length
+    size = int(np.clip(own_tokens // FEWEST_TILES, tile.least, tile.most))
+    width = min(length, tile.strip, max(NARROWEST_STRIP, length // FEWEST_STRIPS))
 
     def iterate(carry: tuple[Tokens, PyTree], tick: Tick) -> tuple[Tokens, PyTree]:
-        def on_tile(tokens: Tokens, inputs: PyTree, caches: PyTree) -> tuple[Tokens, PyTree]:
-            state, score, caches = step(tokens.state, inputs, tokens.running, caches, tick)
+        def on_tile(
+            tokens: Tokens, inputs: PyTree, caches: PyTree, rows: Rows = None
+        ) -> tuple[Tokens, PyTree]:
+            state, score, caches = step(tokens.state, inputs, tokens.running, caches, tick, rows)
             return tokens.after(state, score, exit), caches
 
         def on_rows(carry: tuple[Tokens, PyTree], inputs: PyTree) -> tuple[Tokens, PyTree]:
-            return over_columns(on_tile, carry[0], inputs, carry[1], carry[0].running, columns)
+            return on_tile(carry[0], inputs, carry[1])
 
-        if not moves_rows:
-            return on_rows(carry, inputs)
-        work, size = carry[0].running.sum(1), max(1, tile_tokens // columns)
-        shards = backend.free_row_shards(rows)
-        return over_rows(on_rows, carry, inputs, work, size, shards)
+        tokens, caches = carry
+        if splits_rows and own_tokens > size:
+            shape = size // width, width
+            return over_strips(on_tile, tokens, inputs, caches, tokens.running, shape)
+        if moves_rows:
+            count = max(1, tile.most // length)
+            return over_rows(on_rows, carry, inputs, tokens.running.any(1), count)
+        return on_rows(carry, inputs)
 
     return loop(iterate, (tokens, caches), plan, until=lambda c: ~c[0].running.any()).state

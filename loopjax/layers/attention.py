@@ -8,10 +8,10 @@ from jaxtyping import Array, Float
 
 from loopjax.layers.attention_keys import AttentionKeys
 from loopjax.layers.cache import LayerCache, TrainingKV
+from loopjax.layers.cached_attention import cached_attention
 from loopjax.layers.context import Context
 from loopjax.layers.kernels import (
     attention_weights,
-    cached_attention,
     masked_attention,
     parallel_attention,
 )
@@ -98,7 +98,7 @@ class Attention(nnx.Module):
             assert context.writes is not None
             k, v = cache = cache.write(context.columns, k, v, context.writes)
         elif cache is not None:
-            cache = cache.write(context.slot, context.places, k, v, context.writes)
+            cache = cache.write(context.slot, context.places, k, v, context.writes, context.rows)
 
         if context.scope.wants("attention_map"):  # The kernels never hold it whole.
             visible = context.with_columns().visible(k.shape[1])
@@ -106,7 +106,8 @@ class Attention(nnx.Module):
 
         if isinstance(cache, LayerCache) and context.continues:
             visible = context.visible(cache.keys.shape[3])
-            return cached_attention(q, cache, cache.slot_of(context.slot), visible), cache
+            slot = cache.slot_of(context.slot)
+            return cached_attention(q, cache, slot, visible, context.rows), cache
         if isinstance(cache, TrainingKV) and context.columns is not None:
             return masked_attention(q, k, v, context.visible(k.shape[1])), cache
         seen = context.segments, context.mask

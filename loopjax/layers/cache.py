@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from loopjax.backend import compute_dtype
 from loopjax.layers.attention_keys import AttentionKeys
+from loopjax.layers.shards import within_shards
 from loopjax.recurrence.observers import choose
 
 
@@ -28,6 +29,7 @@ class LayerCache(NamedTuple):
         keys: Float[Array, "batch length kv_heads head"],
         values: Float[Array, "batch length kv_heads head"],
         writes: Bool[Array, "batch length"] | None = None,
+        rows: Int[Array, " batch"] | None = None,
     ) -> "LayerCache":
         """A token that `writes` may be leaving, so it fills the slots of later iterations too."""
         (_, slots, _, capacity, _), slot = self.keys.shape, self.slot_of(index)
@@ -35,14 +37,19 @@ class LayerCache(NamedTuple):
             every = jnp.arange(slots)[:, None, None]
             slot = jnp.where((every >= index) | (every == slot), every, slots)
             positions = jnp.where(writes, positions, capacity)
-        # Writes past the capacity are dropped; dynamic_update_slice would overwrite the last one.
+
+        def put(held: Array, rows: Array, positions: Array, new: Array) -> Array:
+            # Writes past the capacity are dropped; dynamic_update_slice would overwrite the last.
+            where = (rows[:, None], slot, slice(None), positions)
+            return held.at[where].set(new.astype(held.dtype), mode="drop")
+
+        pairs = (self.keys, keys), (self.values, values)
+        if rows is not None:
+            return LayerCache(*(within_shards(put, x, rows, positions, new) for x, new in pairs))
         # A single row gets a second, also dropped: for a lone write XLA copies the whole cache.
-        rows = jnp.arange(max(2, len(keys)) if positions.size == 1 else len(keys))
-        where = (rows[:, None], slot, slice(None), positions)
-        return LayerCache(
-            self.keys.at[where].set(keys.astype(self.keys.dtype), mode="drop"),
-            self.values.at[where].set(values.astype(self.values.dtype), mode="drop"),
-        )
+        is_lone = positions.size == jnp.size(slot) == 1
+        rows = jnp.arange(max(2, len(keys)) if is_lone else len(keys))
+        return LayerCache(*(put(x, rows, positions, new) for x, new in pairs))
 
 
 class TrainingKV(NamedTuple):

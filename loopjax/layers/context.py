@@ -44,6 +44,7 @@ class Context:
         reach: The last column that each token sees, if not its own. In a bidirectional model that
             array is `reach.last`.
         columns: Where in the cache each token lies, if not at its position.
+        rows: Where a row's cache lies among those of its device, if not at the row's own place.
         writes: The tokens whose keys and values are stored, if not all. Others serve their last.
         continues: Whether keys and values are read from the cache, and not from this call.
         scope: Holds what this call records.
@@ -55,6 +56,7 @@ class Context:
     mask: Bool[Array, "batch length keys"] | None = None
     reach: Reach = None
     columns: Int[Array, "batch length"] | None = None
+    rows: Int[Array, " batch"] | None = None
     live: Bool[Array, "batch length"] | None = None
     examples: Int[Array, "batch length"] | None = None
     writes: Bool[Array, "batch length"] | None = None

@@ -4,19 +4,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float
 
 from loopjax import backend
-from loopjax.layers.cache import LayerCache
 from loopjax.layers.context import Reach, WholeRow, last_columns
-from loopjax.layers.few_queries import MOST_QUERIES, attend_in_place
 from loopjax.layers.fused_attention import Keys, Queries, Segments, fastest_kernel, fused_attention
 from loopjax.layers.matmul import float32_einsum
 from loopjax.layers.remat import kept
 
 QUERY_BLOCK = 64
 MAX_QUERY_BLOCKS = 8
-KEY_BLOCK = 64
 HIDDEN = -1e30
 
 
@@ -64,7 +61,7 @@ def masked_attention(
 ) -> Queries:
     """For some of a row's queries, against all of its keys. It has a gradient."""
     q, k, v = (kept(x.swapaxes(1, 2)) for x in (q, k, v))
-    return _attend(q, k, v, visible).mean(q).swapaxes(1, 2)
+    return attend(q, k, v, visible).mean(q).swapaxes(1, 2)
 
 
 def attention_weights(
@@ -76,67 +73,7 @@ def attention_weights(
     return jax.nn.softmax(scores, where=visible[:, None])
 
 
-def cached_attention(
-    q: Queries,
-    cache: LayerCache,
-    slot: Int[Array, ""] | int,
-    visible: Bool[Array, "#batch length capacity"],
-) -> Queries:
-    """On a CPU it reads a block of keys at a time, and only as far as any query sees.
-
-    There, taking a slot from the cache is always a copy.
-    """
-    q, (_, _, kv_heads, capacity, _) = q.swapaxes(1, 2), cache.keys.shape
-    if backend.platform() == "gpu" and q.shape[1] // kv_heads * q.shape[2] <= MOST_QUERIES:
-        return attend_in_place(q, cache, slot, visible).swapaxes(1, 2)
-    if backend.platform() != "cpu" or capacity <= KEY_BLOCK:
-        k, v = cache.keys[:, slot], cache.values[:, slot]
-        return _attend(q, k, v, visible).mean(q).swapaxes(1, 2)
-    return _by_key_blocks(q, cache, 0, slot, visible).swapaxes(1, 2)
-
-
-@jax.custom_batching.custom_vmap
-def _by_key_blocks(
-    q: Float[Array, "batch heads length head"],
-    cache: LayerCache,
-    first_row: Int[Array, ""] | int,
-    slot: Int[Array, ""] | int,
-    visible: Bool[Array, "#batch length capacity"],
-) -> Float[Array, "batch heads length head"]:
-    _, _, kv_heads, capacity, head = cache.keys.shape
-    block = (len(q), 1, kv_heads, KEY_BLOCK, head)
-
-    def add_block(index: Int[Array, ""], before: Mix) -> Mix:
-        start = jnp.minimum(index * KEY_BLOCK, capacity - KEY_BLOCK)
-        k, v = (
-            jax.lax.dynamic_slice(x, (first_row, slot, 0, start, 0), block)[:, 0] for x in cache
-        )
-        unread = start + jnp.arange(KEY_BLOCK) >= index * KEY_BLOCK
-        seen = jax.lax.dynamic_slice_in_dim(visible, start, KEY_BLOCK, axis=2) & unread
-        return before.joined(_attend(q, k, v, seen))
-
-    zeros = backend.as_matrix(jnp.zeros(q.shape))
-    nothing = Mix(zeros, zeros[..., :1], zeros[..., :1] + HIDDEN)
-    last = jnp.where(visible, jnp.arange(capacity), 0).max()
-    return jax.lax.fori_loop(0, last // KEY_BLOCK + 1, add_block, nothing).mean(q)
-
-
-@_by_key_blocks.def_vmap
-def _row_by_row(size: int, mapped: list[PyTree], *arguments: PyTree) -> tuple[Array, bool]:
-    """Rows that are refilled differ in length, and mapped together each would read the longest."""
-    q, cache, first_row, slot, visible = jax.tree.map(
-        lambda x, is_mapped: x if is_mapped else jnp.broadcast_to(x, (size, *jnp.shape(x))),
-        list(arguments),
-        mapped,
-    )
-    first_row += jnp.arange(size) * cache.keys.shape[1]
-    cache = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), cache)
-    return jax.lax.map(
-        lambda row: _by_key_blocks(row[0], cache, *row[1:]), (q, first_row, slot, visible)
-    ), True
-
-
-def _attend(
+def attend(
     q: Float[Array, "batch heads length head"],
     k: Float[Array, "batch kv_heads keys head"],
     v: Float[Array, "batch kv_heads keys head"],
@@ -168,6 +105,6 @@ def _blocked(
     blocks = []
     for start in range(0, length, size):
         rows, end = slice(start, start + size), start + size if reach is None else length
-        mix = _attend(q[:, :, rows], k[:, :, :end], v[:, :, :end], visible[:, rows, :end])
+        mix = attend(q[:, :, rows], k[:, :, :end], v[:, :, :end], visible[:, rows, :end])
         blocks.append(mix.mean(q[:, :, rows]))
     return jnp.concatenate(blocks, axis=2).swapaxes(1, 2)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
-from loopjax.halting.early_exit import Tokens, run_until_exit
+from loopjax.halting.early_exit import Rows, Tokens, run_until_exit
 from loopjax.halting.gates import GateFold
 from loopjax.halting.readouts import Exit, Readout, Score
 from loopjax.layers.context import Context
@@ -95,10 +95,11 @@ def exit_step(
     running: Bool[Array, "batch length"],
     cache: LoopCache,
     tick: Tick,
+    rows: Rows = None,
 ) -> tuple[TokenState, Score, LoopCache]:
     # Tiles hold any tokens, so nothing is recorded of them.
     context = dataclasses.replace(
-        inputs.context, writes=running, iteration=tick.iteration, scope=Scope()
+        inputs.context, rows=rows, writes=running, iteration=tick.iteration, scope=Scope()
     )
     state, cache, _ = iterate(model, cell, before.state, inputs.source, context, cache, tick)
     features = None

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden
 from loopjax.layers.lora import at_iteration
 from loopjax.layers.scope import Scales
+from loopjax.layers.shards import within_shards
 from loopjax.model.cache import LoopCache
 from loopjax.recurrence.loop import Tick
 
@@ -112,11 +114,18 @@ class Iteration:
         """
         if not (held := self.given.remembered):
             return None
-        old = held[name]
-        at = jnp.arange(len(old))[:, None], jnp.where(where, self.context.places, old.shape[1])
-        new = old.at[at].set(value, mode="drop")
+        old, rows = held[name], self.context.rows
+        places = jnp.where(where, self.context.places, old.shape[1])
+
+        def put(old: Array, rows: Array, places: Array, values: ArrayLike) -> Array:
+            return old.at[rows[:, None], places].set(values, mode="drop")
+
+        if rows is None:
+            new = put(old, jnp.arange(len(old)), places, value)
+        else:
+            new = within_shards(put, old, rows, places, jnp.broadcast_to(value, places.shape))
         self.given = self.given._replace(remembered=held | {name: new})
-        return new
+        return new if rows is None else within_shards(operator.getitem, new, rows)
 
     def open(self, x: Hidden) -> Hidden:
         self.is_open = self.has_opened = True

@@ -6,7 +6,7 @@ import pytest
 
 import loopjax
 from loopjax.generation import depth_batching
-from loopjax.layers import kernels
+from loopjax.layers import cached_attention
 
 pytestmark = pytest.mark.interpreted
 
@@ -43,7 +43,7 @@ def test_no_output_depends_on_its_companions(random_model, name, readout, mesh):
 def test_each_row_reads_its_own_blocks_of_keys(random_model, monkeypatch):
     options = SAMPLED | halfway(random_model("ouro"), "gate") | {"temperature": 1.25}
     whole = loopjax.generate(random_model("ouro"), PROMPTS, 12, batch_size=1, **options)
-    monkeypatch.setattr(kernels, "KEY_BLOCK", 5)
+    monkeypatch.setattr(cached_attention, "KEY_BLOCK", 6)
     assert loopjax.generate(random_model("ouro"), PROMPTS, 12, batch_size=3, **options) == whole
 
 

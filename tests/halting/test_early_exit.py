@@ -1,14 +1,17 @@
 """Real exits, against a slow and obvious implementation and against recorded trajectories."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from scipy.special import expit, softmax
 from scipy.stats import entropy
 
 import loopjax
 from loopjax.halting import early_exit
 from loopjax.halting.readouts import READOUTS
+from loopjax.halting.tiles import over_strips
 
 pytestmark = pytest.mark.interpreted
 
@@ -20,7 +23,7 @@ LOOPS = 4
 def small_tiles():
     """Neither divides the batch, so tiles of both kinds are gathered and padded."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(early_exit, "CPU_TILE", (8, 4))
+        patch.setattr(early_exit, "CPU_TILE", early_exit.Tile(8, 8, 4))
         yield
 
 
@@ -222,6 +225,34 @@ def test_finished_rows_and_tokens_cost_no_further_work(random_model):
             work[threshold] = sum(tiles)
         assert depths.min() == 1 and depths.max() == LOOPS
         assert work[0.0] / work[np.inf] <= depths.mean() / LOOPS + idle < 1
+
+
+def test_a_row_with_much_work_fills_tiles_by_itself_from_left_to_right():
+    work = np.zeros((4, 24), bool)
+    work[2, 2:], work[0, 5] = True, True
+
+    def stamp(tiles, own_rows, count, rows):
+        return jnp.where(own_rows == rows[:, None], count + 1, -1), count + 1
+
+    own_rows, unseen = np.arange(4).repeat(24).reshape(4, 24), np.zeros((4, 24), np.int32)
+    run = jax.jit(lambda *given: over_strips(stamp, *given, (4, 3)))
+    tiles, count = run(unseen, own_rows, 0, work)
+    assert count == 3  # Eight strips and one, where a strip from each row would take eight tiles.
+    assert ((tiles > 0) == work).all() and (tiles >= 0).all() and (np.diff(tiles[2]) >= 0).all()
+
+
+def test_routed_prompts_that_are_read_in_strips_decode_as_they_score():
+    config = loopjax.ModelConfig(257, context=32, width=16, blocks=1, loops=3, cell="mor_token")
+    model = loopjax.LoopedTransformer(config, nnx.Rngs(0))
+    prompts = [TOKENS[row, :length].tolist() for row, length in enumerate((9, 2, 11, 5))]
+    options = {"stop_tokens": (), "return_log_probs": True}
+    written = loopjax.generate(model, prompts, 2, **options)
+    tokens = [(p + new.output + [0] * 9)[:13] for p, new in zip(prompts, written, strict=True)]
+    log_probs = np.asarray(jax.nn.log_softmax(model(tokens).logits))
+    for row, (prompt, new) in enumerate(zip(prompts, written, strict=True)):
+        expected = log_probs[row, len(prompt) + np.arange(-1, 1), new.output]
+        np.testing.assert_allclose(new.log_probs, expected, atol=2e-4)
+    assert len({depth for new in written for depth in new.depths}) > 1
 
 
 @pytest.mark.parametrize("mesh", [(1, 1, 1), (2, 2, 2)])

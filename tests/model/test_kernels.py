@@ -7,9 +7,10 @@ import pytest
 
 import loopjax
 from loopjax.layers.cache import LayerCache
+from loopjax.layers.cached_attention import cached_attention
 from loopjax.layers.context import WholeRow
 from loopjax.layers.few_queries import attend_in_place
-from loopjax.layers.kernels import cached_attention, parallel_attention
+from loopjax.layers.kernels import parallel_attention
 from loopjax.layers.matmul import float32_einsum
 from loopjax.model.jaxpr_flops import count_flops
 
@@ -112,6 +113,24 @@ def test_a_cache_read_in_blocks_gives_plain_attention_over_the_visible_keys(last
         q, k[:, 1].swapaxes(1, 2), v[:, 1].swapaxes(1, 2), mask=visible[:, None], scale=1.0
     )
     np.testing.assert_allclose(ours, plain, atol=2e-5)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_each_token_reads_the_row_and_the_slot_that_it_is_given(mapped):
+    rng = np.random.default_rng(0)
+    q = 4 * rng.standard_normal((3, 1, 4, 48), np.float32)
+    k, v = rng.standard_normal((2, 3, 2, 2, LENGTH, 48), np.float32)
+    visible = np.arange(LENGTH) <= np.array([LENGTH - 1, 0, 70])[:, None, None]
+    if mapped:
+        rows, slots = np.arange(3), np.array([1, 0, 1])
+        alone = q[:, None], LayerCache(k[:, None], v[:, None]), slots, visible[:, None]
+        ours = jax.jit(jax.vmap(cached_attention))(*alone)[:, 0]
+    else:
+        rows, slots = np.array([2, 0, 2]), 1
+        ours = jax.jit(cached_attention)(q, LayerCache(k, v), slots, visible, rows)
+    k, v = (x[rows, slots].swapaxes(1, 2) for x in (k, v))
+    plain = jax.nn.dot_product_attention(q, k, v, mask=visible[:, None], scale=1.0)
+    np.testing.assert_allclose(ours, plain, atol=1e-4)
 
 
 @pytest.mark.parametrize("position", [2, 4])
