@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from loopjax import backend
 from loopjax.errors import require
 from loopjax.parallel.placement import bucket
 
 Logits = Float[Array, " vocab"]
 # Every top-k up to this shares one program.
 FEWEST_CANDIDATES = 64
+# On a CPU, XLA makes one kernel of all of a row's decoding, but not if that holds a longer sum.
+LONGEST_SUM = 2048
 
 
 class Sampling(NamedTuple):
@@ -95,7 +98,7 @@ class Sampler:
         scaled = jnp.where(scaled >= floor, scaled, -jnp.inf)
         noise = jnp.where(is_greedy, 0, jax.random.gumbel(key, logits.shape))
         token = (scaled + noise).argmax()
-        return token, jnp.where(is_greedy, 0, scaled[token] - jnp.log(jnp.exp(scaled).sum()))
+        return token, jnp.where(is_greedy, 0, log_chance(scaled, token))
 
     def _least_kept(self, logits: Logits, row: Sampling) -> Float[Array, ""]:
         """Top-k, then top-p of what is left. Tokens tied with the last one kept are kept."""
@@ -109,6 +112,15 @@ class Sampler:
             kept &= (chances.cumsum() - chances < row.top_p) | (row.top_p == 1)
             least = jnp.where(row.top_k > 0, jnp.where(kept, best, best[0]).min(), least)
         return least
+
+
+def log_chance(logits: Logits, token: Int[Array, ""]) -> Float[Array, ""]:
+    """The log-softmax at one token."""
+    logits -= logits.max()
+    weights = jnp.exp(logits)
+    while backend.platform() == "cpu" and len(weights) > LONGEST_SUM:
+        weights = jnp.add(*jnp.split(jnp.pad(weights, (0, len(weights) % 2)), 2))
+    return logits[token] - jnp.log(weights.sum())
 
 
 def _least_in_top_p(logits: Logits, top_p: float) -> Float[Array, ""]:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from loopjax.generation.depth import RowDepths
 from loopjax.generation.rules import History, Rules
-from loopjax.generation.sampling import Sampler, Sampling
+from loopjax.generation.sampling import Sampler, Sampling, log_chance
 from loopjax.halting.early_exit import Tokens
 from loopjax.halting.readouts import Readout
 from loopjax.layers.linear import Hidden
@@ -143,7 +143,7 @@ def choose_tokens(
             allowed = settings.rules(logits, history, row.is_stop)
         key = jax.random.fold_in(jax.random.wrap_key_data(row.seed, impl="threefry2x32"), position)
         token, sampling_log_prob = sampler(allowed, row.sampling, key)
-        log_prob = logits[token] - jax.nn.logsumexp(logits)
+        log_prob = log_chance(logits, token)
         return Chosen(token, jnp.isfinite(logits).all(), log_prob, sampling_log_prob)
 
     of_row = jax.vmap(of_token, in_axes=(0, 0, None, None, None))

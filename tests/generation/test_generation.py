@@ -9,7 +9,7 @@ from loopjax import UserError, generate
 from loopjax.generation import decoding, engine, lockstep
 from loopjax.generation import generate as generation
 from loopjax.generation.draft_lengths import DraftLengths, Tally
-from loopjax.generation.sampling import Sampler, Sampling
+from loopjax.generation.sampling import Sampler, Sampling, log_chance
 
 pytestmark = pytest.mark.interpreted
 
@@ -203,6 +203,13 @@ def test_the_sampler_draws_from_the_trimmed_distribution(temperature, top_k, top
     shares = np.bincount(tokens, minlength=4) / 8000
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.02)
     assert ((shares == 0) == np.equal(weights, 0)).all()
+
+
+def test_a_log_chance_over_a_large_and_odd_vocabulary():
+    logits = 3 * np.random.default_rng(0).standard_normal(50257, np.float32)
+    logits[::3] = -np.inf
+    expected = special.log_softmax(logits.astype(float))[-2]
+    assert jax.jit(log_chance)(logits, len(logits) - 2) == pytest.approx(expected, abs=1e-5)
 
 
 def test_top_p_keeps_what_sorting_would_and_sorts_nothing():
