@@ -47,6 +47,11 @@ def free_axes(*names: str) -> tuple[str, ...]:
     return tuple(name for name in names if name in jax.sharding.get_abstract_mesh().auto_axes)
 
 
+def splits_tensors() -> bool:
+    """Whether heads, hidden units and the vocabulary are shared out between devices."""
+    return jax.sharding.get_abstract_mesh().shape.get(TENSOR_AXIS, 1) > 1
+
+
 def free_row_shards(rows: int) -> int:
     """The parts that the compiler still splits a batch of `rows` into: 1 if it cannot."""
     mesh = jax.sharding.get_abstract_mesh()

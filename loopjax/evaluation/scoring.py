@@ -25,8 +25,9 @@ from loopjax.layers.linear import Hidden
 from loopjax.limits import require_counts
 from loopjax.model.by_depth import read_by_depth
 from loopjax.model.chunks import in_chunks
+from loopjax.model.cross_entropy import cross_entropy
 from loopjax.model.dtypes import dtypes_of
-from loopjax.model.network import Batch, Network, cross_entropy
+from loopjax.model.network import Batch, Network
 from loopjax.model.readout_scores import take_columns, trace_readouts
 from loopjax.model.spec import RunSpec
 from loopjax.model.transformer import LoopedTransformer

@@ -17,6 +17,7 @@ LOGITS_PER_CHUNK = 2**22
 # An accelerator has this many, of all its rows together. Each chunk reads the whole head and adds
 # to its whole gradient, which takes longer than the matmuls unless it has a thousand tokens or so.
 LOGITS_PER_DEVICE = {"gpu": 2**28, "tpu": 2**27}
+MOST_UNROLLED = 8
 
 
 def in_chunks(
@@ -25,6 +26,7 @@ def in_chunks(
     *arrays: PyTree,
     count: Int[Array, ""] | None = None,
     remat: Callable[[Callable], Callable] = jax.checkpoint,
+    keeps_logits: bool = False,
 ) -> PerPosition:
     """`function` of a chunk of each array's positions at a time, so whole logits never exist.
 
@@ -54,7 +56,10 @@ def in_chunks(
         return jax.lax.cond(start < count, function, lambda *_: zeros, *chunk)
 
     starts = jnp.arange(chunks) * -(-length // chunks)
-    values = jax.lax.map(remat(of_chunk), (starts, jax.tree.map(split, arrays)))
+    # A loop would copy what `remat` keeps of the logits into a stack, and out again.
+    unroll = keeps_logits and platform != "cpu" and chunks <= MOST_UNROLLED
+    step, inputs = remat(of_chunk), (starts, jax.tree.map(split, arrays))
+    _, values = jax.lax.scan(lambda _, x: (None, step(x)), None, inputs, unroll=unroll)
     return jax.tree.map(join, values)
 
 

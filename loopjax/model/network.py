@@ -10,29 +10,16 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from loopjax.backend import as_matrix, platform
 from loopjax.errors import UserError, require
 from loopjax.halting.readouts import Readout, ReadoutLike, make_exit
 from loopjax.model.config import ModelConfig
+from loopjax.model.cross_entropy import cross_entropy
 from loopjax.model.output import Output
 from loopjax.model.spec import Batch, RunSpec, spec_of
 from loopjax.model.weights_mesh import moved_to, on_mesh_of
 from loopjax.recurrence.loop import Edit, Observer, Outcome
 from loopjax.recurrence.observers import as_pytree, require_loops_named
 from loopjax.recurrence.plan import Plan, resolve_plan
-
-
-def cross_entropy(
-    logits: Float[Array, "*targets classes"], targets: Int[Array, "*targets"]
-) -> Float[Array, "*targets"]:
-    rows, classes = as_matrix(logits), logits.shape[-1]
-    wanted = jnp.broadcast_to(targets, logits.shape[:-1]).reshape(*rows.shape[:-1], 1)
-    if platform() == "cpu":
-        inside = (wanted >= 0) & (wanted < classes)
-        chosen = jnp.where(inside, jnp.take_along_axis(rows, wanted, -1, mode="clip"), 0)
-    else:  # A gather would not stay sharded over the vocabulary.
-        chosen = jnp.where(jnp.arange(classes) == wanted, rows, 0)
-    return (jax.nn.logsumexp(rows, axis=-1) - chosen.sum(-1)).reshape(logits.shape[:-1])
 
 
 class Network(nnx.Module):

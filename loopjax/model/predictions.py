@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from loopjax.model.chunks import in_chunks
-from loopjax.model.network import Batch, Network, cross_entropy
+from loopjax.model.cross_entropy import cross_entropy
+from loopjax.model.network import Batch, Network
 from loopjax.model.transformer import LoopedTransformer
 
 

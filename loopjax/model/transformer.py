@@ -36,10 +36,11 @@ from loopjax.model.contexts import (
     within,
 )
 from loopjax.model.converged_loop import converged_loop
+from loopjax.model.cross_entropy import cross_entropy
 from loopjax.model.exit_loop import exit_loop
 from loopjax.model.full_loop import full_loop
 from loopjax.model.inputs import are_embeddings, check_batch
-from loopjax.model.network import Network, cross_entropy
+from loopjax.model.network import Network
 from loopjax.model.output import Output
 from loopjax.model.readout_scores import refusal
 from loopjax.model.records import of_loops, of_stack, require_captured
@@ -302,14 +303,16 @@ class LoopedTransformer(Network):
     def feature_losses(
         self, features: Hidden, targets: Int[Array, "batch length *outputs"]
     ) -> Float[Array, "batch length"]:
-        model = self.for_chunks()
+        model, kind = self.for_chunks(), backend.compute_dtype(self.config.dtype)
 
         def losses(features: Hidden, targets: Array) -> Float[Array, "batch chunk"]:
-            each = cross_entropy(model.logits(features), targets)
+            each = cross_entropy(model.logits(features), targets, keep_as=kind)
             return each.reshape(*each.shape[:2], -1).sum(-1)
 
-        remat = REMAT_ONCE[self.config.remat] or jax.checkpoint
-        return in_chunks(losses, self.config.classes, features, targets, remat=remat)
+        keeps = self.config.remat in ("products", "none")
+        remat = REMAT_ONCE["products" if keeps else "loop"]
+        classes = self.config.classes
+        return in_chunks(losses, classes, features, targets, remat=remat, keeps_logits=keeps)
 
     def check_readout(self, readout: Readout) -> None:
         if reason := refusal(self.config, readout):

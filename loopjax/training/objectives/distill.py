@@ -12,7 +12,8 @@ from pydantic import Field
 from loopjax.errors import UserError, require
 from loopjax.layers.linear import Hidden
 from loopjax.model.chunks import in_chunks
-from loopjax.model.network import Batch, Network, as_teacher, cross_entropy
+from loopjax.model.cross_entropy import cross_entropy
+from loopjax.model.network import Batch, Network, as_teacher
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.plan import Plan
 from loopjax.settings import Loops, Settings, Share, Unread
