@@ -62,6 +62,7 @@ QUICK = {
 EASY = {"optimizer.learning_rate": 1e-2, "objective.segments": 3}
 HARD = {"optimizer.learning_rate": 3e-3, "objective.segments": 8, "task.reveal": 0.35}
 PUBLISHED = {
+    "model.narrow_stream": True,
     "model.ffn": "swiglu",
     "model.registers": 16,
     "model.identifiers": 1,

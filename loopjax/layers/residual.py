@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from loopjax.backend import as_matrix
+from loopjax.backend import as_matrix, platform
 from loopjax.layers.linear import Hidden
 from loopjax.layers.norms import Norm, NormKeys, stream_norm
 from loopjax.layers.scope import Scales
@@ -30,7 +31,7 @@ class Residual(NamedTuple):
             stream = self.post_norm(stream + _times(self.scales.update, update, x.shape))
         else:
             stream += _times(self.scales.update, self.post_norm(update), x.shape)
-        return stream.reshape(x.shape)
+        return stream.astype(x.dtype).reshape(x.shape)
 
 
 def layer_norms(config: NormKeys, width: int) -> tuple[Norm | None, Norm | None]:
@@ -42,4 +43,10 @@ def layer_norms(config: NormKeys, width: int) -> tuple[Norm | None, Norm | None]
 
 def _times(factor: Array | float, matrix: Array, shape: tuple[int, ...]) -> Array:
     """A factor for each row of the batch needs the axes that `as_matrix` joined."""
-    return factor * matrix if jnp.ndim(factor) < 2 else as_matrix(factor * matrix.reshape(shape))
+    if jnp.ndim(factor) < 2:
+        return factor * matrix
+    if platform() == "gpu":
+        # To sum this factor's gradient, the compiler would lay out the whole stream transposed.
+        # The layout that it wants cannot pass through a vector.
+        factor = jax.lax.optimization_barrier(jnp.ravel(factor)).reshape(jnp.shape(factor))
+    return as_matrix(factor * matrix.reshape(shape))

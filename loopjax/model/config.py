@@ -17,7 +17,7 @@ from loopjax.registry import registered
 from loopjax.settings import Loops, Unread, build
 
 # These choose how the work is done, and not what it computes.
-EXECUTION = ("dtype", "attention", "remat")
+EXECUTION = ("dtype", "narrow_stream", "attention", "remat")
 Blocks = Annotated[int, Field(ge=0, le=MOST_BLOCKS)]
 Positions = Annotated[int, Field(ge=0, le=MOST_POSITIONS)]
 
@@ -62,6 +62,8 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         residual_init: Weights that write to the stream start smaller by sqrt(2n), where n counts
             block passes. With `blocks` or `loop_norm` it counts distinct blocks. With `zero` they
             start at zero.
+        narrow_stream: Whether the loop's blocks hand on the residual stream in `dtype`, and not in
+            float32. In bfloat16 that moves half the bytes, and rounds each sum.
         remat: What the backward pass keeps: one state for each iteration (`loop`), one for each
             `block`, the results of matmuls with weights (`products`), or everything (`none`).
             Unless you set it, the trainer chooses.
@@ -94,6 +96,7 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
     identifiers: Positions = 0
     identifier_width: Annotated[int | None, Field(ge=1, le=2**16)] = None
     residual_init: Literal["passes", "blocks", "zero"] = "passes"
+    narrow_stream: bool = False
     remat: Literal["loop", "block", "products", "none"] = "loop"
 
     @classmethod

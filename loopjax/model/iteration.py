@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
+from loopjax.backend import compute_dtype
 from loopjax.errors import require
 from loopjax.layers.block import apply_block, holds_shipped_block
 from loopjax.layers.context import Context
@@ -94,6 +95,8 @@ class Iteration:
         layer = self.given.layers[len(self.written)] if self.given.layers else None
         if config.lora_loops:
             block = at_iteration(block, self.number)
+        if config.narrow_stream:  # The iteration's last state is widened again.
+            x = x.astype(compute_dtype(config.dtype))
         remat = jax.checkpoint if config.remat == "block" else None
         x, layer = apply_block(block, x, self.context, layer, remat, scales)
         self.written.append(layer)

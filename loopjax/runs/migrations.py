@@ -70,6 +70,7 @@ _ABSENT_FROM_VERSION_1: Record = {
     "reuse.share": 0.0,
 }
 _ABSENT_FROM_VERSION_2 = {
+    "model.narrow_stream": False,
     "train.needs_data": False,
     "train.for_search": False,
     "optimizer.muon_except": [],
