@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -15,7 +16,7 @@ from loopjax.layers.kernels import (
     masked_attention,
     parallel_attention,
 )
-from loopjax.layers.linear import Hidden, Linear
+from loopjax.layers.linear import Hidden, Linear, side_by_side
 from loopjax.layers.norms import Norm
 from loopjax.layers.remat import kept
 from loopjax.layers.rotary import rotate
@@ -77,10 +78,7 @@ class Attention(nnx.Module):
             context: What its block was given.
         """
         config = self.config
-        q, k, v = (
-            linear(x).reshape(*x.shape[:2], -1, config.head_width)
-            for linear in (self.query, self.key, self.value)
-        )
+        q, k, v = (y.reshape(*x.shape[:2], -1, config.head_width) for y in self._products(x))
         if self.value_table is not None:
             v += self.value_table(x, context.tokens).astype(v.dtype)  # type: ignore[arg-type]
         if config.qk_norm_order == "before_rotary":
@@ -90,6 +88,15 @@ class Attention(nnx.Module):
         if config.qk_norm_order == "after_rotary":
             q, k = self._normed(q, k)
         return q, k, v
+
+    def _products(self, x: Hidden) -> list[Array]:
+        linears = self.query, self.key, self.value
+        # A fused kernel takes three arrays, into which one product would have to be copied.
+        joined = side_by_side(linears, x, pays_on="cpu")
+        if joined is None:
+            return [linear(x) for linear in linears]
+        queries, keys = (linear.kernel.shape[1] for linear in linears[:2])
+        return jnp.split(joined, [queries, queries + keys], axis=-1)
 
     def _attend(
         self, q: Heads, k: Heads, v: Heads, context: Context, cache: LayerCache | None

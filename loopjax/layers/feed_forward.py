@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from pydantic import Field
 
 from loopjax.backend import as_matrix
-from loopjax.layers.linear import Linear, LinearKeys
+from loopjax.layers.linear import Linear, LinearKeys, side_by_side
 from loopjax.layers.remat import kept
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -65,6 +65,26 @@ class FeedForward(nnx.Module):
         activation, rows = ACTIVATIONS[self.kind], as_matrix(x)
         if self.gate is None:
             hidden = activation(kept(self.up(rows)))
+        elif (joined := side_by_side((self.gate, self.up), rows, pays_on="gpu")) is not None:
+            hidden = _swiglu(kept(joined))
         else:
             hidden = activation(kept(self.gate(rows))) * kept(self.up(rows))
         return kept(self.down(hidden)).reshape(x.shape)
+
+
+@jax.custom_jvp
+def _swiglu(joined: Float[Array, "*rows gate_and_up"]) -> Float[Array, "*rows hidden"]:
+    gate, up = jnp.split(joined, 2, axis=-1)
+    return jax.nn.silu(gate) * up
+
+
+@_swiglu.defjvp
+def _swiglu_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Transposed, this writes the gradient in one piece, and not as halves to be joined."""
+    pair, tangent = (x.reshape(*x.shape[:-1], 2, -1) for x in (*primals, *tangents))
+    # Both halves have the whole shape, or the compiler would store one before broadcasting it.
+    is_gate, other = jnp.arange(2)[:, None] == 0, jnp.flip(pair, -2)
+    gate = jnp.where(is_gate, pair, other)
+    chance = jax.nn.sigmoid(gate)
+    slopes = other * chance * jnp.where(is_gate, 1 + gate * (1 - chance), 1)
+    return _swiglu(*primals), (slopes * tangent).sum(-2)

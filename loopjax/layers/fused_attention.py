@@ -48,7 +48,8 @@ def fused_attention(
 ) -> Queries:
     fused = functools.partial(_splash if kernel == "splash" else _cudnn, causal=causal)
     by_row = (segments,) if last is None else (segments, jnp.broadcast_to(last, q.shape[:2]))
-    return kept(_on_each_shard(fused, kept(q), kept(k), kept(v), *by_row))
+    # Each kernel keeps its own result, which a mark here would store a second time.
+    return _on_each_shard(fused, kept(q), kept(k), kept(v), *by_row)
 
 
 def _on_each_shard(kernel: Callable, q: Queries, k: Keys, v: Keys, *by_row: Segments) -> Queries:

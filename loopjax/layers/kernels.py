@@ -33,7 +33,8 @@ class Mix(NamedTuple):
         return Mix(a * self.values + b * other.values, a * self.weight + b * other.weight, top)
 
     def mean(self, like: Array) -> Array:
-        return (self.values / self.weight).astype(like.dtype).reshape(like.shape)
+        # A CPU divides several times more slowly than it multiplies.
+        return (self.values * (1 / self.weight)).astype(like.dtype).reshape(like.shape)
 
 
 def parallel_attention(

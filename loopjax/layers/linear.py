@@ -1,6 +1,8 @@
 """Linear maps. Weights are cast where they are used."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import jax
@@ -9,12 +11,15 @@ from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import Field
 
+from loopjax import backend
 from loopjax.layers.matmul import matmul, only_cast
 from loopjax.layers.parameters import Axes, Role
 from loopjax.layers.remat import kept
 from loopjax.settings import Settings
 
 Hidden = Float[Array, "batch length width"]
+# Joining matrices copies them, which is cheap only beside a product with this many rows.
+FEWEST_JOINED_ROWS = {"cpu": 256, "gpu": 4096}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,3 +92,27 @@ class Linear(nnx.Module):
             narrow = matmul("...i,ir->...r", x, self.lora_a[...], self.dtype)
             y += matmul("...r,ro->...o", kept(narrow), self.lora_b[...], self.dtype)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+def side_by_side(
+    linears: Sequence[Linear], x: Float[Array, "*rows inputs"], pays_on: str
+) -> Float[Array, "*rows outputs"] | None:
+    """All their results from one product, which reads `x` once. None where that would not pay."""
+    if backend.platform() != pays_on:
+        return None
+    is_large = math.prod(x.shape[:-1]) >= max(FEWEST_JOINED_ROWS[pays_on], x.shape[-1])
+    # Matrices that the compiler has shared out between devices would have to move.
+    are_whole = not backend.splits_tensors() and backend.free_row_shards(len(x)) == 1
+    are_plain = all(type(each) is Linear and each.lora_a is None for each in linears)
+    if not (is_large and are_whole and are_plain):
+        return None
+    kind = backend.compute_dtype(dtype := linears[0].dtype)
+    matrices = [linear.matrix.astype(kind) for linear in linears]
+    y = matmul("...i,io->...o", x, jnp.concatenate(matrices, axis=1), dtype)
+    if all(linear.bias is None for linear in linears):
+        return y
+    biases = [
+        jnp.zeros(matrix.shape[1]) if linear.bias is None else linear.bias[...]
+        for linear, matrix in zip(linears, matrices, strict=True)
+    ]
+    return y + jnp.concatenate(biases).astype(y.dtype)

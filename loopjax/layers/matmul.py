@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from loopjax.backend import as_matrix, compute_dtype, free_row_shards, precision, shard_first_axis
+from loopjax.backend import compute_dtype, free_row_shards, platform, precision, shard_first_axis
 
 
 def matmul(subscripts: str, a: Array, b: Array, dtype: str, *, exact: bool = False) -> Array:
@@ -17,7 +17,9 @@ def matmul(subscripts: str, a: Array, b: Array, dtype: str, *, exact: bool = Fal
     Casting here, inside the loop body, keeps the sum of a shared weight's gradients in float32.
     """
     kind = compute_dtype(dtype)
-    multiply, rows = float32_einsum if exact else _einsum, as_matrix(a).astype(kind)
+    multiply, rows = float32_einsum if exact else _einsum, a.astype(kind)
+    if platform() != "tpu":  # Given more axes, these transpose `a` for the gradient of `b`.
+        rows = rows.reshape(-1, a.shape[-1])
     if b.dtype != kind and a.ndim > 1 and free_row_shards(len(a)) > 1:
         result = _on_split_rows(multiply, subscripts, rows, b)
     else:

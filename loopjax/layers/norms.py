@@ -1,6 +1,7 @@
 """RMS and layer norms."""
 
 import dataclasses
+import functools
 from typing import Annotated, Literal
 
 import jax
@@ -46,9 +47,23 @@ class Norm(nnx.Module):
         shape, x = x.shape, as_matrix(x).astype(jnp.float32)
         if self.centre:
             x = x - x.mean(-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps)
+        x = _unit(x, self.eps)
         x = x if self.gain is None else x * self.gain[...]
         return (x if self.bias is None else x + self.bias[...]).reshape(shape)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _unit(x: Float[Array, "*rows width"], eps: float) -> Float[Array, "*rows width"]:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+
+
+@_unit.defjvp
+def _unit_tangent(eps: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Transposed, this gives one term, where JAX's own rule leaves three to sum."""
+    (x,), (tangent,) = primals, tangents
+    scale = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+    unit, scaled = x * scale, tangent * scale
+    return unit, scaled - unit * (unit * scaled).mean(-1, keepdims=True)
 
 
 def stream_norm(config: NormKeys, width: int | None = None) -> Norm:
