@@ -31,6 +31,9 @@ from loopjax.training.step import Exchange, Learner, TrainState
 CPU_SHARE, ACCELERATOR_SHARE = 0.5, 0.9
 # A CPU is fastest on a micro-batch whose residual stream has at most this many numbers.
 CPU_STREAM = 100_000
+# It maps a step's working memory afresh each time. So a micro-batch that keeps more than this many
+# bytes is split further, while its parts have this many tokens.
+CPU_KEPT, CPU_TOKENS = 2**26, 256
 # With fewer tokens than this on each accelerator, repeating matmuls costs less than idling.
 FEWEST_TOKENS = 2048
 # A large step takes minutes to compile.
@@ -123,6 +126,10 @@ def _splits(learner: Learner, batch: Batch, on_cpu: bool) -> list[StepSplit]:
     if on_cpu:
         numbers = rows * length * model.width
         counts = [n for n in counts if numbers <= n * CPU_STREAM] or counts[-1:]
+        kept = 4 * rows * length * model.block_passes(learner.loops) * sum(model.matrix_sides)
+        large = [n for n in counts if rows * length >= n * CPU_TOKENS] or counts[:1]
+        fewest = next((n for n in large if kept <= n * CPU_KEPT), large[-1])
+        counts = counts[counts.index(fewest) :]
     if "model.remat" in config.chosen or given.remat != "loop":
         return [StepSplit(given.remat, count) for count in counts]
     efficient = [n for n in counts if on_cpu or rows * length >= n * FEWEST_TOKENS] or counts[:1]
