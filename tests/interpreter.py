@@ -355,6 +355,13 @@ def _keys(*words):
     return _wrap(np.stack(words, -1).astype(np.uint32))
 
 
+def _empty(*, shape, dtype, **_):
+    """An accelerator's holds anything, so whatever reads it unwritten must fail."""
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return np.zeros(shape, KEY)
+    return np.full(shape, np.nan if jax.dtypes.issubdtype(dtype, np.floating) else 1, dtype)
+
+
 def _same(x, **_):
     return x
 
@@ -404,6 +411,7 @@ RULES = {
     "dot_general": _dot_general,
     "dynamic_slice": lambda x, *starts, slice_sizes: x[_window(x, starts, slice_sizes)],
     "dynamic_update_slice": _dynamic_update_slice,
+    "empty": _empty,
     "gather": _gather,
     "integer_pow": lambda x, *, y: x**y,
     "iota": lambda *, shape, dimension, **_: np.indices(shape)[dimension],

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from loopjax.recurrence.counted import WITHOUT_GRADIENT
 from loopjax.recurrence.loop import SCOPE
 
 
@@ -21,7 +22,10 @@ class Expected(NamedTuple):
         """Of a while-loop with no constant bound, by JAX's name for it. Others count once."""
         if SCOPE not in name or "while/" in name.rpartition(SCOPE)[2]:
             return 1
-        return self.gradient_loops if "transpose(" in name else self.loops
+        if WITHOUT_GRADIENT in name:
+            return self.loops - self.gradient_loops
+        # A loop that no gradient is taken of, such as a teacher's, runs in one piece.
+        return self.gradient_loops if "jvp(" in name else self.loops
 
 
 # For a program whose loops draw no depth.

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from loopjax.errors import require
+from loopjax.recurrence.counted import counted_loop
 from loopjax.recurrence.fixed_point import Convergence, fixed_point
 from loopjax.recurrence.plan import Plan
 
@@ -160,8 +161,11 @@ def loop(
     # With no checkpoint outside the branch, each iteration would keep a copy of the weights.
     wrap = remat or (lambda function: function)
     with jax.named_scope(SCOPE):
+        if not unroll and plan.backward and len(names) > 1:
+            return _counted(wrap(run), first, plan, ticks)
         if not unroll:
-            return jax.lax.scan(wrap(body), first, (choice, ticks))[0]
+            is_flat = bool(plan.backward and plan.backward.unrolled)
+            return jax.lax.scan(wrap(body), first, (choice, ticks), unroll=is_flat)[0]
         for done in range(plan.max_loops):
             tick = jax.tree.map(operator.itemgetter(done), ticks)._replace(
                 iteration=np.int32(done + 1)
@@ -169,6 +173,22 @@ def loop(
             known = [functools.partial(branch, tick=tick) for branch in branches]
             first = wrap(functools.partial(jax.lax.switch, choice[done], known))(first)
         return first
+
+
+def _counted(run: Callable, first: Outcome, plan: Plan, ticks: Tick) -> Outcome:
+    """No gradient passes an iteration that keeps none, so it is that of the ones after the last."""
+    assert plan.backward
+    start, room = None, plan.max_loops
+    if plan.keeps_gradient is not None:
+        stops = ~plan.keeps_gradient & (ticks.iteration <= plan.loops)
+        start = jnp.where(stops, ticks.iteration, 0).max()
+        room = min(room, plan.backward.most_loops or room)
+        start = jnp.maximum(start, plan.loops - room)
+
+    def body(carry: Outcome, done: Int[Array, ""]) -> Outcome:
+        return run(carry, jax.tree.map(lambda x: x[done], ticks))
+
+    return counted_loop(body, first, start, plan.loops, room)
 
 
 def _converged(step: Step, state: PyTree, plan: Plan, key: PRNGKeyArray | None) -> Outcome:

@@ -27,6 +27,15 @@ class Tally(NamedTuple):
     backward_iterations: Float[Array, ""]
 
 
+class Backward(NamedTuple):
+    """The trainer's word that it takes one gradient of a loop, and no other derivative."""
+
+    # The most iterations that `keeps_gradient` may mark, if that is fewer than the plan has.
+    most_loops: int | None = None
+    # Whether a fixed depth is compiled iteration by iteration, which spares copying activations.
+    unrolled: bool = False
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -41,6 +50,7 @@ class Plan:
         keeps_gradient: Which of them gradients flow through.
         tolerance: If set, the loop ends once no position's relative change is greater.
         tally: Zeros, whose gradient tells the trainer how such a loop went.
+        backward: Set by the trainer, so that the loop keeps only what its gradient needs.
     """
 
     time: Float[Array, " iterations"]
@@ -49,6 +59,7 @@ class Plan:
     keeps_gradient: Bool[Array, " iterations"] | None = None
     tolerance: Float[Array, ""] | None = None
     tally: Tally | None = None
+    backward: Backward | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def seeks_fixed_point(self) -> bool:
@@ -61,6 +72,10 @@ class Plan:
     @property
     def loops(self) -> Int[Array, ""]:
         return jnp.asarray(self.max_loops) if self.active is None else self.active.sum()
+
+    def trained_as(self, other: "Plan") -> "Plan":
+        # For a second pass of the step that `other` is the plan of.
+        return dataclasses.replace(self, backward=other.backward)
 
     @classmethod
     def fixed(

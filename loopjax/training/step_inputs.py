@@ -1,6 +1,7 @@
 """What a training step is given, and how that is divided into micro-batches."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from loopjax.config.run import RunConfig
 from loopjax.layers.parameters import STEP_STREAM
 from loopjax.model.spec import Batch, RunSpec, Span, Training
 from loopjax.recurrence.plan import Count, Plan
+from loopjax.training.backward import backward_of
 from loopjax.training.depth import Drawn, draw_depths
 
 
@@ -60,7 +62,8 @@ def batch_and_spec(config: RunConfig, rows: Rows, shared: Shared) -> tuple[Batch
     train, is_text = config.train, config.task.kind == "text"
     training = Training(shared.step / train.steps, rows.numbers, train.batch_size, is_text)
     keys = jax.random.wrap_key_data(rows.keys)
-    spec = RunSpec(shared.plan, rows.span, keys=keys, training=training, causal_routing=False)
+    plan = replace(shared.plan, backward=backward_of(config, shared.plan, rows.data))
+    spec = RunSpec(plan, rows.span, keys=keys, training=training, causal_routing=False)
     return {**rows.data, **shared.data}, spec
 
 

@@ -105,7 +105,9 @@ def test_a_fusion_moves_only_what_it_needs(case, operation):
     ("attributes", "trips"),
     [
         ('metadata={op_name="jvp(looped)/while"}, {"known_trip_count":{"n":"7"}}', 7),
-        ('metadata={op_name="jvp(looped)/while"}', 5),
+        ('metadata={op_name="looped/while"}', 5),
+        ('metadata={op_name="jvp(looped)/without_gradient/while"}', 3),
+        ('metadata={op_name="jvp(looped)/while"}', 2),
         ('metadata={op_name="while/body/transpose(jvp(looped))/while"}', 2),
         ('metadata={op_name="looped/while/body/while"}', 1),
         ('metadata={op_name="while"}', 1),

@@ -129,7 +129,7 @@ class Shortcut(Settings):
             states = output.state, output.observed
         else:
             output = run(model, batch, plan)
-            states = output.state, _short_pass(model, batch, shortcut, loops)
+            states = output.state, _short_pass(model, batch, shortcut.trained_as(plan), loops)
         full, short = (model.features(state, batch) for state in states)
         values = {
             "loss_full": model.feature_losses(full, batch["targets"]),

@@ -54,7 +54,8 @@ class Progressive(Settings):
             if "loops" in batch
             else Plan.fixed(plan.max_loops)
         )
-        full, drawn = (last_loop_terms(model, batch, each) for each in (full_plan, plan))
+        plans = full_plan.trained_as(plan), plan
+        full, drawn = (last_loop_terms(model, batch, each) for each in plans)
         mixed = {
             name: ((1 - self.alpha) * total + self.alpha * drawn[name][0], weight)
             for name, (total, weight) in full.items()
