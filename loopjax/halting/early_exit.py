@@ -1,5 +1,6 @@
 """A loop that tokens leave, each when its own score says so. One that has left costs no work."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,9 +25,9 @@ class Tile(NamedTuple):
     strip: int
 
 
-CPU_TILE, ACCELERATOR_TILE = Tile(128, 256, 32), Tile(512, 4096, 128)
+CPU_TILE, ACCELERATOR_TILE = Tile(128, 256, 64), Tile(512, 4096, 128)
 # Within those bounds, a batch has so many tiles and a row so many strips, or none could be skipped.
-FEWEST_TILES, FEWEST_STRIPS, NARROWEST_STRIP = 4, 8, 8
+FEWEST_TILES, FEWEST_STRIPS, NARROWEST_STRIP = 4, 16, 8
 
 Rows = Int[Array, " batch"] | None
 # From a tile's state, inputs and running tokens, the caches, the tick and any strips' rows in those
@@ -74,7 +75,8 @@ def run_until_exit(
     tile = CPU_TILE if backend.platform() == "cpu" else ACCELERATOR_TILE
     own_tokens = rows // backend.free_row_shards(rows) * length
     size = int(np.clip(own_tokens // FEWEST_TILES, tile.least, tile.most))
-    width = min(length, tile.strip, max(NARROWEST_STRIP, length // FEWEST_STRIPS))
+    wanted = max(NARROWEST_STRIP, length // FEWEST_STRIPS)
+    width = min(length, tile.strip, 1 << int(math.log2(wanted)))
 
     def iterate(carry: tuple[Tokens, PyTree], tick: Tick) -> tuple[Tokens, PyTree]:
         def on_tile(
