@@ -286,6 +286,8 @@ class Engine:
 
     def _speculate(self, lengths: DraftLengths, seconds: float | None) -> None:
         length, rounds = lengths.choose(seconds)
+        if lengths.is_timing:  # Reading prompts is no part of a round's time.
+            jax.block_until_ready(self._state)
         resumes = length and self._has_stopped_drafting
         self._has_stopped_drafting = not length
         if resumes and self._state and self._state.draft_cache:
@@ -296,7 +298,7 @@ class Engine:
         tally, served = self._decode(rounds, length)
         # Where depths take turns, a round for all the rows takes several of these.
         spent = self._seconds_since(began) * len(self._rows) / served
-        lengths.note(length, spent, Tally(*map(int, tally)))
+        lengths.note(length, spent, Tally(*map(int, jax.device_get(tally))))
 
     def _seconds_since(self, began: float) -> float:
         """Until the devices are done, and the same on all hosts, so that they choose alike."""
@@ -431,7 +433,7 @@ def _draft_plan(speculate: int | None, lookahead: int | None, loops: int) -> Pla
         return None
     require_counts(1, speculate=speculate, lookahead=1 if lookahead is None else lookahead)
     _require_shallower(speculate, loops)
-    return Plan.fixed(speculate)
+    return Depth(speculate).plan(speculate)
 
 
 def _require_shallower(speculate: int, loops: int) -> None:

@@ -50,6 +50,20 @@ def test_it_comes_near_the_best_length_within_its_limit(lookahead, chance, guess
     assert max(compiled) <= longest and len(compiled) <= 4
 
 
+def test_calls_that_a_request_cuts_short_do_not_settle_the_choice():
+    """The host's part in so short a call would make plain decoding look the slower."""
+    lengths, plain_calls = DraftLengths(4), 0
+    for _ in range(12):
+        length, rounds = lengths.choose(None)
+        plain_calls += not length
+        rounds = 1 if not length and plain_calls <= 4 else rounds
+        lengths.note(
+            length, HOST + rounds * PLAIN * (1 + 1.2 * length), Tally(rounds, rounds * length)
+        )
+        assert not (length and 0 < plain_calls < 5)
+    assert plain_calls > 5
+
+
 def test_it_follows_a_text_that_changes():
     lengths, compiled = DraftLengths(4), set()
     for chance in (0.05, 0.95, 0.05):
