@@ -141,9 +141,7 @@ def decode_in_lockstep(
             state = state._replace(draft_lengths=state.lengths)
         kept = jnp.maximum(state.lengths - before.lengths - 1, 0)
         refused = (kept < settings.lookahead) & state.unfinished(until.limits)
-        return state, Tally(
-            tally.rounds + 1, tally.kept + kept.sum(), tally.refused + refused.sum()
-        )
+        return state, jax.tree.map(jnp.add, tally, Tally(1, kept.sum(), refused.sum()))  # type: ignore[arg-type]
 
     return _rounds(one_round, state, until)
 
@@ -165,7 +163,7 @@ def decode_at_own_depths(
 
     def one_round(state: DecodeState, _: Tally) -> tuple[DecodeState, Tally]:
         state = mixed_round(settings, sampler, state, until.limits)
-        return state, Tally((state.lengths.sum() - tokens) // rows)
+        return state, Tally((state.lengths.sum() - tokens) // rows)  # type: ignore[arg-type]
 
     return _rounds(one_round, state, until)
 

@@ -14,11 +14,11 @@ FIRST_LENGTH, LONGEST = 4, 16
 TIMINGS = 3
 # A trial is long enough that the host's part in it is small, and that it judges several guesses.
 TRIAL_SECONDS, TRIAL_ROUNDS = 0.02, 3
-# Trials may lose this share of the time.
-TRIAL_BUDGET = 0.015
-# A trial is taken to lose at least this share of its own. Plain decoding is the safe choice, so it
-# is tried sooner, and a draft must beat it by a margin.
-LEAST_LOSS, LEAST_PLAIN_LOSS, MARGIN = 0.5, 0.05, 1.05
+# Trials may lose this share of the time, and each is taken to lose at least half of its own.
+TRIAL_BUDGET, LEAST_LOSS = 0.015, 0.5
+# Plain decoding is the safe choice, so a draft must beat it by a margin. A win by less than the
+# noise of a busy machine is checked again whenever the time spent has doubled.
+MARGIN, NOISE = 1.05, 1.5
 # The weight that earlier guesses keep after each call with drafts.
 MEMORY = 0.8
 # A program that was found compiled says nothing of what another would cost.
@@ -109,9 +109,10 @@ class DraftLengths:
             return self._try(hoped)
         other = min(self._timings.keys() - {best}, key=self._last_used.__getitem__)
         price = self._loss(other) * self._trial_seconds(other)
-        if self._credit >= price:
-            return self._try(other)
-        return best, (price - self._credit) / TRIAL_BUDGET
+        wait = (price - self._credit) / TRIAL_BUDGET
+        if best and self._token_seconds(0) < NOISE * self._token_seconds(best):
+            wait, other = min((wait, other), (2 * self._last_used[0] - self._elapsed, 0))
+        return (best, wait) if wait > 0 else self._try(other)
 
     def _try(self, length: int) -> tuple[int, float]:
         """The best is timed again after it, so that both meet the machine in the same state."""
@@ -126,7 +127,7 @@ class DraftLengths:
 
     def _loss(self, length: int) -> float:
         loss = 1 - self._token_seconds(self._best()) / self._token_seconds(length)
-        return max(loss, LEAST_LOSS if length else LEAST_PLAIN_LOSS)
+        return max(loss, LEAST_LOSS)
 
     def _token_seconds(self, length: int) -> float:
         """Each guess is taken to be right with the same chance, if those before it were."""

@@ -68,7 +68,7 @@ def over_strips(
         changed, shared = carry
         own_rows = _of_tile(rows, index, size)
         at = own_rows[:, None], _of_tile(columns, index, size)
-        parts, shared = function(*_take((changed, given), at), shared, own_rows)
+        parts, shared = function(_take(changed, at), _take(given, at), shared, own_rows)
         return _put(changed, at, parts), shared
 
     count = (ends >= 0).sum(1).max()

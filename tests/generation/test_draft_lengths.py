@@ -64,6 +64,18 @@ def test_calls_that_a_request_cuts_short_do_not_settle_the_choice():
     assert plain_calls > 5
 
 
+def test_a_draft_that_won_by_a_slow_moment_is_soon_dropped():
+    lengths, drafting = DraftLengths(4), 0.0
+    for call in range(40):
+        length, rounds = lengths.choose(None)
+        seconds = rounds * PLAIN * (6.5 if length else 1.7 if call < 5 else 1)
+        lengths.note(length, seconds, Tally(rounds, rounds * length))
+        drafting += seconds * (length > 0) * (call >= 4)
+        if call > 4 and not lengths.is_timing and not length:
+            break
+    assert 0 < drafting < 0.15
+
+
 def test_it_follows_a_text_that_changes():
     lengths, compiled = DraftLengths(4), set()
     for chance in (0.05, 0.95, 0.05):
