@@ -1,11 +1,12 @@
 """What the model needs to know of the devices that it is being compiled for."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, PyTree, Shaped
 
 BATCH_AXES = ("data", "fsdp")
 TENSOR_AXIS = "tensor"
@@ -72,6 +73,15 @@ def shard_first_axis(x: Shaped[Array, "shards ..."]) -> Shaped[Array, "shards ..
         return x
     others = [PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)
     return jax.lax.with_sharding_constraint(x, PartitionSpec(free_axes(*BATCH_AXES), *others))
+
+
+def within_shards(function: Callable[..., Array], batch: Array, *others: PyTree) -> Array:
+    """`function` is given each device's rows of `batch`, from 0, and its share of the others."""
+    shards = free_row_shards(len(batch))
+    if shards == 1:
+        return function(batch, *others)
+    parts = jax.tree.map(lambda x: x.reshape(shards, -1, *x.shape[1:]), (batch, *others))
+    return jax.lax.collapse(jax.vmap(function)(*parts), 0, 2)
 
 
 def as_matrix(x: Shaped[Array, "*rows width"]) -> Shaped[Array, "..."]:

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
-from loopjax.backend import free_row_shards, shard_rows
-from loopjax.layers.shards import within_shards
+from loopjax.backend import free_row_shards, shard_rows, within_shards
 
 Changed = TypeVar("Changed")
 Given = TypeVar("Given")

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from loopjax.backend import compute_dtype
+from loopjax.backend import compute_dtype, within_shards
 from loopjax.layers.attention_keys import AttentionKeys
-from loopjax.layers.shards import within_shards
 from loopjax.recurrence.observers import choose
 
 

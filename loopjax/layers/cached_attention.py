@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from loopjax import backend
+from loopjax.backend import within_shards
 from loopjax.layers.cache import LayerCache
 from loopjax.layers.few_queries import MOST_QUERIES, attend_in_place
 from loopjax.layers.fused_attention import Queries
 from loopjax.layers.kernels import HIDDEN, Mix, attend
-from loopjax.layers.shards import within_shards
 
 ByHead = Float[Array, "batch heads length head"]
 Block = Float[Array, "batch kv_heads keys head"]

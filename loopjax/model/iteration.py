@@ -11,14 +11,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
-from loopjax.backend import compute_dtype
+from loopjax.backend import compute_dtype, within_shards
 from loopjax.errors import require
 from loopjax.layers.block import apply_block, holds_shipped_block
 from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden
 from loopjax.layers.lora import at_iteration
 from loopjax.layers.scope import Scales
-from loopjax.layers.shards import within_shards
 from loopjax.model.cache import LoopCache
 from loopjax.recurrence.loop import Tick
 
