@@ -70,7 +70,7 @@ def training(name: str, scratch: Path, device: Mapping[str, Any], rehearse: bool
     yield {
         **about,
         **{f"torch_compile_{key}": value for key, value in speed(peer).items()},
-        **compared(step.config, ours, peer, SPEED_UP_GOAL),
+        **compared(step.config, ours, peer, target=SPEED_UP_GOAL),
         # Of the first step's loss and gradient norm.
         "relative_difference": difference if np.isfinite(difference) else None,
         "passed": difference <= BFLOAT16_TOLERANCE,

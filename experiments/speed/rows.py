@@ -16,16 +16,14 @@ def fastest(timings: Mapping[str, Timing], family: str) -> Timing:
     return min(own, key=lambda timing: timing.median)
 
 
-def compared(work: str, ours: Timing, peer: Timing, target: float, **more: Any) -> Row:
-    """The spread is that of the ratio in each turn. A peer timed once stands for all its turns."""
-    ratios = np.resize(peer.seconds, len(ours.seconds)) / ours.seconds
+def compared(work: str, ours: Timing, peer: Timing, **more: Any) -> Row:
+    ratio, low, high = _ratios(ours.seconds, peer.seconds)
     return {
         "work": work,
         "peer": peer.name.partition(":")[0],
-        "ratio": peer.median / ours.median,
-        "ratio_low": float(ratios.min()),
-        "ratio_high": float(ratios.max()),
-        "target": target,
+        "ratio": ratio,
+        "ratio_low": low,
+        "ratio_high": high,
         "memory_ratio": ours.peak_bytes / peer.peak_bytes,
         **more,
         "ours": vars(ours),
@@ -47,10 +45,12 @@ def table(rows: Sequence[Row]) -> str:
     def line(row: Row) -> str:
         sides = row["ours"], row["theirs"]
         shares = [row.get(f"{side}share_of_product_rate") for side in ("", "peer_")]
+        other = row["ours"]["other_version_seconds"]
         cells = [
             f"`{row['work']}`",
             f"`{row['theirs']['name']}`",
-            "**{ratio:.2f}** ({ratio_low:.2f} to {ratio_high:.2f})".format(**row),
+            _speed_up(*(side["seconds"] for side in sides)),
+            _speed_up(row["ours"]["seconds"], other) if other else "",
             " / ".join(f"{np.median(side['seconds']):.2f}" for side in sides),
             " / ".join(f"{side['peak_bytes'] / 1e9:.2f}" for side in sides),
             " / ".join(f"{side['compile_seconds'][0]:.0f}" for side in sides),
@@ -58,5 +58,15 @@ def table(rows: Sequence[Row]) -> str:
         ]
         return f"| {' | '.join(cells)} |"
 
-    head = "| Work | Peer | Speed-up | Seconds | Peak GB | Compiling, s | Of product rate |"
-    return "\n".join([head, "|---" * 7 + "|", *map(line, rows)])
+    head = "| Work | Peer | Speed-up | Over the other version | Seconds | Peak GB | Compiling, s |"
+    return "\n".join([f"{head} Of product rate |", "|---" * 8 + "|", *map(line, rows)])
+
+
+def _ratios(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float, float]:
+    """Of the medians, and the least and greatest of a turn. A side timed once stands for all."""
+    each = np.resize(theirs, len(ours)) / ours
+    return float(np.median(theirs) / np.median(ours)), float(each.min()), float(each.max())
+
+
+def _speed_up(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    return "**{:.2f}** ({:.2f} to {:.2f})".format(*_ratios(ours, theirs))

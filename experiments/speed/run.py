@@ -3,19 +3,41 @@
 import argparse
 import json
 import os
+import platform
+import re
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 from loopjax_experiments.speed.rows import Row, table
 from loopjax_experiments.speed.works import NEEDED_FILES, WORKS
+
+KEPT, PAGE = Path("experiments/results/speed.json"), Path("docs/results/performance.md")
+PLACE = re.compile(r"(^<!-- speed -->\n)(?:\|.*\n)*", re.MULTILINE)
+
+
+def keep(rows: list[Row]) -> None:
+    """They replace the kept rows of the same work and peer, and the manual's table follows."""
+    kept = json.loads(KEPT.read_text()) if KEPT.is_file() else []
+    cpuinfo = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    names = re.findall(r"^(?:model name|cpu family)\s*: (.*)", cpuinfo, re.MULTILINE)
+    machine = {"cpu": ", ".join(names[1::-1]) or platform.processor(), "jax": version("jax")}
+    newest = {(row["work"], row["peer"]): row for row in [*kept, *(x | machine for x in rows)]}
+    KEPT.write_text(json.dumps(list(newest.values()), indent=1) + "\n")
+    remade = table(list(newest.values()))
+    page = PLACE.sub(lambda place: f"{place[1]}{remade}\n", PAGE.read_text("utf-8"))
+    PAGE.write_text(page, "utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print a list of rows, not a table")
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--keep", action="store_true", help=f"write the rows to {KEPT} and {PAGE}")
     args = parser.parse_args()
+    if args.keep and not PAGE.is_file():
+        parser.error(f"--keep finds no {PAGE}. Run this in a checkout of loopjax.")
 
     data = Path(os.environ.get("LOOPJAX_TEST_DATA", "")).expanduser().resolve()
     for work in args.only:
@@ -33,6 +55,8 @@ def main() -> None:
             except (RuntimeError, AssertionError) as error:  # The other works still count.
                 print(error, file=sys.stderr)
                 failed.append(work)
+    if args.keep:
+        keep(rows)
     print(json.dumps(rows, indent=1) if args.json else table(rows))
     if failed:
         sys.exit(f"Not measured: {', '.join(failed)}.")

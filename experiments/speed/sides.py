@@ -28,11 +28,14 @@ Job = Callable[[], Any]
 LONG_SECONDS = 10
 # A side takes no more turns once it has been timed for this long.
 PATIENCE_SECONDS = 40
+# Names an interpreter that has another version of loopjax, which is then timed as well.
+OTHER_PYTHON = "LOOPJAX_OTHER_PYTHON"
 # A peer's interpreter need not have loopjax, so this package is found by its path.
 START = """
 import sys, types
-package = sys.modules["loopjax_experiments"] = types.ModuleType("loopjax_experiments")
-package.__path__ = [sys.argv[1]]
+if sys.argv[1]:
+    package = sys.modules["loopjax_experiments"] = types.ModuleType("loopjax_experiments")
+    package.__path__ = [sys.argv[1]]
 from loopjax_experiments.speed.sides import serve
 serve(int(sys.argv[2]))
 """
@@ -58,6 +61,8 @@ class Side:
     tolerance: float | None = 0.0
     # Where its inputs are, within the scratch folder.
     folder: str = ""
+    # Whether it repeats the first side's work with the loopjax of `OTHER_PYTHON`.
+    is_other_version: bool = False
 
 
 @dataclasses.dataclass
@@ -69,6 +74,8 @@ class Timing:
     compile_seconds: list[float] = dataclasses.field(default_factory=list)
     # The peak of the first start, which holds the compiler's memory too.
     first_peak_bytes: int | None = None
+    # Those of another version of loopjax, in the same turns.
+    other_version_seconds: list[float] = dataclasses.field(default_factory=list)
 
     @property
     def median(self) -> float:
@@ -86,20 +93,17 @@ class Reply:
 class Worker(contextlib.AbstractContextManager):
     def __init__(self, side: Side, scratch: Path) -> None:
         self.side, (self.pipe, other_end) = side, multiprocessing.Pipe()
-        is_peer = side.maker.startswith(("peers.", "torch_"))
-        python = (is_peer and os.environ.get("LOOPJAX_PEER_PYTHON")) or sys.executable
-        command = [
-            python,
-            "-P",
-            "-c",
-            START,
-            str(Path(__file__).parents[1]),
-            str(other_end.fileno()),
-        ]
+        python, variable = sys.executable, "LOOPJAX_PEER_PYTHON"
+        package = str(Path(__file__).parents[1])
+        if side.is_other_version:
+            variable, package = OTHER_PYTHON, ""
+        if side.is_other_version or side.maker.startswith(("peers.", "torch_")):
+            python = os.environ.get(variable) or python
+        command = [python, "-P", "-c", START, package, str(other_end.fileno())]
         try:
             self.process = subprocess.Popen(command, pass_fds=[other_end.fileno()], stdout=2)
         except OSError as error:
-            raise RuntimeError(f"LOOPJAX_PEER_PYTHON must name an interpreter: {error}.") from None
+            raise RuntimeError(f"{variable} must name an interpreter: {error}.") from None
         finally:
             other_end.close()
         self.pipe.send((side, str(scratch)))
@@ -122,6 +126,11 @@ class Worker(contextlib.AbstractContextManager):
 def run_once(side: Side, scratch: Path) -> Reply:
     with Worker(side, scratch) as worker:
         return worker()
+
+
+def with_other_version(sides: Sequence[Side]) -> list[Side]:
+    twin = dataclasses.replace(sides[0], name="other version", is_other_version=True)
+    return [sides[0], twin, *sides[1:]] if os.environ.get(OTHER_PYTHON) else list(sides)
 
 
 def take_turns(
@@ -161,7 +170,10 @@ def take_turns(
                     reply = worker()
                     timing.seconds.append(reply.seconds)
                     timing.peak_bytes = reply.peak_bytes
-    return {timing.name: timing for _, timing in started}
+    for worker, timing in started:
+        if worker.side.is_other_version:
+            started[0][1].other_version_seconds = timing.seconds
+    return {timing.name: timing for worker, timing in started if not worker.side.is_other_version}
 
 
 def serve(descriptor: int) -> None:

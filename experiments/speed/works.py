@@ -8,7 +8,7 @@ import numpy as np
 
 from loopjax_experiments.speed.corpus import write_documents
 from loopjax_experiments.speed.rows import Row, compared, fastest, with_rates
-from loopjax_experiments.speed.sides import Side, Timing, run_once, take_turns
+from loopjax_experiments.speed.sides import Side, Timing, run_once, take_turns, with_other_version
 
 ROUNDS = 5
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
@@ -92,14 +92,15 @@ def _torch_variants(micro_batches: int) -> list[Side]:
 
 
 def _timed_training(sides: Sequence[Side], scratch: Path) -> tuple[dict[str, Timing], float]:
-    timings = take_turns([*sides, *multiplying(PRODUCT_SIZE, "float32", "cpu")], scratch, ROUNDS)
+    every = [*with_other_version(sides), *multiplying(PRODUCT_SIZE, "float32", "cpu")]
+    timings = take_turns(every, scratch, ROUNDS)
     return timings, product_rate(timings, PRODUCT_SIZE)
 
 
 def train(scratch: Path, data: Path) -> Iterator[Row]:
     flops = store_model(scratch, "loopformer:paper", LOOPFORMER)
     timings, rate = _timed_training([our_training("loopjax", {}), *_torch_variants(4)], scratch)
-    row = compared("train", timings["loopjax"], fastest(timings, "torch"), 1.15)
+    row = compared("train", timings["loopjax"], fastest(timings, "torch"))
     yield with_rates(row, flops, rate, timings)
 
 
@@ -111,7 +112,7 @@ def train_bfloat16(scratch: Path, data: Path) -> Iterator[Row]:
         torch_training("torch_bfloat16: compiled", bfloat16=True, compiled=True),
     ]
     timings, rate = _timed_training(sides, scratch)
-    row = compared("train_bfloat16", timings["loopjax"], fastest(timings, "torch_bfloat16"), 1.15)
+    row = compared("train_bfloat16", timings["loopjax"], fastest(timings, "torch_bfloat16"))
     yield with_rates(row, flops, rate, timings)
 
 
@@ -121,15 +122,15 @@ def train_low_memory(scratch: Path, data: Path) -> Iterator[Row]:
     budget = LOW_MEMORY * run_once(WHOLE_BATCH[0], scratch).peak_bytes / 1e9
     ours = our_training("loopjax", {"train.memory_budget": budget})
     timings, rate = _timed_training([ours, *WHOLE_BATCH], scratch)
-    more = {"memory_target": LOW_MEMORY, "memory_budget": budget}
-    row = compared("train_low_memory", timings["loopjax"], fastest(timings, "torch"), 1, **more)
+    more = {"memory_budget": budget}
+    row = compared("train_low_memory", timings["loopjax"], fastest(timings, "torch"), **more)
     yield with_rates(row, flops, rate, timings)
 
 
 def mealy(scratch: Path, data: Path) -> Iterator[Row]:
     flops = store_model(scratch, "mealy:paper", {"train.batch_size": 32})
     timings, rate = _timed_training([our_training("loopjax", {}), *_torch_variants(2)], scratch)
-    row = compared("mealy", timings["loopjax"], fastest(timings, "torch"), 1.4)
+    row = compared("mealy", timings["loopjax"], fastest(timings, "torch"))
     yield with_rates(row, flops, rate, timings)
 
 
@@ -142,35 +143,36 @@ def train_trm(scratch: Path, data: Path) -> Iterator[Row]:
         for name, compiled in (("eager", False), ("compiled", True))
     ]
     timings, rate = _timed_training([our_training("loopjax", {}), *sides], scratch)
-    row = compared("train_trm", timings["loopjax"], fastest(timings, "torch"), 1)
+    row = compared("train_trm", timings["loopjax"], fastest(timings, "torch"))
     yield with_rates(row, flops, rate, timings)
 
 
-def _exit_row(scratch: Path, work: str, target: float, text: Path | None = None) -> Row:
+def _exit_row(scratch: Path, work: str, text: Path | None = None) -> Row:
     asked = {"work": work, "text": text and str(text)}
     shares = run_once(Side("inputs", "exits.calibrate", asked), scratch).numbers
     sides = [
         Side(name, "exits.run", asked | {"exits": name == "loopjax"})
         for name in ("loopjax", "plain")
     ]
-    ours, peer = take_turns(sides, scratch, ROUNDS).values()
+    # Another version could not open this one's run folder.
+    ours, peer = take_turns(sides if text else with_other_version(sides), scratch, ROUNDS).values()
     depths = {"depth_shares": shares, "mean_depth": float(shares @ np.arange(1, len(shares) + 1))}
-    return compared(f"{work}_exit{'_trained' * bool(text)}", ours, peer, target, **depths)
+    return compared(f"{work}_exit{'_trained' * bool(text)}", ours, peer, **depths)
 
 
 def generate_exit(scratch: Path, data: Path) -> Iterator[Row]:
-    yield _exit_row(scratch, "generate", 1.6)
+    yield _exit_row(scratch, "generate")
 
 
 def score_exit(scratch: Path, data: Path) -> Iterator[Row]:
-    yield _exit_row(scratch, "score", 1.4)
+    yield _exit_row(scratch, "score")
 
 
 def exit_trained(scratch: Path, data: Path) -> Iterator[Row]:
     options = {"config": "lm:tiny", "overrides": GATED | {"data.train": str(data / TEXT)}}
     run_once(Side("inputs", "inputs.trained", options), scratch)
-    for work, target in (("generate", 1.6), ("score", 1.4)):
-        yield _exit_row(scratch, work, target, (data / TEXT).with_name("wiki.test.tokens"))
+    for work in ("generate", "score"):
+        yield _exit_row(scratch, work, (data / TEXT).with_name("wiki.test.tokens"))
 
 
 def random_prompts(rows: int, new: int) -> dict[str, Any]:
@@ -189,9 +191,9 @@ def generate_looped(scratch: Path, data: Path) -> Iterator[Row]:
         Side("torch: eager", "peers.generate", asked | {"cached": True}),
         Side("torch: compiled", "peers.generate", asked | {"cached": True, "compiled": True}, True),
     ]
-    timings = take_turns(sides, scratch, ROUNDS)
-    for peer, target in (("torch_uncached", 10), ("torch", 2)):
-        yield compared("generate_looped", timings["loopjax"], fastest(timings, peer), target)
+    timings = take_turns(with_other_version(sides), scratch, ROUNDS)
+    for peer in ("torch_uncached", "torch"):
+        yield compared("generate_looped", timings["loopjax"], fastest(timings, peer))
 
 
 def generate(scratch: Path, data: Path) -> Iterator[Row]:
@@ -201,8 +203,8 @@ def generate(scratch: Path, data: Path) -> Iterator[Row]:
             Side(f"loopjax: batch {rows}", "ours.generate", asked, True),
             Side("transformers", "peers.generate_released", asked),
         ]
-        ours, peer = take_turns(sides, scratch, ROUNDS).values()
-        yield compared(f"generate_{rows}", ours, peer, 1)
+        ours, peer = take_turns(with_other_version(sides), scratch, ROUNDS).values()
+        yield compared(f"generate_{rows}", ours, peer)
 
 
 def speculate(scratch: Path, data: Path) -> Iterator[Row]:
@@ -218,8 +220,8 @@ def speculate(scratch: Path, data: Path) -> Iterator[Row]:
         Side("loopjax: streaming", "ours.generate", asked | {"streams": True}, True),
     ]
     ours, peer, streaming = take_turns(sides, scratch, ROUNDS).values()
-    yield compared("speculate", ours, peer, 1.3)
-    yield compared("stream", streaming, peer, 1)
+    yield compared("speculate", ours, peer)
+    yield compared("stream", streaming, peer)
 
 
 def score(scratch: Path, data: Path) -> Iterator[Row]:
@@ -229,8 +231,8 @@ def score(scratch: Path, data: Path) -> Iterator[Row]:
     for size in (1, 8):
         options = {"source": GPT2, "batch_size": size}
         sides.append(Side(f"lm_eval: batch {size}", "peers.score", options, tolerance=1e-3))
-    timings = take_turns(sides, scratch, 3)
-    yield compared("score", timings["loopjax"], fastest(timings, "lm_eval"), 2)
+    timings = take_turns(with_other_version(sides), scratch, 3)
+    yield compared("score", timings["loopjax"], fastest(timings, "lm_eval"))
 
 
 def prepare(scratch: Path, data: Path) -> Iterator[Row]:
@@ -244,7 +246,7 @@ def prepare(scratch: Path, data: Path) -> Iterator[Row]:
     ]
     ours, peer, tenth = take_turns(sides, scratch, 3).values()
     growth = {"memory_over_tenth": ours.peak_bytes / tenth.peak_bytes}
-    yield compared("prepare", ours, peer, 0.9, time_over_tenth=ours.median / tenth.median, **growth)
+    yield compared("prepare", ours, peer, time_over_tenth=ours.median / tenth.median, **growth)
 
 
 WORKS: dict[str, Callable[[Path, Path], Iterator[Row]]] = {

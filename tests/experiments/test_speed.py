@@ -2,13 +2,15 @@
 
 import json
 import re
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from loopjax_experiments.speed import corpus, gpu_speed, inputs, made_up_arc, ours, works
+from loopjax_experiments.speed import corpus, gpu_speed, inputs, made_up_arc, ours, run, works
 from loopjax_experiments.speed.rows import compared, fastest, table
-from loopjax_experiments.speed.sides import Side, Timing, take_turns
+from loopjax_experiments.speed.sides import Side, Timing, take_turns, with_other_version
 
 TINY = {"model.blocks": 1, "model.loops": 4, "model.width": 16, "model.heads": 2}
 TINY |= works.STEADY_RATE | {"model.ffn_width": 16, "train.batch_size": 4}
@@ -23,13 +25,18 @@ MODELS = {
 def test_a_row_sets_the_fastest_variant_of_the_peer_against_ours():
     seconds = {"torch: a": [9, 9, 9], "torch: b": [4, 6, 8], "torch_bfloat16": [1, 1, 1]}
     timings = {name: Timing(name, times, 400, [0]) for name, times in seconds.items()}
-    row = compared("train", Timing("loopjax", [2, 2, 1], 100, [7]), fastest(timings, "torch"), 2)
+    row = compared("train", Timing("loopjax", [2, 2, 1], 100, [7]), fastest(timings, "torch"))
     keys = ("work", "peer", "ratio", "ratio_low", "ratio_high", "memory_ratio")
     assert [json.loads(json.dumps(row))[key] for key in keys] == ["train", "torch", 3, 2, 8, 0.25]
     assert "`torch: b` | **3.00** (2.00 to 8.00)" in table([row])
 
 
-def test_sides_are_timed_only_if_they_compute_the_same(tmp_path):
+def test_the_manual_shows_the_kept_rows():
+    root = Path(__file__).parents[2]
+    assert table(json.loads((root / run.KEPT).read_text())) in (root / run.PAGE).read_text("utf-8")
+
+
+def test_sides_are_timed_only_if_they_compute_the_same(tmp_path, monkeypatch):
     (tmp_path / "text").write_text("".join(f"{n} é\n" for n in range(4000)), encoding="utf-8")
     for name, share in (("a.jsonl", 0.3), ("b.jsonl", 0.5)):
         corpus.write_documents(tmp_path / "text", tmp_path / name, share)
@@ -41,7 +48,9 @@ def test_sides_are_timed_only_if_they_compute_the_same(tmp_path):
     corpus.write_documents(tmp_path / "text", tmp_path / "apart" / "c.jsonl", 0.1)
     options = {"file": "c.jsonl", "source": "bytes"}
     unchecked = Side("unchecked", "corpus.prepare", options, tolerance=None, folder="apart")
-    timings = take_turns([a, same, unchecked], tmp_path, rounds=2)
+    monkeypatch.setenv("LOOPJAX_OTHER_PYTHON", sys.executable)
+    timings = take_turns(with_other_version([a, same, unchecked]), tmp_path, rounds=2)
+    assert [len(timing.other_version_seconds) for timing in timings.values()] == [2, 0, 0]
     assert [len(timing.seconds) for timing in timings.values()] == [2, 2, 2]
     with pytest.raises(AssertionError, match=re.escape("other computes different numbers.")):
         take_turns([a, other], tmp_path, rounds=2)
