@@ -29,6 +29,7 @@ def _is_kept(primitive: Any, *operands: Any, **options: Any) -> bool:
     return any(policy(primitive, *operands, **options) for policy in policies)
 
 
+keeping_products = functools.partial(jax.checkpoint, policy=_is_kept)
 REMAT = {
     "none": None,
     "products": _keeping(_is_kept),
@@ -38,7 +39,7 @@ REMAT = {
 # The same, for what runs once: a block of the prelude or the coda, or a chunk of the head.
 REMAT_ONCE: dict[str, Callable | None] = {
     "none": None,
-    "products": functools.partial(jax.checkpoint, policy=_is_kept),
+    "products": keeping_products,
     "block": jax.checkpoint,
     "loop": jax.checkpoint,
 }

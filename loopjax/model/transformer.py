@@ -19,7 +19,7 @@ from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden, Linear, normal
 from loopjax.layers.matmul import already_cast, matmul
 from loopjax.layers.norms import stream_norm
-from loopjax.layers.remat import REMAT_ONCE
+from loopjax.layers.remat import REMAT_ONCE, keeping_products
 from loopjax.layers.value_tables import ValueTable
 from loopjax.layers.variables import adopt
 from loopjax.model.by_position import by_position
@@ -310,7 +310,7 @@ class LoopedTransformer(Network):
             return each.reshape(*each.shape[:2], -1).sum(-1)
 
         keeps = self.config.remat in ("products", "none")
-        remat = REMAT_ONCE["products" if keeps else "loop"]
+        remat = keeping_products if keeps else jax.checkpoint
         classes = self.config.classes
         return in_chunks(losses, classes, features, targets, remat=remat, keeps_logits=keeps)
 

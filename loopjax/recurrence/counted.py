@@ -65,7 +65,7 @@ def counted_loop(
 
     leaves, tree = jax.tree.flatten(carry)
     bounds = jax.tree.map(jnp.int32, (start, end))
-    return tree.unflatten(_loop(flat_body, room, list(traced.consts), leaves, *bounds))
+    return jax.tree.unflatten(tree, _loop(flat_body, room, list(traced.consts), leaves, *bounds))
 
 
 def _types(tree: PyTree) -> PyTree:

@@ -4,6 +4,7 @@ Nothing is compiled: each example's passes are traced once and evaluated by NumP
 only lowered. tests/pretrained/test_reference.py has XLA run most families.
 """
 
+import dataclasses
 import functools
 import json
 import re
@@ -21,6 +22,7 @@ from loopjax.model.cost import empty_cache
 from loopjax.model.spec import RunSpec, Training
 from loopjax.model.token_flops import flops_at_depth
 from loopjax.pretrained.mapping import function_of
+from loopjax.recurrence.plan import Backward
 from loopjax.registry import FAMILIES, registered
 
 pytestmark = pytest.mark.interpreted
@@ -152,14 +154,14 @@ def test_an_exit_equals_the_full_pass_of_its_depth_or_is_refused(name):
 
 
 @every_example
-def test_its_flops_are_those_that_xla_counts_with_the_loop_unrolled(name, monkeypatch):
+def test_its_flops_are_those_that_xla_counts_with_the_loop_unrolled(name):
     """So wide that matmuls are nearly all, and with so many rows that their own work is."""
     model, tokens = skeleton(name, width=1024, context=64), np.zeros((64, 64), np.int32)
     counted = tokens.size * flops_at_depth(model.config, 64, model.loops)
-    monkeypatch.setattr(jax.lax, "scan", functools.partial(jax.lax.scan, unroll=True))
+    plan = dataclasses.replace(loopjax.Plan.fixed(model.loops), backward=Backward(unrolled=True))
 
     def logits(model, batch):
-        return model.read(model.run(batch, loopjax.Plan.fixed(model.loops)).state, batch)
+        return model.read(model.run(batch, plan).state, batch)
 
     by_xla = jax.jit(logits).lower(model, {"inputs": tokens}).cost_analysis()["flops"]
     assert counted == pytest.approx(by_xla, rel=0.015)
@@ -171,15 +173,16 @@ def test_its_training_gradient_lowers_for_a_tpu_and_for_cuda(name, lower):
 
     @jax.jit
     @jax.grad
-    def gradient(model, keys):
+    def gradient(model, keys, drawn):
         training = Training(progress=jnp.float32(0.5))
-        spec = RunSpec(loopjax.Plan.fixed(model.loops), keys=keys, training=training)
+        plan = dataclasses.replace(loopjax.Plan.fixed(drawn, model.loops), backward=Backward())
+        spec = RunSpec(plan, keys=keys, training=training)
         output = model.forward({"inputs": tokens}, spec.but(causal_routing=False))
         reported = sum(value.sum() for value in output.side.values())
         return model.feature_losses(output.features, tokens).sum() + reported
 
     keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 2))
-    for program in lower(gradient, model, keys):
+    for program in lower(gradient, model, keys, model.loops):
         has_fused_gradient = re.search("splash_mha_dq|fmhaSoftmaxBackward", program.text)
         assert has_fused_gradient or not model.config.attends
         assert not program.rounded_matmuls
