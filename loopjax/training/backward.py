@@ -13,8 +13,8 @@ LEAST_UNROLLED_FLOPS = {"cpu": 2.5e8, "gpu": 1e10, "tpu": 1e10}
 
 
 def backward_of(config: RunConfig, plan: Plan, micro_batch: Batch) -> Backward | None:
-    """A user's objective may take any derivative of the loop, so it gets the general form."""
-    if callable(config.objective.kind):
+    """A user's objective or network may change the plan or take any derivative, so gets None."""
+    if callable(config.objective.kind) or config.transformer is None:
         return None
     most = None if config.depth.kind == "progressive" else config.depth.gradient_loops
     return Backward(most, _pays_to_unroll(config, plan, micro_batch))
