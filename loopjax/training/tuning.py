@@ -151,13 +151,21 @@ def _least_bytes(learner: Learner, batch: Batch, choice: StepSplit) -> float:
     rows, length = _rows_and_length(learner, batch)
     # What enters the last matrix is computed again.
     numbers = (sum(model.matrix_sides) - model.hidden_width) / learner.mesh.shape[TENSOR_AXIS]
-    tokens, passes = rows // choice.micro_batches * length, model.block_passes(learner.loops)
+    tokens, passes = rows // choice.micro_batches * length, model.block_passes(_kept_loops(learner))
     kept = {
         "products": passes * numbers,
         "loop": model.blocks * numbers,
         "block": passes * model.width / learner.mesh.shape[TENSOR_AXIS],
     }
     return held + tokens * kept.get(choice.remat or "", 0) * compute_dtype(model.dtype).itemsize
+
+
+def _kept_loops(learner: Learner) -> int:
+    """A step has room for the activations of at least so many iterations."""
+    depth = learner.config.depth
+    if depth.kind == "fixed_point":
+        return 1
+    return min(learner.loops, depth.gradient_loops or learner.loops)
 
 
 def search(
@@ -275,6 +283,8 @@ def _from_earlier(
     splits = [choice[:2] for choice in choices]
     if not earlier or earlier[:2] not in splits:
         return choices
-    first = [earlier] if earlier.exchange in allowed_exchanges(learner) else []
-    leaner = choices[choices.index(earlier) if earlier in choices else splits.index(earlier[:2]) :]
-    return list(dict.fromkeys(first + leaner))
+    if earlier in choices:
+        return choices[choices.index(earlier) :]
+    # Its remat and micro-batches are now offered with another exchange.
+    leaner = choices[splits.index(earlier[:2]) :]
+    return [earlier, *leaner] if earlier.exchange in allowed_exchanges(learner) else leaner

@@ -10,6 +10,7 @@ import jax
 import pytest
 
 import loopjax
+from loopjax.device_memory import allocated_bytes
 from loopjax.model.jaxpr_flops import count_flops
 from loopjax.model.token_flops import forward_flops
 from loopjax.planning.inputs import planned_run
@@ -94,6 +95,19 @@ def test_four_compilations_find_a_step_that_fits(gives_sizes, monkeypatch):
         assert choice != choices[-1] or len(fitting) < len(choices) / 3
         if gives_sizes and fitting and fitting[0].remat == "products":
             assert choice == fitting[0]
+
+
+def test_a_truncated_gradient_is_not_ruled_out_by_the_iterations_that_keep_nothing():
+    deep = {"model.loops": 64, "depth.gradient_loops": 1, "model.blocks": 1}
+    learner, batch = learner_and_batch("lm:smoke", deep)
+    choices = [StepSplit("products", 1), StepSplit("block", 1)]
+
+    def measure(running):
+        return allocated_bytes(trace_step(running, batch).lower().compile().memory_analysis())
+
+    with jax.set_mesh(learner.mesh):
+        needed = measure(learner.running(*choices[0]))
+        assert tuning.search(learner, batch, choices, needed, measure) == (choices[0], needed)
 
 
 def own_objective(model, batch, key):
