@@ -217,7 +217,8 @@ class LoopedTransformer(Network):
 
     def head_output(self, features: Float[Array, "*rows width"]) -> Float[Array, "*rows classes"]:
         dtype, weights = self.config.dtype, self._head_weights()
-        if self.cast_head is not None:  # XLA drops the cast back, which tells `matmul` the type.
+        if self.cast_head is not None:
+            # Casting back tells `matmul` the type in which to sum gradients. XLA removes that cast.
             weights = already_cast(weights, self.cast_head).astype(weights.dtype)
         if self.head is None:
             return matmul("...d,vd->...v", features, weights, dtype, exact=True)

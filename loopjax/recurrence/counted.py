@@ -74,7 +74,11 @@ def _types(tree: PyTree) -> PyTree:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _loop(body: Body, room: int, constants: Leaves, carry: Leaves, start: Any, end: Index) -> Any:
-    return jax.lax.fori_loop(0, end, lambda index, x: body(constants, x, index), carry)
+    return _first_iterations(body, constants, carry, end)
+
+
+def _first_iterations(body: Body, constants: Leaves, carry: Leaves, count: Index) -> Leaves:
+    return jax.lax.fori_loop(0, count, lambda index, x: body(constants, x, index), carry)
 
 
 def _forward(body: Body, room: int, *arguments: Any) -> tuple[Leaves, _Kept]:
@@ -84,7 +88,7 @@ def _forward(body: Body, room: int, *arguments: Any) -> tuple[Leaves, _Kept]:
         start = jnp.int32(0)
     else:
         with jax.named_scope(WITHOUT_GRADIENT):
-            carry = _loop.fun(body, room, constants, carry, None, start)
+            carry = _first_iterations(body, constants, carry, start)
 
     def linearised(constants: Leaves, carry: Leaves, index: Index) -> tuple[Leaves, Callable]:
         def run(moving: Leaves, real: Leaves) -> tuple[Leaves, Leaves]:
@@ -110,6 +114,7 @@ def _forward(body: Body, room: int, *arguments: Any) -> tuple[Leaves, _Kept]:
         write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=row, axis=0)
         return results[: len(old)], jax.tree.map(write, stacks, values)
 
+    # The backward pass reads only the rows that are written here.
     empty = jax.tree.map(lambda x: jax.lax.empty((room, *x.shape), x.dtype), _where(varies, shapes))
     carry, stacks = jax.lax.fori_loop(start, end, keep, (carry, empty))
     return carry, _Kept(_Structure(structure), stacks, same, _where(moves, constants), start, end)
@@ -138,7 +143,9 @@ def _backward(body: Body, room: int, kept: _Kept, cotangents: Leaves) -> tuple:
     of_moving, of_carry = jax.lax.fori_loop(
         0, kept.end - kept.start, step_back, (_zeros(kept.moving), last)
     )
-    return of_moving, jax.tree.map(lambda x: jnp.where(kept.start > 0, 0, x), of_carry), None, None
+    # No gradient reaches the first carry through iterations that kept none.
+    of_first = jax.tree.map(lambda x: jnp.where(kept.start > 0, 0, x), of_carry)
+    return of_moving, of_first, None, None
 
 
 _loop.defvjp(_forward, _backward, symbolic_zeros=True)

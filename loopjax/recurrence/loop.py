@@ -176,7 +176,7 @@ def loop(
 
 
 def _counted(run: Callable, first: Outcome, plan: Plan, ticks: Tick) -> Outcome:
-    """No gradient passes an iteration that keeps none, so it is that of the ones after the last."""
+    """An iteration that keeps no gradient stops it, so only those after the last such one count."""
     assert plan.backward
     start, room = None, plan.max_loops
     if plan.keeps_gradient is not None:

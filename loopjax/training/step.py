@@ -57,7 +57,8 @@ from loopjax.training.optimizer import (
 from loopjax.training.reuse import draw_stops
 from loopjax.training.step_inputs import Rows, Shared, batch_and_spec, draw_inputs, in_micro_batches
 
-# How often devices sum their gradients. Weights are gathered once, but under "iteration" as often.
+# How often devices sum their gradients. Under "iteration" they gather the weights as often, and
+# otherwise once in a step.
 Exchange = Literal["step", "micro_batch", "iteration"]
 # Under "iteration", whole gradients of this size may wait on a GPU to be summed in one collective.
 WAITING_GRADIENT_BYTES = 2**28
@@ -274,7 +275,8 @@ class Learner:
         scatter: Callable[[Parameters], Parameters] = dict,
     ) -> tuple[Parameters, dict[str, Term], PyTree]:
         """The summed loss's gradient, and the objective's terms and carry, of all micro-batches."""
-        (parameters, taught, casts), scatters_each = weights, self.exchange == "micro_batch"
+        parameters, taught, casts = weights
+        scatters_each = self.exchange == "micro_batch"
         teacher = self.teacher and as_teacher(with_parameters(self.teacher.skeleton, taught))
 
         def loss(trained: Parameters, tally: Tally | None, rows: Rows) -> tuple[Array, tuple]:
