@@ -8,6 +8,11 @@ import loopjax
 from loopjax.cli import accept_dtypes, accept_mesh, accept_overrides
 
 OPTIONS = ("job", "memory", "batch_size", "length", "loops", "dtype", "param_dtype", "mesh")
+EXCHANGES = {
+    "step": "step: weights and gradients move once",
+    "micro_batch": "micro_batch: weights move once, and gradients after each micro-batch",
+    "iteration": "iteration: weights and gradients move in every loop (mesh.gather_once=False)",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,19 +45,19 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _summary(found: dict[str, Any]) -> str:
-    def gib(key: str) -> str:
-        return "unknown" if found[key] is None else f"{found[key] / 2**30:.3g} GiB"
+    def gb(key: str) -> str:
+        return "unknown" if found[key] is None else f"{found[key] / 1e9:.3g} GB"
 
     in_loop = found["weight_collectives_in_loop"]
     rows = {
         "Mesh": " x ".join(f"{axis} {size}" for axis, size in found["mesh"].items()),
         "Parameters": f"{found['parameters']:,}",
-        "Peak memory a chip": gib("peak_bytes_per_chip"),
-        "JAX allocates": f"{gib('allocatable_bytes_per_chip')} of {gib('memory_bytes_per_chip')}",
+        "Peak memory a chip": gb("peak_bytes_per_chip"),
+        "JAX allocates": f"{gb('allocatable_bytes_per_chip')} of {gb('memory_bytes_per_chip')}",
         "Fused attention": "yes" if found["fused_attention"] else "no",
         "Weight collectives in loops": "unknown" if in_loop is None else in_loop,
         "FLOPs a step": f"{found['flops_per_step']:.3g}",
-        "Sent by a chip in a step": gib("collective_bytes_per_step"),
+        "Sent by a chip in a step": gb("collective_bytes_per_step"),
         **_time(found),
     }
     if "loops" in found:
@@ -62,7 +67,7 @@ def _summary(found: dict[str, Any]) -> str:
         } | rows
     if "micro_batches" in found:
         rows |= {"Micro-batches": found["micro_batches"], "Remat": found["remat"] or "its own"}
-        rows["Gradients are exchanged"] = f"each {found['exchange'].replace('_', '-')}"
+        rows["Exchange"] = EXCHANGES[found["exchange"]]
     verdict = "fits" if found["fits"] else "does not fit"
     lines = [f"The job {verdict} on {found['topology']}."]
     lines += [f"  {name:<29}{value}" for name, value in rows.items()]
@@ -85,4 +90,5 @@ def _time(found: dict[str, Any]) -> dict[str, str]:
     return {
         "Modelled time a step": f"{seconds:.3g} s (a model of its kernels, not a measurement)",
         "Shares of the modelled time": ", ".join(parts),
+        "Other work is": "norms, activations, sums, copies and the optimizer",
     }

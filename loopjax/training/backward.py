@@ -13,8 +13,9 @@ LEAST_UNROLLED_FLOPS = {"cpu": 2.5e8, "gpu": 1e10, "tpu": 1e10}
 
 
 def backward_of(config: RunConfig, plan: Plan, micro_batch: Batch) -> Backward | None:
-    """A user's objective or network may change the plan or take any derivative, so gets None."""
-    if callable(config.objective.kind) or config.transformer is None:
+    """None for a user's code, which may change the plan, or need any derivative of the loop."""
+    model = config.transformer
+    if model is None or callable(model.cell) or callable(config.objective.kind):
         return None
     most = None if config.depth.kind == "progressive" else config.depth.gradient_loops
     return Backward(most, _pays_to_unroll(config, plan, micro_batch))
@@ -29,7 +30,8 @@ def _pays_to_unroll(config: RunConfig, plan: Plan, micro_batch: Batch) -> bool:
     rows, length = micro_batch["inputs"].shape[:2]
     tokens = rows // backend.free_row_shards(rows) * length
     return (
-        plan.max_loops <= MOST_UNROLLED_LOOPS
-        and model.groups * model.blocks * plan.max_loops <= MOST_UNROLLED_PASSES[platform]
+        model.groups == 1  # A GPU's compiler took many minutes to fuse a dozen unrolled loops.
+        and plan.max_loops <= MOST_UNROLLED_LOOPS
+        and model.blocks * plan.max_loops <= MOST_UNROLLED_PASSES[platform]
         and 2 * tokens * model.width * sum(model.matrix_sides) >= LEAST_UNROLLED_FLOPS[platform]
     )
