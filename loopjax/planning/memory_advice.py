@@ -77,9 +77,11 @@ def advice(run: RunConfig, shape: MeshShape, gathered: int, chip: Chip) -> list[
     if model and model.remat != "block":
         changes.append("Set model.remat=block, which keeps the activations of one block at a time.")
     halves = model and model.key_heads % (2 * tensor) == model.hidden_width % (2 * tensor) == 0
-    # Otherwise the devices that it takes were sharing the weights and the rows already.
-    if halves and shape.row_shards % 2 == 0 and (run.mesh.gather_once or rows == parts):
-        changes.append(f"Set mesh.tensor={2 * tensor}, which halves a chip's part of each layer.")
+    if halves and shape.row_shards % 2 == 0:
+        changes.append(
+            f"Set mesh.tensor={2 * tensor}, which halves a row's activations within each layer, "
+            "and any gathered weights. It leaves the training state as large, and slows the step."
+        )
     if run.mesh.gather_once and shape.fsdp > 1 and gathered > chip.memory_bytes / 8:
         changes.insert(
             0 if gathered > chip.memory_bytes / 2 else len(changes),
