@@ -38,6 +38,8 @@ CPU_KEPT, CPU_TOKENS = 2**26, 256
 FEWEST_TOKENS = 2048
 # A large step takes minutes to compile.
 MOST_COMPILATIONS = 4
+# Of the room for activations, since not all of them shrink with a micro-batch.
+CAUTIOUS_SHARE = 0.7
 WORDS = {
     "none": "keeps every activation",
     "products": "keeps the results of matmuls",
@@ -186,8 +188,9 @@ def search(
         if best is None and leanest not in sizes and len(sizes) == MOST_COMPILATIONS - 1:
             break  # The last compilation is kept for the leanest.
         # The fastest usually fits, or its size points to one that does. Otherwise, bisect.
-        is_likely = best is None and len(sizes) < 2 and math.inf not in sizes.values()
-        choice = left[0 if is_likely else len(left) // 2]
+        is_guided = best is None and math.inf not in sizes.values()
+        likely = _likely(left, sizes, held, budget) if is_guided else []
+        choice = likely[0] if likely else left[len(left) // 2]
         needed = sizes[choice] = measure(learner.running(*choice))
         if needed <= budget:
             best, left = choice, left[: left.index(choice)]
@@ -196,6 +199,18 @@ def search(
     if best is None and leanest not in sizes:
         sizes[leanest] = measure(learner.running(*leanest))
     return best or leanest, sizes[best or leanest]
+
+
+def _likely(
+    left: list[StepSplit], too_large: Mapping[StepSplit, float], held: float, budget: float
+) -> list[StepSplit]:
+    """After two misses, only further micro-batches are trusted, and with room to spare."""
+    if len(too_large) < 2:
+        return left
+    tried, needed = list(too_large.items())[-1]
+    alike = [x for x in left if (x.remat, x.exchange) == (tried.remat, tried.exchange)]
+    room = CAUTIOUS_SHARE * (budget - held)
+    return [x for x in alike if not _rules_out(tried, needed - held, x, room)]
 
 
 def _rules_out(tried: StepSplit, activations: float, other: StepSplit, room: float) -> bool:

@@ -97,6 +97,20 @@ def test_four_compilations_find_a_step_that_fits(gives_sizes, monkeypatch):
             assert choice == fitting[0]
 
 
+def test_a_near_miss_leads_to_more_micro_batches_and_not_to_a_repeated_forward_pass(monkeypatch):
+    learner, batch = learner_and_batch("lm:smoke", {"train.batch_size": 60})
+    monkeypatch.setattr(tuning, "FEWEST_TOKENS", 1)
+    monkeypatch.setattr(learner, "running", StepSplit)
+    choices, compiled = tuning.candidates(learner, batch, False, 57e9), []
+
+    def compiler(choice):
+        compiled.append(choice.micro_batches)
+        return 6e9 + {"products": 159e9, "loop": 20e9, "block": 10e9}[choice.remat] / choice[1]
+
+    choice, _ = tuning.search(learner, batch, choices, 57e9, compiler)
+    assert compiled[:2] == [1, 3] and choice == StepSplit("products", 4)
+
+
 def test_a_truncated_gradient_is_not_ruled_out_by_the_iterations_that_keep_nothing():
     deep = {"model.loops": 64, "depth.gradient_loops": 1, "model.blocks": 1}
     learner, batch = learner_and_batch("lm:smoke", deep)
