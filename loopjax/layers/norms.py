@@ -1,7 +1,6 @@
 """RMS and layer norms."""
 
 import dataclasses
-import functools
 from typing import Annotated, Literal
 
 import jax
@@ -10,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import Field
 
-from loopjax.backend import as_matrix
+from loopjax.backend import as_matrix, platform
 from loopjax.layers.linear import LinearKeys
 
 
@@ -43,18 +42,24 @@ class Norm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(width)) if gain and centre else None
         self.eps, self.centre = eps, centre
 
-    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+    def __call__(
+        self, x: Float[Array, "*rows width"], *, replaces_stream: bool = False
+    ) -> Float[Array, "*rows width"]:
         shape, x = x.shape, as_matrix(x).astype(jnp.float32)
         if self.centre:
             x = x - x.mean(-1, keepdims=True)
-        x = _unit(x, self.eps)
+        # A CPU's compiler can fuse a chain of our derivatives, and repeat it at every link.
+        is_chained = replaces_stream and platform() == "cpu"
+        x = _plain_unit(x, self.eps) if is_chained else _unit(x, self.eps)
         x = x if self.gain is None else x * self.gain[...]
         return (x if self.bias is None else x + self.bias[...]).reshape(shape)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _unit(x: Float[Array, "*rows width"], eps: float) -> Float[Array, "*rows width"]:
+def _plain_unit(x: Float[Array, "*rows width"], eps: float) -> Float[Array, "*rows width"]:
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+
+
+_unit = jax.custom_jvp(_plain_unit, nondiff_argnums=(1,))
 
 
 @_unit.defjvp

@@ -28,7 +28,8 @@ class Residual(NamedTuple):
         if self.post_norm is None:
             stream += _times(self.scales.update, update, x.shape)
         elif self.norms_sum:
-            stream = self.post_norm(stream + _times(self.scales.update, update, x.shape))
+            stream += _times(self.scales.update, update, x.shape)
+            stream = self.post_norm(stream, replaces_stream=True)
         else:
             stream += _times(self.scales.update, self.post_norm(update), x.shape)
         return stream.astype(x.dtype).reshape(x.shape)

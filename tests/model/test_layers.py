@@ -1,5 +1,7 @@
 """Layers that are rearranged for speed, beside their plain formulas."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,11 +33,13 @@ def two_derivatives(function):
     return jax.jit(lambda x: (function(x), *jax.jvp(jax.grad(total), (x,), (x[::-1],))))(X)
 
 
-def test_the_norm_has_the_derivatives_of_its_formula():
+@pytest.mark.parametrize("replaces_stream", [False, True])
+def test_the_norm_has_the_derivatives_of_its_formula(replaces_stream):
     def plain(x):
         return x / jnp.sqrt((x**2).mean(-1, keepdims=True) + 0.5)
 
-    assert_close(two_derivatives(Norm(8, 0.5, gain=False)), two_derivatives(plain))
+    norm = functools.partial(Norm(8, 0.5, gain=False), replaces_stream=replaces_stream)
+    assert_close(two_derivatives(norm), two_derivatives(plain))
 
 
 @pytest.mark.parametrize(("keep_as", "tolerance"), [(None, 1e-5), (jnp.bfloat16, 1e-2)])
