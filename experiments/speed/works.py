@@ -10,7 +10,8 @@ from loopjax_experiments.speed.corpus import write_documents
 from loopjax_experiments.speed.rows import Row, compared, fastest, with_rates
 from loopjax_experiments.speed.sides import Side, Timing, run_once, take_turns, with_other_version
 
-ROUNDS = 5
+# A training step is short beside the drift of a shared machine, so it takes more turns.
+ROUNDS, TRAINING_ROUNDS = 5, 11
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 TEXT, ARC_EASY = "text/wikitext-2/wiki.train.tokens", "eval/arc/ARC-Easy-Test.jsonl"
 PROMPT_TOKENS = 16
@@ -56,7 +57,8 @@ DRAFT = {"speculate": 5, "lookahead": 11}
 
 def store_model(scratch: Path, config: str, overrides: Mapping[str, Any]) -> float:
     """The FLOPs of a training step."""
-    options = {"config": config, "overrides": {**STEADY_RATE, **overrides}, "steps": ROUNDS + 1}
+    steady = {**STEADY_RATE, **overrides}
+    options = {"config": config, "overrides": steady, "steps": TRAINING_ROUNDS + 1}
     return run_once(Side("inputs", "inputs.model", options), scratch).numbers
 
 
@@ -93,7 +95,7 @@ def _torch_variants(micro_batches: int) -> list[Side]:
 
 def _timed_training(sides: Sequence[Side], scratch: Path) -> tuple[dict[str, Timing], float]:
     every = [*with_other_version(sides), *multiplying(PRODUCT_SIZE, "float32", "cpu")]
-    timings = take_turns(every, scratch, ROUNDS)
+    timings = take_turns(every, scratch, TRAINING_ROUNDS)
     return timings, product_rate(timings, PRODUCT_SIZE)
 
 
