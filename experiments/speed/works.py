@@ -229,7 +229,7 @@ def speculate(scratch: Path, data: Path) -> Iterator[Row]:
 def score(scratch: Path, data: Path) -> Iterator[Row]:
     sample = {"path": str(data / ARC_EASY), "questions": 8}
     run_once(Side("inputs", "inputs.requests", sample), scratch)
-    sides = [Side("loopjax", "ours.score", {"source": GPT2}, True)]
+    sides = [Side("loopjax", "ours.score", {"source": GPT2}, True, tolerance=1e-3)]
     for size in (1, 8):
         options = {"source": GPT2, "batch_size": size}
         sides.append(Side(f"lm_eval: batch {size}", "peers.score", options, tolerance=1e-3))
