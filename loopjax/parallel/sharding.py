@@ -7,7 +7,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from loopjax.backend import BATCH_AXES
+from loopjax.backend import BATCH_AXES, splits_tensors
 from loopjax.errors import unknown
 from loopjax.layers.declarations import declarations
 from loopjax.layers.parameters import Axes, Parameters, named_parameters
@@ -72,12 +72,14 @@ def gathered(parameters: Parameters, layouts: Layouts) -> Parameters:
 def scattered(gradients: Parameters, layouts: Layouts) -> Parameters:
     """Within `on_own_rows`: this device's part of the sum over fsdp."""
 
-    def scatter(value: jax.Array, spec: PartitionSpec) -> jax.Array:
-        if "fsdp" not in spec:
+    def scatter(value: jax.Array, layout: NamedSharding) -> jax.Array:
+        if splits_tensors():  # Until here a sum stays split, as the choice of an exchange assumes.
+            value = jax.lax.with_sharding_constraint(value, _keeping(layout, "tensor"))
+        if "fsdp" not in (spec := layout.spec):
             return jax.lax.psum(value, "fsdp")
         return jax.lax.psum_scatter(value, "fsdp", scatter_dimension=spec.index("fsdp"), tiled=True)
 
-    return {name: scatter(value, layouts[name].spec) for name, value in gradients.items()}
+    return {name: scatter(value, layouts[name]) for name, value in gradients.items()}
 
 
 Gradient = Callable[[tuple[Parameters, ...], PyTree, Any], tuple[Parameters, Any, PyTree]]
