@@ -70,7 +70,9 @@ def read_collectives(hlo: str, devices: int, expected: Expected = UNDRAWN) -> li
 def _payload(operation: str, result: str) -> tuple[str, list[tuple[int, tuple[int, ...]]]]:
     """The kind of collective, and the bits of an element and the shape of each array it gives."""
     arrays = arrays_of(result)
-    if operation.endswith("-start") and operation != "all-reduce-start":
+    # An all-reduce has two forms, and the older one gives only its results.
+    is_bare = operation == "all-reduce-start" and not result.startswith("((")
+    if operation.endswith("-start") and not is_bare:
         # These give their operands, then their results, then scalars of their own.
         arrays = [array for array in arrays if array[1]]
         arrays = arrays[len(arrays) // 2 :]

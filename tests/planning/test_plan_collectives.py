@@ -82,6 +82,21 @@ def test_every_notation_for_groups(printed, groups):
     assert found.groups == groups
 
 
+@pytest.mark.parametrize(
+    ("printed", "arrays"),
+    [
+        ("f32[8]", 1),
+        ("(f32[8], f32[8])", 2),
+        ("((f32[8]), f32[8])", 1),
+        ("((f32[8], f32[8]), (f32[8], f32[8]))", 2),
+    ],
+)
+def test_an_all_reduce_in_the_background_counts_each_array_once(printed, arrays):
+    line = f"  %r = {printed} all-reduce-start(%p), replica_groups={{}}, to_apply=%add"
+    [found] = read_collectives(f"ENTRY %main (p: f32[8]) -> f32[8] {{\n{line}\n}}", 4)
+    assert found.sent_bytes == arrays * 2 * 32 * 3 / 4
+
+
 def test_bytes_follow_the_trip_counts_and_branches_of_a_compiled_program():
     def program(x, choices):
         def step(x, choice):
