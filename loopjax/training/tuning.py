@@ -148,12 +148,14 @@ def _rows_and_length(learner: Learner, batch: Batch) -> tuple[int, int]:
 def _least_bytes(learner: Learner, batch: Batch, choice: StepSplit) -> float:
     """What a step must hold, which spares compiling many that cannot fit."""
     held, model = held_bytes(learner.abstract_state), learner.config.transformer
-    if model is None or model.block or learner.config.optimizer.only:
+    if model is None or model.block or not (loops := _kept_loops(learner)):
         return held
     rows, length = _rows_and_length(learner, batch)
     # What enters the last matrix is computed again.
     numbers = (sum(model.matrix_sides) - model.hidden_width) / learner.mesh.shape[TENSOR_AXIS]
-    tokens, passes = rows // choice.micro_batches * length, model.block_passes(_kept_loops(learner))
+    tokens, passes = rows // choice.micro_batches * length, model.block_passes(loops)
+    if learner.config.optimizer.only:
+        passes -= model.prelude
     kept = {
         "products": passes * numbers,
         "loop": model.blocks * numbers,
@@ -165,9 +167,14 @@ def _least_bytes(learner: Learner, batch: Batch, choice: StepSplit) -> float:
 def _kept_loops(learner: Learner) -> int:
     """A step has room for the activations of at least so many iterations."""
     depth = learner.config.depth
+    loops = min(learner.loops, depth.gradient_loops or learner.loops)
     if depth.kind == "fixed_point":
-        return 1
-    return min(learner.loops, depth.gradient_loops or learner.loops)
+        loops = 1
+    if not learner.config.optimizer.only:
+        return loops
+    # From one trained weight of a looped block, a gradient passes through every later iteration.
+    is_looped = any(name.startswith("groups.0.blocks.") for name in learner.trained)
+    return loops - 1 if is_looped else 0
 
 
 def search(

@@ -124,6 +124,24 @@ def test_a_truncated_gradient_is_not_ruled_out_by_the_iterations_that_keep_nothi
         assert tuning.search(learner, batch, choices, needed, measure) == (choices[0], needed)
 
 
+@pytest.mark.parametrize(("only", "keeps_loop"), [("*.lora_*", True), ("final_norm.*", False)])
+def test_with_frozen_weights_only_a_hopeless_step_is_not_compiled(only, keeps_loop):
+    tuned = {"model.loops": 16, "model.blocks": 1, "model.lora_rank": 2, "optimizer.only": only}
+    learner, batch = learner_and_batch("lm:smoke", tuned)
+    choices, compiled = [StepSplit("products", 1), StepSplit("block", 1)], []
+
+    def measure(running):
+        compiled.append(running.config.model.remat)
+        return allocated_bytes(trace_step(running, batch).lower().compile().memory_analysis())
+
+    with jax.set_mesh(learner.mesh):
+        fast, lean = (measure(learner.running(*choice)) for choice in choices)
+        assert tuning.search(learner, batch, choices, fast, measure) == (choices[0], fast)
+        compiled.clear()
+        tuning.search(learner, batch, choices, lean, measure)
+    assert ("products" in compiled) != keeps_loop
+
+
 def own_objective(model, batch, key):
     raise NotImplementedError
 
