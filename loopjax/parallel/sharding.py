@@ -72,14 +72,15 @@ def gathered(parameters: Parameters, layouts: Layouts) -> Parameters:
 def scattered(gradients: Parameters, layouts: Layouts) -> Parameters:
     """Within `on_own_rows`: this device's part of the sum over fsdp."""
 
-    def scatter(value: jax.Array, layout: NamedSharding) -> jax.Array:
-        if splits_tensors():  # Until here a sum stays split, as the choice of an exchange assumes.
-            value = jax.lax.with_sharding_constraint(value, _keeping(layout, "tensor"))
-        if "fsdp" not in (spec := layout.spec):
+    def scatter(value: jax.Array, spec: PartitionSpec) -> jax.Array:
+        if "fsdp" not in spec:
             return jax.lax.psum(value, "fsdp")
         return jax.lax.psum_scatter(value, "fsdp", scatter_dimension=spec.index("fsdp"), tiled=True)
 
-    return {name: scatter(value, layouts[name]) for name, value in gradients.items()}
+    # Until here a sum is laid out like gathered weights, as the choice of an exchange assumes.
+    if splits_tensors():
+        gradients = gathered(gradients, layouts)
+    return {name: scatter(value, layouts[name].spec) for name, value in gradients.items()}
 
 
 Gradient = Callable[[tuple[Parameters, ...], PyTree, Any], tuple[Parameters, Any, PyTree]]
