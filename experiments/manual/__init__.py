@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from loopjax.errors import UserError, require, unknown
 from loopjax.report import figures
 from loopjax.report.page import DPI, Page
+from loopjax.report.training import report_training
 from loopjax.storage.outputs import PNG_SOFTWARE
 from loopjax.studies.definition import find_study
 from loopjax_experiments.manual import reference
@@ -39,6 +40,7 @@ class Parts(Page):
         self.figures: dict[str, Figure] = {}
         self.digest = hashlib.sha256((folder / ROWS).read_text("utf-8").encode()).hexdigest()
         study.report(results, self)
+        report_training(results, self)
 
     def table(self, header: Sequence[Any], rows: Iterable[Sequence[Any]], name: str = "") -> None:
         def line(cells: Sequence[Any]) -> str:

@@ -55,7 +55,7 @@ def keep(
         "measure": design.options,
         "conditions": {run.condition: design.conditions[run.condition] for run in runs},
         "text_columns": sorted({k for row in rows for k, v in row.items() if isinstance(v, str)}),
-        "runs": [run._asdict() | {"cost": run.cost._asdict()} for run in runs],
+        "runs": list(map(_written, runs)),
     }
     folder.mkdir(parents=True, exist_ok=True)
     write_whole(folder / SETTINGS, _FOLDERS.sub("", json.dumps(as_json(settings), indent=1)) + "\n")
@@ -79,11 +79,21 @@ def read_kept(folder: Path) -> tuple[str, Results]:
             | {"value": float(row["value"] or math.nan)}
             for row in csv.DictReader(file)
         ]
-    runs = [
-        RunStatus(**run | {"cost": Cost(**run["cost"]), "extended_from": (*run["extended_from"],)})
-        for run in settings["runs"]
-    ]
+    runs = list(map(_read, settings["runs"]))
     return settings["study"], Results(rows, runs, ConfigDict(settings["config"]))
+
+
+def _written(run: RunStatus) -> dict[str, Any]:
+    """The curve is one line of text, where JSON would give each number a line."""
+    curve = " ".join(f"{step}:{loss:.{DIGITS}g}" for step, loss in run.curve)
+    return run._asdict() | {"cost": run.cost._asdict(), "curve": curve}
+
+
+def _read(run: dict[str, Any]) -> RunStatus:
+    points = (point.split(":") for point in run.get("curve", "").split())
+    curve = tuple((int(step), float(loss)) for step, loss in points)
+    parts = {"cost": Cost(**run["cost"]), "extended_from": tuple(run["extended_from"])}
+    return RunStatus(**run | parts | {"curve": curve})
 
 
 def _rounded(cell: Any) -> Any:

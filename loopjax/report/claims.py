@@ -125,4 +125,21 @@ def compare(
     if isinstance(floor, Results):
         floor = format(np.mean(floor.values()), style) if floor.rows else ""
     signed = [-gap for gap in gaps] if expect == "lower" else gaps
-    return Claim(claim, published, ours, floor, len(gaps), verdict(signed, within))
+    judged = Claim(claim, published, ours, floor, len(gaps), verdict(signed, within))
+    return judged.untested(still_learning(first, second))
+
+
+def still_learning(*sides: Results | float) -> str | None:
+    """Why these rows support no verdict, if a run of theirs had not levelled off."""
+    names: dict[str, None] = {}
+    for side in sides:
+        if isinstance(side, Results):
+            used = {(row["condition"], row["seed"]) for row in side.rows}
+            falling = (r for r in side.runs if r.is_falling and (r.condition, r.seed) in used)
+            names |= dict.fromkeys(run.condition for run in falling)
+    return f"{' and '.join(names)} had not levelled off" if names else None
+
+
+def out_of_reach(claim: str, published: str, why: str) -> Claim:
+    """A claim that needs more than the study has, such as a larger model."""
+    return Claim(claim, published, verdict=f"untested: {why}")

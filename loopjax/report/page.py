@@ -30,7 +30,7 @@ CLAIMS_NOTE = (
     "A difference is taken at each seed, and given as the 90% interval of its mean. A claim held "
     "if that interval lies on its side, did not hold if it lies on the other, and is otherwise "
     "inconclusive, as it always is with one seed. It is untested if the measurement cannot "
-    "decide it, however many seeds there are."
+    "decide it, however many seeds there are, or if a run had not finished learning."
 )
 
 CUTS = {
@@ -67,6 +67,12 @@ class Page:
             for run in results.runs
             if run.status in ("did not learn", "diverged")
         ]
+        if falling := collections.Counter(run.condition for run in results.runs if run.is_falling):
+            named = ", ".join(f"{name} ({count})" for name, count in falling.items())
+            self.finding(
+                f"The validation loss of these runs had not levelled off, so they support no "
+                f"verdict: {named}. Raise train.steps to train them further."
+            )
         if extended := [run.extended_from for run in results.runs if run.extended_from]:
             reported = [run for run in results.runs if run.status != SEARCH]
             self.finding(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopjax.report import markup
+from loopjax.report import levelling, markup
 from loopjax.storage.paths import write_whole
 
 Row = Mapping[str, Any]
@@ -52,6 +52,13 @@ class RunStatus(NamedTuple):
     cost: Cost = Cost()
     # The steps at which it had finished before.
     extended_from: tuple[int, ...] = ()
+    # The step and the loss of each validation.
+    curve: levelling.Curve = ()
+
+    @property
+    def is_falling(self) -> bool:
+        """Whether its validation loss had not levelled off when it ended."""
+        return levelling.is_falling(self.curve)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

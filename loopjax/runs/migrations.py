@@ -184,14 +184,11 @@ def result_record(record: Record) -> Record:
 
 
 def _result_of_version_2(record: Record) -> Record:
-    settings, pinned = _settings(record["settings"])
+    settings, _ = _settings(record["settings"])
     for key in ("train.keep_best", "train.needs_data"):  # A result holds no incidental settings.
         del settings[key]
-    # These recipes have changed since, and a study compares its runs with today's.
-    if settings["task.kind"] == "answers":
-        pinned.append("train.length")
-    if settings.get("model.cell") in ("parcae", "hrm_text"):
-        pinned += [key for key in settings if key.startswith("optimizer.")]
+    # Nearly every shipped recipe has changed since, and a study compares its runs with today's.
+    pinned = [key for key in settings if key != "seed"]
     inputs = _inputs(record.get("data", {}))
     added = {"pinned": pinned, "inputs": inputs, "code": {}, "beside_source": []}
     return record | {"settings": settings} | added

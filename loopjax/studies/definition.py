@@ -72,7 +72,8 @@ class Study:
         report: `report(results, page)` draws. docs/guides/studies.md has examples.
         check: `check(config, options)` refuses, before any training, what would fail after it.
         rate_factors: Each condition first tries these multiples of its learning rate, at a seed
-            that is not reported, and then takes the one with the least validation loss.
+            that is not reported, and then takes the one with the least validation loss. While that
+            one is the lowest or the highest, the search goes on beyond it.
         rate_from: Conditions that take another's rate, and have no search of their own.
     """
 

@@ -3,16 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from loopjax.errors import require
 from loopjax.report.results import SEARCH, UNFINISHED, Results, Row, RunStatus
 from loopjax.runs.metrics import read_metrics
+from loopjax.studies import records
 from loopjax.studies.definition import Design, Run, Study
 
 FOLDER, RATE = "search", "optimizer.learning_rate"
 # No reported run has it.
 SEED = 2**31 - 1
+# The most trials that a condition's search adds, beyond the ends of `rate_factors`.
+MOST_WIDENINGS = 6
 
 
 class Trial(NamedTuple):
@@ -20,40 +24,80 @@ class Trial(NamedTuple):
     rate_factor: float
     rate: float
 
+    @property
+    def name(self) -> str:
+        return f"{self.condition} x{self.rate_factor:g}"
 
-def with_best_rates(design: Design, run_study: Callable[[Study, dict], Results]) -> Results:
+
+RunStudy = Callable[[Study, dict], Results]
+
+
+def with_best_rates(design: Design, folder: Path, run_study: RunStudy) -> Results:
     """Sets the rate of each condition whose search has ended, and returns the losses found."""
     owners = {name: design.study.rate_from.get(name, name) for name in design.conditions}
-    trials = {
-        f"{name} x{factor:g}": Trial(name, factor, factor * design.run_config(name, 0)[RATE])
-        for name in dict.fromkeys(owners.values())
-        for factor in design.rate_factors
-    }
+    rates = {name: design.run_config(name, 0)[RATE] for name in owners.values()}
+    trials = [Trial(name, x, x * rates[name]) for name in rates for x in design.rate_factors]
     needed = {owners[name] for name, _ in design.asked}
+    # Runs that have begun keep their rate, so their search goes no further than it did.
+    settled = {owners.get(name) for name, _ in records.stored_runs(folder)}
+    ended = records.finished_steps(folder / FOLDER)
+
+    while True:
+        found, losses = _try(design, trials, needed, run_study)
+        best, further = {}, []
+        for name in rates:
+            own = sorted(trial for trial in trials if trial.condition == name)
+            if not all(trial in losses for trial in own):
+                continue
+            best[name] = min(own, key=lambda trial: (math.isnan(losses[trial]), losses[trial]))
+            beyond = _beyond(own, best[name])
+            is_wide = len(own) >= len(design.rate_factors) + MOST_WIDENINGS
+            if beyond and not is_wide and (name not in settled or beyond.name in ended):
+                further.append(beyond)
+        if not further:
+            break
+        trials += further
+
+    for name, owner in owners.items():
+        if owner in best:
+            design.conditions[name] = {**design.conditions[name], RATE: best[owner].rate}
+    rows: list[Row] = [
+        {"metric": "search_loss", "value": loss, "seed": SEED, **trial._asdict()}
+        for trial, loss in losses.items()
+    ]
+    owner_of = {trial.name: trial.condition for trial in trials}
+    hardware = {owner_of[x.condition]: x.hardware for x in found.runs if x.condition in owner_of}
+    runs = [RunStatus(name, SEED, SEARCH, own) for name, own in hardware.items()]
+    return dataclasses.replace(found, rows=rows, runs=runs)
+
+
+def _try(
+    design: Design, trials: list[Trial], needed: set[str], run_study: RunStudy
+) -> tuple[Results, dict[Trial, float]]:
+    """Also the loss of each trial that has ended, which is NaN if it diverged."""
     search = Study(
         design.config,
-        {key: _overrides(design, trial) for key, trial in trials.items()},
+        {trial.name: _overrides(design, trial) for trial in trials},
         title=f"Search over the rate: {design.study.title}",
-        default_conditions=tuple(key for key in trials if trials[key].condition in needed),
+        default_conditions=tuple(trial.name for trial in trials if trial.condition in needed),
         measure=_last_loss,
     )
-    found = run_study(search, {"seed": SEED})
-    rows: list[Row] = []
-    runs = {}
-    for run in found.runs:
-        if trial := trials.get(run.condition):
-            runs[trial.condition] = RunStatus(trial.condition, SEED, SEARCH, run.hardware)
-            if run.status != UNFINISHED:
-                [loss] = found.where(condition=run.condition, metric="loss").values() or [math.nan]
-                rows.append(
-                    {"metric": "search_loss", "value": loss, "seed": SEED, **trial._asdict()}
-                )
-    for name, owner in owners.items():
-        own = [row for row in rows if row["condition"] == owner]
-        if len(own) == len(design.rate_factors):
-            best = min(own, key=lambda row: (math.isnan(row["value"]), row["value"]))
-            design.conditions[name] = {**design.conditions[name], RATE: best["rate"]}
-    return dataclasses.replace(found, rows=rows, runs=list(runs.values()))
+    found, losses = run_study(search, {"seed": SEED}), {}
+    ended = {run.condition for run in found.runs if run.status != UNFINISHED}
+    for trial in trials:
+        if trial.name in ended:
+            own = found.where(condition=trial.name, metric="loss")
+            [losses[trial]] = own.values() or [math.nan]
+    return found, losses
+
+
+def _beyond(trials: list[Trial], best: Trial) -> Trial | None:
+    """If the best is at an end of the rising `trials`: the next, as far on as its neighbour is."""
+    if len(trials) < 2 or best not in (trials[0], trials[-1]):
+        return None
+    neighbour = trials[1] if best == trials[0] else trials[-2]
+    ratio = best.rate_factor / neighbour.rate_factor
+    return Trial(best.condition, best.rate_factor * ratio, best.rate * ratio)
 
 
 def keep_lengths(search: Design, finished: Mapping[str, int]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -19,10 +20,13 @@ from loopjax.device_memory import explaining_memory
 from loopjax.errors import require
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel import cores, hosts
+from loopjax.report.levelling import Curve
 from loopjax.report.page import REPORT_FILES, Page, has_study_report
 from loopjax.report.results import RETIRED, UNFINISHED, Cost, Results, RunStatus
+from loopjax.report.training import report_training
 from loopjax.runs.continuation import matches
 from loopjax.runs.folder import RunFolder
+from loopjax.runs.metrics import read_metrics
 from loopjax.storage.outputs import require_nothing_lost
 from loopjax.storage.paths import as_path, owning
 from loopjax.studies import rate_search, records
@@ -37,6 +41,8 @@ from loopjax.studies.same_inputs import (
 from loopjax.training.trainer import Diverged
 
 DIVERGED_ROWS = ({"metric": "diverged", "value": 1}, {"metric": "learned", "value": 0})
+# The points of a run's curve. Each scores `eval.tasks` too, so a run with those has fewer.
+VALIDATIONS, WITH_BENCHMARKS = 20, 5
 
 log = logging.getLogger("loopjax")
 
@@ -81,7 +87,7 @@ def _study(design: Design, folder: Path, report_only: bool) -> Results:
                 _check(design, folder, report_only)
                 held.enter_context(owning(folder))
         if design.rate_factors:
-            design.search = rate_search.with_best_rates(design, search)
+            design.search = rate_search.with_best_rates(design, folder, search)
         with hosts.together():
             runs = [records.locate(design, folder, *pair) for pair in design.asked]
             todo = []
@@ -111,6 +117,7 @@ def _study(design: Design, folder: Path, report_only: bool) -> Results:
                 results.write_csv(folder / "results.csv")
                 page = Page(design.study.title, results, folder)
                 design.study.report(results, page)
+                report_training(results, page)
                 results = page.publish()
         hosts.exchange()
         return results if hosts.is_first() else _collect(design, folder)
@@ -168,7 +175,7 @@ def _carry_out(design: Design, run: Run, folder: Path) -> None:
                 )
             records.write_record(run, "started")
     try:
-        config = override(_to_train(run), _date(design, run, folder))
+        config = override(_to_train(_validating(run)), _date(design, run, folder))
         model = hosts.own_copy(train(config, run.folder))
     except Diverged as error:
         details["cause"] = str(error).partition(". ")[0]
@@ -179,6 +186,7 @@ def _carry_out(design: Design, run: Run, folder: Path) -> None:
                 records.write_record(run, "diverged", DIVERGED_ROWS, **details)
             else:
                 details |= {"cost": cost_of(model, run)._asdict(), "measured": design.measured}
+                details["curve"] = _curve(run)
                 records.write_record(run, "finished", design.study.measure(model, run), **details)
             _collect(design, folder).write_csv(folder / "results.csv")
 
@@ -186,6 +194,25 @@ def _carry_out(design: Design, run: Run, folder: Path) -> None:
 def _owning(run: Run) -> contextlib.AbstractContextManager[None]:
     """`train` owns the folder only while it trains, and another command may be aimed at it."""
     return owning(run.folder) if hosts.is_first() else contextlib.nullcontext()
+
+
+def _validating(run: Run) -> Run:
+    """Unless its config says how often to validate, it does so often enough to draw a curve."""
+    if run.config.train.validate_every:
+        return run
+    count = WITH_BENCHMARKS if run.config.eval.tasks else VALIDATIONS
+    every = {"train.validate_every": math.ceil(run.config.train.steps / count)}
+    config = as_config(override(run.config, every), dict.fromkeys(every, Origin.INHERITED))
+    return run._replace(config=config)
+
+
+def _curve(run: Run) -> Curve:
+    """At the best depth of each validation, since a gate may leave the last loop untrained."""
+    points = []
+    for row in read_metrics(run.folder):
+        if losses := [loss for key, loss in row.items() if key.startswith("valid/loss_at_")]:
+            points.append((row["step"], min(filter(math.isfinite, losses))))
+    return points
 
 
 def _to_train(run: Run) -> ConfigDict:
@@ -243,7 +270,10 @@ def _collect(design: Design, folder: Path) -> Results:
         hardware, cause, cost = record["hardware"], record.get("cause", ""), record.get("cost", {})
         earlier = map(int, record.get("earlier", ()))
         shorter = tuple(steps for steps in earlier if steps < record["settings"][records.STEPS])
-        statuses.append(RunStatus(condition, seed, status, hardware, cause, Cost(**cost), shorter))
+        curve = tuple((step, loss) for step, loss in record.get("curve", ()))
+        statuses.append(
+            RunStatus(condition, seed, status, hardware, cause, Cost(**cost), shorter, curve)
+        )
         rows += own
     require_same_inputs(_stored(design, folder), measured)
     return Results([*rows, *design.search.rows], [*statuses, *design.search.runs], design.config)

@@ -18,6 +18,7 @@ def begun(tmp_path, monkeypatch):
     """Runs a study that trains nothing, and gives the configs that it would have trained."""
     trained = []
     monkeypatch.setattr(runner, "train", lambda config, folder: trained.append(config))
+    monkeypatch.setattr(runner, "read_metrics", lambda folder: [])
     monkeypatch.setattr(runner, "cost_of", lambda model, run: runner.Cost())
 
     def unmeasured(source):
@@ -64,3 +65,11 @@ def test_a_study_keeps_the_optimizer_that_its_recipe_had(begun, tmp_path):
     predate(tmp_path, {"optimizer.kind": "muon", "optimizer.muon_except": []})
     [new] = begun(study, {"seeds": 2})
     assert (new.seed, new.optimizer.kind) == (1, "muon")
+
+
+def test_a_study_keeps_the_task_and_the_steps_that_its_recipe_had(begun, tmp_path):
+    begun(loopjax.Study("arithmetic:demo", {"loop": {}}, report=lambda results, page: None), {})
+    predate(tmp_path, {})
+    new = begun("families:demo", {"conditions": "loop", "seeds": 2})
+    found = [(c.seed, c.task.kind, c.model.width, c.train.steps) for c in new]
+    assert found == [(1, "arithmetic", 64, 400)]

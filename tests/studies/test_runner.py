@@ -9,6 +9,7 @@ import pytest
 
 import loopjax
 from loopjax import Study, UserError
+from loopjax.report.claims import compare
 from loopjax.studies import rate_search, runner
 from loopjax.training.trainer import Diverged
 
@@ -31,6 +32,7 @@ def trained(monkeypatch):
         calls.append((config.optimizer.learning_rate, config.seed))
 
     monkeypatch.setattr(runner, "train", train)
+    monkeypatch.setattr(runner, "read_metrics", lambda folder: [])
     return calls
 
 
@@ -45,26 +47,76 @@ def make_study(conditions=CONDITIONS, measure=measure):
     return Study("lm:smoke", conditions, seeds=2, options={"scale": 10}, measure=measure)
 
 
-def test_each_condition_takes_the_rate_that_was_best_at_a_seed_of_the_searchs_own(
-    tmp_path, trained, monkeypatch
-):
-    def last_loss(model, run):
-        assert run.config.train.for_search
-        rate = run.config.optimizer.learning_rate
-        yield {"metric": "loss", "value": math.nan if rate == 0.5 else abs(rate - 3.5)}
+@pytest.fixture
+def best_at(monkeypatch):
+    """Gives a search the loss of a rate's distance from the one given. A rate of 0.5 diverges."""
 
-    monkeypatch.setattr(rate_search, "_last_loss", last_loss)
+    def set_best(best):
+        def last_loss(model, run):
+            assert run.config.train.for_search
+            rate = run.config.optimizer.learning_rate
+            yield {"metric": "loss", "value": math.nan if rate == 0.5 else abs(rate - best)}
+
+        monkeypatch.setattr(rate_search, "_last_loss", last_loss)
+
+    return set_best
+
+
+def test_each_condition_takes_the_rate_that_was_best_at_a_seed_of_the_searchs_own(
+    tmp_path, trained, best_at
+):
+    best_at(3.5)
     study = dataclasses.replace(
         make_study(CONDITIONS | {"twin": {}}), rate_factors=(0.5, 2), rate_from={"twin": ODD}
     )
     results = loopjax.study(study, tmp_path, {"seeds": 1})
-    tried = [(rate, rate_search.SEED) for rate in (0.5, 2, 1, 4)]
+    # Each best rate is the highest at first, so each search takes one more step of the same ratio.
+    tried = [(rate, rate_search.SEED) for rate in (0.5, 2, 1, 4, 8, 16)]
     assert trained == [*tried, (2, 0), (4, 0), (4, 0)]
-    assert results.where(metric="search_loss", condition=ODD).values() == [2.5, 0.5]
+    assert results.where(metric="search_loss", condition=ODD).values() == [2.5, 0.5, 12.5]
+    assert "at an end" not in results.article
     again = loopjax.study(study, tmp_path, {"conditions": "slow"}, report_only=True)
-    assert again.where(metric="score").values() == [20, 40, 40] and len(trained) == 7
+    assert again.where(metric="score").values() == [20, 40, 40] and len(trained) == 9
     loopjax.study(study, tmp_path, {"seeds": 1, "train.steps": 20})
-    assert trained[7:] == [(2, 0), (4, 0), (4, 0)]  # The search is not extended.
+    assert trained[9:] == [(2, 0), (4, 0), (4, 0)]  # The search is not extended.
+
+
+def test_a_search_widens_downwards_too_and_says_when_it_stops_at_an_end(
+    tmp_path, trained, best_at, monkeypatch
+):
+    best_at(0)
+    monkeypatch.setattr(rate_search, "MOST_WIDENINGS", 2)
+    study = dataclasses.replace(make_study({"slow": CONDITIONS["slow"]}), rate_factors=(1, 10))
+    results = loopjax.study(study, tmp_path, {"seeds": 1})
+    assert [rate for rate, _ in trained] == pytest.approx([1, 10, 0.1, 0.01, 0.01])
+    assert "The best rate for slow, 0.01, is at an end" in results.article
+
+    # Its runs have begun at that rate, so a search that may now go further must not.
+    monkeypatch.setattr(rate_search, "MOST_WIDENINGS", 6)
+    loopjax.study(study, tmp_path, {"seeds": 2})
+    assert trained[5:] == [(pytest.approx(0.01), 1)]
+
+
+def test_a_run_whose_loss_still_falls_is_flagged_and_supports_no_verdict(tmp_path, monkeypatch):
+    def train(config, folder):
+        """Condition `slow` is still learning at its end, and the other stopped half way."""
+        stops_at = 100 if config.optimizer.learning_rate == 1 else 50
+        steps = range(0, 101, config.train.validate_every)[1:]
+        rows = [
+            {"step": n, "valid/loss_at_1": 9, "valid/loss_at_2": 2 - min(n, stops_at) / 100}
+            for n in steps
+        ]
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    monkeypatch.setattr(runner, "train", train)
+    results = loopjax.study(make_study(), tmp_path, {"train.steps": 100})
+    assert [run.is_falling for run in results.runs] == [True, True, False, False]
+    assert len(results.runs[0].curve) == 20 and results.runs[0].curve[-1] == (100, 1.0)
+    assert "support no verdict: slow (2)." in results.article
+    assert (tmp_path / "figures" / "validation_curves.png").exists()
+    slow, level = (results.where(metric="score", condition=name) for name in CONDITIONS)
+    assert compare("", "", level, slow).verdict == "untested: slow had not levelled off"
+    assert compare("", "", level, 0).verdict == "held"
 
 
 def test_runs_are_paired_resumed_and_remeasured(tmp_path, trained):
