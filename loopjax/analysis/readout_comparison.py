@@ -1,24 +1,26 @@
 """Compares every readout of a language model on one task: recorded, calibrated, then really run."""
 
+import dataclasses
+import functools
 import logging
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from loopjax.analysis.task_trajectories import Part, halves, record_part, run_part
-from loopjax.analysis.thresholds import best_point, pareto_front
+from loopjax.analysis.thresholds import Point, pareto_front
 from loopjax.analysis.trajectory import Trajectory, recordable
 from loopjax.device_memory import explaining_memory
 from loopjax.errors import require
 from loopjax.evaluation.evaluate import loaded
 from loopjax.evaluation.scoring import Scorer, describe_settings
 from loopjax.evaluation.tasks import NamedPaths, named_paths, read_tasks, require_used
-from loopjax.halting.readouts import ORACLE, Exit, ReadoutLike
+from loopjax.halting.readouts import ORACLE, Exit, Readout, ReadoutLike
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.placement import hardware_of
@@ -57,7 +59,7 @@ def compare_readouts(
 ) -> Results:
     """Writes `results.csv` and `report.html`, with a condition for each readout.
 
-    Thresholds are calibrated on alternate items, and all figures are from the other items.
+    Thresholds are calibrated by real exits on alternate items, and all figures are from the others.
 
     Args:
         model: A language model, or anything that `load` takes.
@@ -98,22 +100,26 @@ def compare_readouts(
     if accuracy is None and depth is None:
         depth = 0.75 * deepest
 
+    def exiting(readout: Readout, threshold: float) -> Scorer:
+        return Scorer(model, deepest, max_length, Exit(readout, jax.numpy.float32(threshold)))
+
     with owning(folder):
         # Another command may have come and gone since.
         require_nothing_lost(folder, REPORT_FILES, "empty", is_ours=False)
         log.info("Recording %d loops, to sweep %d readouts.", deepest, len(found))
         tuning, testing = (record_part(scorer, part, found, name) for part in (validation, test))
+        real_exits = functools.partial(_point, exiting, validation, found, name)
+        tuning = dataclasses.replace(tuning, real_exits=real_exits)
         rows = [{"condition": FULL, **row} for row in _real(scorer, test, name)]
         for readout in (*found, None):
             label = readout.name if readout else ORACLE
             points = tuning.sweep(label, THRESHOLDS)
             own = list(_curve(testing, label, [p.threshold for p in pareto_front(points)], test))
-            if chosen := best_point(points, accuracy=accuracy, depth=depth):
-                own += _recorded(testing, label, chosen.threshold, test)
-            if chosen and readout:
-                log.info("Running %s at %.4g.", label, chosen.threshold)
-                exit = Exit(readout, jax.numpy.float32(chosen.threshold))
-                own += _real(Scorer(model, deepest, max_length, exit), test, name)
+            log.info("Calibrating %s.", label)
+            threshold = tuning.calibrate(label, accuracy=accuracy, depth=depth)
+            if threshold is not None:
+                own += _recorded(testing, label, threshold, test)
+                own += _real(exiting(readout, threshold), test, name) if readout else ()
             rows += [{"condition": label, **row} for row in own]
 
         hardware, settings = hardware_of(scorer.mesh), scorer.settings
@@ -131,6 +137,21 @@ def compare_readouts(
             )
         page.text(describe_settings(settings))
         return page.publish()
+
+
+def _point(
+    exiting: Callable[[Readout, float], Scorer],
+    part: Part,
+    readouts: Sequence[Readout],
+    task: str,
+    name: str,
+    threshold: float,
+) -> Point:
+    """With real exits, and in the terms of the part's recording."""
+    [readout] = (each for each in readouts if each.name == name)
+    values = run_part(exiting(readout, threshold), part, task)
+    accuracy = values["acc"] if part.metric == "acc" else -values[part.metric]
+    return Point(threshold, accuracy, values["mean_scored_depth"])
 
 
 def _curve(test: Trajectory, readout: str, thresholds: list[float], part: Part) -> Iterator[Row]:
@@ -168,10 +189,10 @@ def _report(results: Results, page: Page, metric: str, target: str) -> None:
         elif label != ORACLE:
             page.finding(f"{label}: no threshold reaches {target} on the calibration half.")
     page.text(
-        f"Thresholds were calibrated for {target} on alternate items, and every figure is from the "
-        "others. In the recorded form all tokens run every loop and each scored token is read at "
-        "its exit, which saves no time. In the exit form every token, the context's too, really "
-        "stops, and later tokens see its last keys and values."
+        f"Thresholds were calibrated for {target}, by real exits on alternate items. Every figure "
+        "is from the others. In the recorded form all tokens run every loop and each scored token "
+        "is read at its exit, which saves no time. In the exit form every token, the context's "
+        "too, really stops, and later tokens see its last keys and values."
     )
     page.curves(
         "readouts",

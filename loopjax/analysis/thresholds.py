@@ -1,6 +1,6 @@
 """Choosing an exit threshold: which ones to try, and which of those tried is best."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -54,6 +54,24 @@ def best_point(
     if accuracy is not None:
         return next((point for point in front if point.accuracy >= accuracy), None)
     return next((point for point in reversed(front) if depth and point.depth <= depth), None)
+
+
+def bisected(
+    thresholds: Sequence[float],
+    measure: Callable[[float], Point],
+    *,
+    accuracy: float | None = None,
+    depth: float | None = None,
+) -> Point | None:
+    """As `best_point`, from few measurements. The thresholds go from eager to careful."""
+    low, high, tried = 0, len(thresholds), []
+    while low < high:
+        middle = (low + high) // 2
+        tried.append(point := measure(thresholds[middle]))
+        is_reached = best_point([point], accuracy=accuracy, depth=depth) is not None
+        goes_deeper = is_reached if accuracy is None else not is_reached
+        low, high = (middle + 1, high) if goes_deeper else (low, middle)
+    return best_point(tried, accuracy=accuracy, depth=depth)
 
 
 def pareto_front(points: Iterable[Tried]) -> list[Tried]:

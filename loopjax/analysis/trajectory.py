@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from loopjax.analysis.thresholds import ROUNDING, Point, best_point, candidates
+from loopjax.analysis.thresholds import ROUNDING, Point, best_point, bisected, candidates
 from loopjax.errors import UserError, require, unknown
-from loopjax.halting.readouts import ORACLE, READOUTS, Readout, ReadoutLike, find_readout
+from loopjax.halting.readouts import ORACLE, READOUTS, Exit, Readout, ReadoutLike, find_readout
 from loopjax.model.chunks import in_chunks
 from loopjax.model.network import Batch, Network, deciding_positions
+from loopjax.model.predictions import predict
 from loopjax.model.readout_scores import refusal, take_columns, trace_readouts
 from loopjax.model.spec import RunSpec
 from loopjax.model.transformer import LoopedTransformer
@@ -32,11 +33,14 @@ class Trajectory:
         scores: By the name of the readout.
         right: How good each unit's answer is at each loop. Accuracy is its mean at the exits.
         judge: Measures the accuracy of the units' exits, in place of that mean.
+        real_exits: Runs the model with a readout and a threshold, where a unit that exits changes
+            what later ones compute.
     """
 
     scores: Mapping[str, Float[np.ndarray, "loops units"]]
     right: Float[np.ndarray, "loops units"]
     judge: Callable[[Exits], float] | None = None
+    real_exits: Callable[[str, float], Point] | None = None
 
     @property
     def readouts(self) -> list[str]:
@@ -51,10 +55,18 @@ class Trajectory:
         return stops.argmax(0) + 1
 
     def at(self, readout: str, threshold: float) -> Point:
+        """As recorded: every unit has run to the end, and is read at its exit."""
         exits = self.exits(readout, threshold)
         right = np.take_along_axis(self.right, exits[None] - 1, 0)
         accuracy = self.judge(exits) if self.judge else right.mean(dtype=np.float64)
         return Point(float(threshold), float(accuracy), float(exits.mean()))
+
+    def run(self, readout: str, threshold: float) -> Point:
+        """With real exits. By token, that runs the model again."""
+        self._score(readout)
+        if self.real_exits is None or readout in (ORACLE, "fixed"):
+            return self.at(readout, threshold)
+        return self.real_exits(readout, threshold)
 
     def sweep(self, readout: str, count: int = THRESHOLDS) -> list[Point]:
         """About `count` thresholds, from stopping at once to never stopping."""
@@ -66,8 +78,18 @@ class Trajectory:
     def calibrate(
         self, readout: str, *, accuracy: float | None = None, depth: float | None = None
     ) -> float | None:
-        """The threshold of `best_point`, or None. Calibrate on validation data only."""
-        point = best_point(self.sweep(readout), accuracy=accuracy, depth=depth)
+        """The threshold that best meets one target under real exits, or None if none meets it.
+
+        That is the shallowest that reaches `accuracy`, or the most accurate within a mean `depth`.
+        Calibrate on validation data only. By token, the model runs about 8 more times.
+        """
+        recorded = self.sweep(readout)
+        if self.real_exits is None or readout in (ORACLE, "fixed"):
+            point = best_point(recorded, accuracy=accuracy, depth=depth)
+        else:
+            thresholds = [each.threshold for each in sorted(recorded, key=lambda x: x.depth)]
+            run = functools.partial(self.real_exits, readout)
+            point = bisected(thresholds, run, accuracy=accuracy, depth=depth)
         return point and point.threshold
 
     def _score(self, readout: str) -> Float[np.ndarray, "loops units"]:
@@ -142,11 +164,40 @@ def record(
         columns = deciding_positions(decide_at, rows, length)[:, None]
     whole = {"inputs": inputs, "targets": answers, "columns": columns}
     starts = range(0, rows, batch_size)
-    parts = ({name: x[start : start + batch_size] for name, x in whole.items()} for start in starts)
+    parts = [{name: x[start : start + batch_size] for name, x in whole.items()} for start in starts]
     with on_mesh_of(model):
         values = np.concatenate([_record(model, part, plan, found) for part in parts], axis=1)
     right, *scores = np.moveaxis(values.reshape(loops, -1, values.shape[-1]), -1, 0)
-    return Trajectory({r.name: score for r, score in zip(found, scores, strict=True)}, right)
+    by_name = {r.name: score for r, score in zip(found, scores, strict=True)}
+    by_token = functools.partial(_exits_by_token, model, parts, plan, found)
+    return Trajectory(by_name, right, real_exits=by_token if decide_at is None else None)
+
+
+@without_mesh()
+def _exits_by_token(
+    model: LoopedTransformer,
+    parts: Sequence[Batch],
+    plan: Plan,
+    readouts: Sequence[Readout],
+    name: str,
+    threshold: float,
+) -> Point:
+    [readout] = (each for each in readouts if each.name == name)
+    with on_mesh_of(model):
+        exit = Exit(readout, jnp.float32(threshold))
+        right, depths = np.concatenate([_exited(model, part, plan, exit) for part in parts], 1)
+    return Point(float(threshold), float(right.mean()), float(depths.mean()))
+
+
+@jax.jit
+def _exited(
+    model: LoopedTransformer, batch: Batch, plan: Plan, exit: Exit
+) -> Float[Array, "2 batch length"]:
+    """Whether each token is right, and its depth."""
+    batch = {**batch, "weights": jnp.ones(batch["columns"].shape)}
+    output = model.forward(batch, RunSpec(plan, exit))
+    assert output.exit_loops is not None
+    return jnp.stack([predict(model, output.state, batch).right, output.exit_loops.mean(0)])
 
 
 @functools.partial(jax.jit, static_argnames="readouts")

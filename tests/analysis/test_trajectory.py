@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import numpy as np
@@ -6,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+import loopjax
 from loopjax import Trajectory, UserError
-from loopjax.analysis.thresholds import pareto_front
+from loopjax.analysis.thresholds import Point, pareto_front
 
 # Four examples, which become right at loops 1, 2, 3 and never.
 RIGHT = np.array([[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0]], np.float32)
@@ -46,3 +48,30 @@ def test_no_choice_of_exits_beats_the_oracle(right):
     for exits in itertools.product(range(3), repeat=4):
         accuracy, depth = right[exits, range(4)].mean(), np.mean(exits) + 1
         assert all(accuracy <= point.accuracy for point in points if depth <= point.depth)
+
+
+def test_calibration_by_token_trusts_real_exits_over_the_recording():
+    def real_exits(readout, threshold):
+        """Each exit harms later tokens, which then stay a little longer."""
+        recorded = KNOWN.at(readout, threshold)
+        early = 3 - recorded.depth
+        return Point(threshold, recorded.accuracy - 0.1 * early, recorded.depth + 0.2 * early)
+
+    by_token = dataclasses.replace(KNOWN, real_exits=real_exits)
+    assert by_token.run("top1", by_token.calibrate("top1", accuracy=0.75))[1:] == (0.75, 3)
+    assert by_token.run("top1", by_token.calibrate("top1", depth=2)).depth <= 2
+    assert by_token.run("top1", KNOWN.calibrate("top1", depth=2)).depth > 2
+    assert by_token.calibrate("oracle", depth=2) == KNOWN.calibrate("oracle", depth=2)
+
+
+@pytest.mark.interpreted
+def test_a_recordings_real_exits_are_those_of_a_call(random_model):
+    model = random_model("ouro")
+    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(3, 8))
+    targets = np.asarray(model(tokens).logits).argmax(-1)
+    recording = loopjax.record(model, tokens, targets, readouts=["entropy"])
+    threshold = recording.calibrate("entropy", depth=2)
+    output = model(tokens, readout="entropy", threshold=threshold)
+    right, depth = np.asarray(output.logits).argmax(-1) == targets, float(output.exit_loops.mean())
+    assert 1 < depth <= 2
+    assert recording.run("entropy", threshold)[1:] == pytest.approx((right.mean(), depth))
