@@ -3,6 +3,7 @@
 from loopjax.tasks.answers import AnswerData
 from loopjax.tasks.arithmetic import ArithmeticTask
 from loopjax.tasks.facts import FactsTask
+from loopjax.tasks.lookups import LookupsTask
 from loopjax.tasks.mano import ManoTask
 from loopjax.tasks.mealy import MealyTask
 from loopjax.tasks.parity import ParityTask
@@ -17,6 +18,7 @@ TASKS = {
     "permutations": PermutationsTask,
     "facts": FactsTask,
     "arithmetic": ArithmeticTask,
+    "lookups": LookupsTask,
     **PUZZLES,
 }
 # These read the section `data`, as puzzles do.

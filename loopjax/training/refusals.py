@@ -16,7 +16,7 @@ from loopjax.runs.folder import RunFolder
 from loopjax.tasks.task import Task
 from loopjax.training.step import Learner
 
-NEXT_TOKEN_TASKS = (*TEXT_TASKS, "arithmetic")
+NEXT_TOKEN_TASKS = (*TEXT_TASKS, "arithmetic", "lookups")
 SMALLER_MODEL = "Lower model.width, model.ffn_width, model.blocks or model.vocab_size."
 SMALLER_STEP = "Use more devices, or lower train.batch_size, train.length or model.loops."
 # A block holds at least this many arrays of the stream's size at once.
