@@ -7,6 +7,9 @@ SMOKE_RUN = {
     "train.batch_size": 8,
     "train.steps": 4,
 }
+# Muon's steps suit matrices that each token multiplies in its own way. Modulation gives all tokens
+# the same gates and gains, and at the blocks' rate those swing too far for a run to learn.
+SLOW_MODULATION = {"optimizer.rates": ("*.modulation.*=0.1", "*_embedding.*=0.1")}
 # For a few minutes of text on a CPU.
 BRIEF_MUON = {
     "optimizer.kind": "muon",

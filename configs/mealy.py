@@ -36,6 +36,8 @@ SHARED = {
 QUICK = {
     "model.heads": 2,
     "optimizer.kind": "muon",
+    # With less, so short a run hardly decays, and its states drift past the trained depth.
+    "optimizer.weight_decay": 0.5,
     "optimizer.warmup_steps": 30,
     "optimizer.decay_share": 0.6,
     "task.pass_accuracy": 0.85,
@@ -58,8 +60,8 @@ SIZES = {
         "task.stage_steps": 2,
         "task.pass_accuracy": 0.0,
     },
-    "demo": _sized(8, (4,), (2,), 3000) | QUICK,
-    "small": _sized(8, (4,), (2,), 4000) | QUICK,
+    "demo": _sized(8, (4,), (2,), 2500) | QUICK,
+    "small": _sized(8, (4,), (2,), 3500) | QUICK,
     "paper": _sized(32, (4, 6, 8), (2, 4), 132_000)
     | {
         "model.width": 128,

@@ -14,17 +14,28 @@ from loopjax_experiments.families.designs import (
     parameters,
     parcae,
     training_flops,
+    untied,
 )
 from loopjax_experiments.families.measure import check, measure
-from loopjax_experiments.families.report import SAME_FLOPS, report
+from loopjax_experiments.families.report import SAME_FLOPS, UNTIED, report
 
 REUSE = {"reuse.share": 0.5, "reuse.sequences": 0.5}
+PRIOR = {"objective.kind": "prior", "objective.prior": "uniform"}
 OPTIONS = {
-    "exits": ("loop", "ouro", "parcae", "loop_reuse", "ouro_reuse"),
-    "readouts": ("gate", "entropy", "hidden_l2"),
+    "exits": ("loop", "ouro", "prior", "loop_reuse", "ouro_reuse"),
+    "readouts": ("gate", "entropy", "kl", "hidden_l2"),
+    "delays": (0, 1),
+    "hard_lookups": 4,
 }
-VARIED = ("loop_reuse", "ouro_reuse", "parcae_half")
-RATE_FACTORS = (0.5, 1.0, 3.0)
+# Each of these takes the rate of a design.
+VARIED = {
+    **dict.fromkeys(("loop_reuse", "prior"), "loop"),
+    "half_long": "half",
+    "ouro_reuse": "ouro",
+    "parcae_half": "parcae",
+    "mor_half": "mor_expert",
+}
+RATE_FACTORS = (0.5, 1.0, 2.0)
 ON_TEXT = {
     "model.injection": "none",
     "model.loop_norm": False,
@@ -32,17 +43,25 @@ ON_TEXT = {
     "depth.max_loops": None,
     "depth.gradient_loops": None,
 }
+TWINS = tuple(name + UNTIED for name in DESIGNS if name != "transformer")
+HALVING = ("half", "half_long", "prior", "loop_reuse", "ouro_reuse", "mor_half")
+USUAL = (*DESIGNS, *TWINS, *HALVING)
 # Seeds, conditions, the config, changes to it, and whether the rate is searched.
 SIZES: dict[str, tuple[int, tuple[str, ...], str, dict, bool]] = {
-    "smoke": (1, ("loop", "mor_expert", "half"), "arithmetic:smoke", {}, False),
-    "demo": (1, (*DESIGNS, "half"), "arithmetic:demo", {}, False),
-    "small": (3, (), "arithmetic:demo", {}, True),
-    "paper": (3, (), "lm:base", ON_TEXT, True),
+    "smoke": (1, ("loop", "mor_expert", "half"), "lookups:smoke", {}, False),
+    "demo": (1, (*DESIGNS, "half"), "lookups:demo", {}, False),
+    "small": (3, USUAL, "lookups:demo", {}, True),
+    "paper": (3, USUAL, "lm:base", ON_TEXT, True),
 }
 
 
 def halved(config: ConfigDict) -> dict[str, Any]:
     return {"model.loops": config.model.loops // 2}
+
+
+def halved_for_longer(config: ConfigDict) -> dict[str, Any]:
+    """A falling rate flattens any curve, so only a longer run shows that a plateau is a limit."""
+    return halved(config) | {"train.steps": 3 * config.train.steps}
 
 
 def parcae_at_half(config: ConfigDict) -> dict[str, Any]:
@@ -63,13 +82,17 @@ def get_study(size: str = "demo", own: Condition | None = None) -> loopjax.Study
     again = {name + SAME_FLOPS: name for name in designs if name != "loop"}
     # Unshared blocks are another model, and so have a search of their own.
     followers = {key: name for key, name in again.items() if name != "transformer"}
+    twins = {name + UNTIED: name for name in designs if name != "transformer"}
     conditions: dict[str, Condition] = {
         **{name: functools.partial(matched, each, parameters) for name, each in designs.items()},
         **{
             key: functools.partial(matched, designs[name], training_flops)
             for key, name in again.items()
         },
+        **{key: functools.partial(untied, designs[name]) for key, name in twins.items()},
         "half": halved,
+        "half_long": halved_for_longer,
+        "prior": PRIOR,
         "parcae_half": functools.partial(matched, parcae_at_half, parameters),
         "loop_reuse": REUSE,
         "ouro_reuse": functools.partial(matched, OURO | REUSE, parameters),
@@ -79,12 +102,12 @@ def get_study(size: str = "demo", own: Condition | None = None) -> loopjax.Study
         title=f"Looped language models on equal terms (families:{size})",
         config=loopjax.load_config(config, changes),
         conditions=conditions,
-        default_conditions=chosen and (*chosen, *(["own"] if own is not None else [])),
+        default_conditions=(*chosen, *(["own"] if own is not None else [])),
         seeds=seeds,
         options=OPTIONS,
         measure=measure,
         report=report,
         check=check,
         rate_factors=RATE_FACTORS if searches else (),
-        rate_from=followers | {"mor_half": "mor_expert"} | {n: n.partition("_")[0] for n in VARIED},
+        rate_from=followers | twins | VARIED,
     )

@@ -17,20 +17,25 @@ from loopjax.layers.parameters import skeleton_of, trainable
 from loopjax.studies.baselines import ONE_LOOP, TOLERANCE
 from loopjax.training.depth import draw_depths
 from loopjax.training.example_flops import example_flops
+from loopjax_configs._recipes import SLOW_MODULATION
+from loopjax_experiments.families.untied import Untied
 
 Changes = dict[str, Any]
 DRAWS = 512
 
 
-def huginn(config: ConfigDict) -> Changes:
+def drawn(config: ConfigDict) -> Changes:
+    """Huginn's depths, which tell what its recipe does from what its design does."""
     loops = config.model.loops
+    return {"depth.kind": "poisson", "depth.max_loops": 3 * loops, "depth.gradient_loops": loops}
+
+
+def huginn(config: ConfigDict) -> Changes:
     return {
         "model.injection": "adapter",
         "model.norm_placement": "sandwich_sum",
         "model.state_std": math.sqrt(2 / 5),
-        "depth.kind": "poisson",
-        "depth.max_loops": 3 * loops,
-        "depth.gradient_loops": loops,
+        **drawn(config),
     }
 
 
@@ -56,12 +61,14 @@ OURO = {
 DESIGNS: dict[str, Condition] = {
     "transformer": ONE_LOOP,
     "loop": {},
+    "drawn": drawn,
     "huginn": huginn,
     "ouro": OURO,
     "loopformer": {
         "model.modulation": "time_and_step",
         "model.residual_init": "blocks",
         "objective.kind": "shortcut",
+        **SLOW_MODULATION,
     },
     "parcae": parcae,
     "mor_expert": {"model.cell": "mor_expert"},
@@ -118,3 +125,8 @@ def matched(design: Condition, cost: Callable[[RunConfig], float], config: Confi
         "no feed-forward width gives it the cost of the plain loop. Raise model.ffn_width.",
     )
     return {**changes, "model.ffn_width": width}
+
+
+def untied(design: Condition, config: ConfigDict) -> Changes:
+    """The design as it is matched in parameters, and so with its FLOPs, but with no sharing."""
+    return matched(design, parameters, config) | {"model.block": Untied}

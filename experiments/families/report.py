@@ -9,12 +9,16 @@ import numpy as np
 
 from loopjax import Page, Results
 from loopjax.report import figures
-from loopjax.report.claims import by_seed, differences, mean_and_interval
+from loopjax.report.claims import differences, mean_and_interval, still_learning
+from loopjax.report.levelling import steps_to_level
+from loopjax_experiments.families.designs import DESIGNS
+from loopjax_experiments.families.halving import HALVES, depth_claims, report_halving
 
-SAME_FLOPS, FOR_EXITS = "_flops", ("half", "parcae_half", "loop_reuse", "ouro_reuse", "mor_half")
+SAME_FLOPS, UNTIED = "_flops", "_untied"
 MEANINGS = {
     "transformer": "No loop. At equal FLOPs, it has a block for each pass of the plain loop",
     "loop": "The plain loop",
+    "drawn": "The plain loop, trained at the random depths of huginn",
     "huginn": "An adapter for the loop's input, a random first state and a random depth",
     "ouro": "Sandwich norms, a norm after each loop, and an exit gate with its objective",
     "loopformer": "Modulation by time and step size, and shortcut training",
@@ -22,6 +26,8 @@ MEANINGS = {
     "mor_expert": "Before each loop, a router chooses the tokens that go on",
     "mor_token": "One router gives each token its depth",
     "half": "The plain loop, trained at half depth",
+    "half_long": "As half, trained three times as long",
+    "prior": "The plain loop, with the loss of every loop weighted equally",
     "parcae_half": "parcae, trained at half depth",
     "loop_reuse": "loop, with some tokens exiting early in training",
     "ouro_reuse": "ouro, with some tokens exiting early in training",
@@ -31,21 +37,26 @@ MEANINGS = {
 
 def report(results: Results, page: Page) -> None:
     names = results.where(metric="loss").distinct("condition")
-    designs = [n for n in names if not n.endswith(SAME_FLOPS) and n not in FOR_EXITS]
+    designs = [name for name in names if name in (*DESIGNS, "own")]
 
     def of(metric: str, name: str) -> Results:
         return results.where(metric=metric, condition=name)
 
     page.conditions(MEANINGS)
+    if results.where(metric="hard_accuracy").rows:
+        page.heading("Does the task need its depth?")
+        page.claims(depth_claims(results))
+        _by_lookups(results, page)
     if designs:
         ranked = sorted(designs, key=lambda name: of("loss", name).mean() or math.inf)
         listed = ", ".join(f"{name} {of('loss', name).mean() or math.nan:.3f}" for name in ranked)
         page.finding(
             f"Held-out loss at equal parameters after {results.config.train.steps:,} steps: "
-            f"{listed}. A design that is behind may only be slower to learn."
+            f"{listed}."
         )
-        _quality(results, page, designs)
-        _rates(results, page)
+        _designs(results, page, designs)
+        _figure(results, page, designs)
+        _twins(results, page, designs)
         _diagnoses(results, page, designs)
     for name in designs:
         seen, causal = (of(metric, name).mean() for metric in ("loss_with_hindsight", "loss"))
@@ -54,50 +65,78 @@ def report(results: Results, page: Page) -> None:
                 f"{name} has a loss of {seen:.3f} if its routers may see later tokens, as in its "
                 f"authors' evaluation. Routing causally changes that by {gap:+.3f}."
             )
-    _exits(results, page, names)
+    report_halving(results, page)
 
 
-def _quality(results: Results, page: Page, designs: list[str]) -> None:
-    def cell(metric: str, name: str, style: str) -> str:
-        return results.where(metric=metric, condition=name).summary(style)
+def _by_lookups(results: Results, page: Page) -> None:
+    accuracy = results.where(metric="accuracy_by_lookups")
+    counts = sorted(accuracy.distinct("lookups"))
+    rows = (
+        [name, *(f"{accuracy.where(condition=name, lookups=n).mean() or 0:.0%}" for n in counts)]
+        for name in accuracy.distinct("condition")
+        if name in (*DESIGNS, "own", *HALVES)
+    )
+    page.table(["States right, by lookups", *counts], rows, "lookups")
 
-    def mean(metric: str, name: str) -> float:
-        return results.where(metric=metric, condition=name).mean() or math.nan
 
-    def gap(name: str) -> str:
-        sides = (results.where(metric="loss", condition=each) for each in (name, "loop"))
-        return "" if name == "loop" else mean_and_interval(differences(*sides))
+def _gap(results: Results, name: str, other: str) -> str:
+    """The first's loss less the other's, with its 90% interval."""
+    sides = [results.where(metric="loss", condition=each) for each in (name, other)]
+    return still_learning(*sides) or mean_and_interval(differences(*sides))
+
+
+def _steps(results: Results, name: str) -> str:
+    runs = [run for run in results.runs if run.condition == name and run.curve]
+    if not runs or any(run.is_falling for run in runs):
+        return "not level"
+    steps = [steps_to_level(run.curve) for run in runs]
+    return f"{np.mean(steps):,.0f}" + f" ({min(steps):,} to {max(steps):,})" * (len(set(steps)) > 1)
+
+
+def _designs(results: Results, page: Page, designs: list[str]) -> None:
+    def of(metric: str, name: str) -> Results:
+        return results.where(metric=metric, condition=name)
 
     page.heading("Loss and cost")
     page.text(
-        "Each design has the feed-forward width at which it matches the plain loop, in parameters "
-        "or in training FLOPs. The FLOPs and the cache are those of one token in inference, at "
-        "equal parameters. A routed model's cache counts only the loops that its tokens take."
+        "Each design has the feed-forward width at which it matches the plain loop in parameters. "
+        "The FLOPs and the cache are those of one token in inference. A routed model's cache "
+        "counts only the loops that its tokens take."
     )
-    rows = [
-        [
-            name,
-            cell("loss", name, ".3f"),
-            gap(name),
-            cell("loss", name + SAME_FLOPS * (name != "loop"), ".3f"),
-            f"{mean('flops', name) / 1e3:.0f}k",
-            f"{mean('cache_bytes', name):,.0f}",
-        ]
-        for name in designs
-    ]
+    columns = {
+        "Loss": lambda name: of("loss", name).summary(),
+        "Less the plain loop's": lambda name: "" if name == "loop" else _gap(results, name, "loop"),
+        "Hard tokens right": lambda name: of("hard_accuracy", name).summary(".1%"),
+        "Steps to that loss": lambda name: _steps(results, name),
+        "FLOPs": lambda name: f"{(of('flops', name).mean() or math.nan) / 1e3:.0f}k",
+        "Cache bytes": lambda name: f"{of('cache_bytes', name).mean() or math.nan:,.0f}",
+    }
+    if any(of("loss", name + SAME_FLOPS).rows for name in designs):
+        title = "Loss at equal training FLOPs"
+        columns[title] = lambda name: of("loss", name + SAME_FLOPS * (name != "loop")).summary()
+    rows = [[name, *(cell(name) for cell in columns.values())] for name in designs]
     for metric, title in (("guess_loss", "Guessing"), ("least_loss", "The least possible")):
         if floor := results.where(metric=metric).mean():
-            rows.append([title, f"{floor:.3f}", "", f"{floor:.3f}", "", ""])
-    header = [
-        "Design",
-        "Loss at equal parameters",
-        "Less the plain loop's (90% interval)",
-        "At equal training FLOPs",
-        "FLOPs",
-        "Cache bytes",
-    ]
-    page.table(header, rows, "designs")
+            rows.append([title, f"{floor:.3f}", *[""] * (len(columns) - 1)])
+    page.table(["Design", *columns], rows, "designs")
 
+
+def _twins(results: Results, page: Page, designs: list[str]) -> None:
+    rows = []
+    for name in designs:
+        own = results.where(condition=name + UNTIED)
+        if own.rows:
+            loss, hard = (own.where(metric=metric) for metric in ("loss", "hard_accuracy"))
+            gap, steps = _gap(results, name + UNTIED, name), _steps(results, name + UNTIED)
+            rows.append([name, loss.summary(), gap, hard.summary(".1%"), steps])
+    if rows:
+        page.heading("Without sharing")
+        page.text("A twin has its design's recipe and FLOPs, and separate layers for each loop.")
+        header = ["Untied twin of", "Loss", "Less its design's", "Hard tokens right"]
+        page.table([*header, "Steps to that loss"], rows, "twins")
+
+
+def _figure(results: Results, page: Page, designs: list[str]) -> None:
     by_loop = results.where(metric="loss_by_loop")
     with figures.styled():
         figure, panels = figures.panels(3, columns=3, height=3.6)
@@ -137,23 +176,6 @@ def _loss_against(results: Results, cost: str, column: str, names: list[str]) ->
     return dataclasses.replace(loss, rows=[{**r, column: spent[r["condition"]]} for r in loss.rows])
 
 
-def _rates(results: Results, page: Page) -> None:
-    search = results.where(metric="search_loss")
-    if not (rates := sorted(search.distinct("rate"))):
-        return
-    page.heading("As the rate rises")
-    page.text(
-        "Validation loss at a seed that is not reported. Each design then took its best rate."
-    )
-
-    def cell(name: str, rate: float) -> str:
-        losses = search.where(condition=name, rate=rate).values()
-        return "".join("diverged" if math.isnan(loss) else f"{loss:.3f}" for loss in losses)
-
-    rows = [[name, *(cell(name, rate) for rate in rates)] for name in search.distinct("condition")]
-    page.table(["Rate", *(f"{rate:.3g}" for rate in rates)], rows, "rates")
-
-
 def _diagnoses(results: Results, page: Page, designs: list[str]) -> None:
     deepest = max(results.where(metric="loss_by_loop").distinct("loop"))
 
@@ -176,62 +198,8 @@ def _diagnoses(results: Results, page: Page, designs: list[str]) -> None:
     page.text(
         "A prediction arrives at the last loop that changes it. A model retains if more loops lose "
         "at most a tenth of its right answers. A router has weights only for its trained loops. "
-        "huginn and parcae draw depths above the others' in training, so retention does not "
-        "compare the designs alone."
+        "drawn, huginn and parcae train at depths above the others'."
     )
     header = ["Design", "Arrives at loop", f"Loss at {deepest} loops", "Seeds that retain"]
     looped = (name for name in designs if results.where(condition=name, metric="mean_arrival").rows)
     page.table([*header, "Loss if exited on arrival", "The state"], map(row, looped), "diagnoses")
-
-
-def _exits(results: Results, page: Page, names: list[str]) -> None:
-    if not {"loop", "half"} <= set(names):
-        return
-    full, half = (results.where(metric="loss", condition=name) for name in ("loop", "half"))
-    whole = results.where(metric="flops", condition="loop").mean() or math.nan
-    gain = 1 - (full.mean() or math.nan) / (half.mean() or math.nan)
-    page.finding(
-        f"After as many steps, the plain loop's loss is {gain:.1%} below that of one trained at "
-        "half its depth."
-    )
-
-    def row(name: str, loss: Results, flops: Results, rule: str) -> list[str]:
-        rises = [
-            x / by_seed(full)[seed] - 1
-            for seed, x in by_seed(loss).items()
-            if seed in by_seed(full)
-        ]
-        # No verdict: nothing here shows that the shallow model has finished learning.
-        gap = mean_and_interval(differences(loss, half)) if name != "half" else ""
-        share = (flops.mean() or math.nan) / whole
-        return [
-            name,
-            rule,
-            f"{share:.0%}",
-            loss.summary(),
-            f"{np.mean(rises or math.nan):+.1%}",
-            gap,
-        ]
-
-    rows = []
-    for name in names:
-        own = results.where(condition=name)
-        loss, flops = own.where(metric="loss"), own.where(metric="flops")
-        if name in ("loop", "half", "parcae_half"):
-            rows.append(row(name, loss, flops, "none"))
-        elif own.where(metric="loss_with_hindsight").rows and not name.endswith(SAME_FLOPS):
-            rows.append(row(name, loss, flops, "its router"))
-        if (exited := own.where(metric="exit_loss")).rows:
-            rule = " or ".join(exited.distinct("readout"))
-            rows.append(row(name, exited, own.where(metric="exit_flops"), rule))
-            cut = own.where(metric="loss_by_loop", loop=results.config.model.loops // 2)
-            spent = [{**r, "value": r["flops_per_token"]} for r in cut.with_costs().rows]
-            rows.append(row(name, cut, dataclasses.replace(cut, rows=spent), "all at half depth"))
-    page.heading("Half the FLOPs")
-    page.text(
-        "Tokens really leave the loop. A readout and its threshold are chosen on one half of the "
-        "held-out rows, and measured on the other. The last column pairs seeds, and has a 90% "
-        "interval. It favours an exit unduly if half has not finished learning."
-    )
-    header = ["Condition", "Exit", "FLOPs", "Loss", "Against the full loop", "Less that of half"]
-    page.table(header, rows, "exits")

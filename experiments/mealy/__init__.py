@@ -3,6 +3,7 @@
 import loopjax
 from loopjax.config import Condition, pick_variant
 from loopjax.tasks.mealy import HELD_OUT_MACHINES, HELD_OUT_TRACES
+from loopjax_experiments.mealy.claims import HEADLINE
 from loopjax_experiments.mealy.measure import measure
 from loopjax_experiments.mealy.report import report
 
@@ -26,7 +27,14 @@ CONDITIONS: dict[str, Condition] = {
     "progressive": _probed_early(7, {"depth.kind": "progressive", **RANDOM_EXIT}),
     "matched_random_exit": _probed_early(7, {"depth.kind": "random_exit", **RANDOM_EXIT}),
 }
-HEADLINE = ("final_only", "sampled_prefix")
+PUBLISHED = tuple(CONDITIONS)
+# What does retention depend on? The last two ask whether anything else makes up for the decay.
+LITTLE_DECAY = {"task.supervise": "sampled", "optimizer.weight_decay": 0.01}
+CONDITIONS |= {
+    "little_decay": LITTLE_DECAY,
+    "little_decay_adamw": LITTLE_DECAY | {"optimizer.kind": "adamw"},
+    "little_decay_longer": lambda config: LITTLE_DECAY | {"train.steps": 2 * config.train.steps},
+}
 
 OPTIONS = {
     "machines": HELD_OUT_MACHINES,
@@ -40,7 +48,7 @@ SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
     "smoke": (1, HEADLINE, {"machines": 4, "traces": 8, "delays": (0, 1)}),
     "demo": (1, HEADLINE, {}),
     "small": (3, (), {}),
-    "paper": (3, (), {}),
+    "paper": (3, PUBLISHED, {}),
 }
 
 

@@ -5,13 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from loopjax.report.claims import Claim, compare, each_seed
+from loopjax.report.claims import Claim, compare, each_seed, out_of_reach
 from loopjax.report.results import Results
 from loopjax_experiments.mealy.measure import OFF_FRONTIER, swap_position
 
 FINAL, SAMPLED, MATCHED = "final_only", "sampled_prefix", "matched_random_exit"
-# Two accuracies above this leave no room for one to be the better.
-CEILING = 0.99
+HEADLINE = FINAL, SAMPLED
 
 
 def claims(results: Results) -> Iterator[Claim]:
@@ -29,10 +28,6 @@ def claims(results: Results) -> Iterator[Claim]:
 
     higher = partial(compare, floor=results.where(metric="guess_accuracy"), style=".1%")
     lower, equal = partial(higher, expect="lower"), partial(higher, expect="equal", within=0.05)
-
-    def at_ceiling(*sides: Results) -> str | None:
-        is_full = all(value >= CEILING for side in sides for value in side.values())
-        return "both are at the ceiling" if is_full else None
 
     def lag(loops: list[float]) -> float:
         return float(np.abs(loops - np.arange(1, length + 1)).mean())
@@ -55,7 +50,8 @@ def claims(results: Results) -> Iterator[Claim]:
     )
     text = "After that swap every later position is exact, to within 5 points"
     yield equal(text, "237 of 237", of(FINAL, "swap_continuation_exact"), 1, floor="")
-    yield Claim("The answers that follow a swap then fade", "")
+    text = "The answer that follows a swap has faded by 2H"
+    yield lower(text, "It fades", of(FINAL, "swap_success_at_2h"), of(FINAL, "swap_success"))
 
     yield lower(f"{FINAL} has lost its answer at 2H", "22.3%", late(FINAL), of(FINAL))
     yield higher(f"{SAMPLED} keeps it better", "99.8% against 22.3%", late(SAMPLED), late(FINAL))
@@ -67,22 +63,19 @@ def claims(results: Results) -> Iterator[Claim]:
     yield higher(text, "96.0% against 74.3%", *whole, floor="")
     text = "Jitter keeps the answer better than slack, at 4H"
     yield higher(text, "Much better", late("jitter", 4), late("slack", 4))
-    text = f"Truncated gradients hinder: progressive is less accurate than {MATCHED}"
-    sides = of("progressive"), of(MATCHED)
-    yield lower(text, "1 seed of 3 learns, against 3", *sides).untested(at_ceiling(*sides))
-    text = "Our measure of that: progressive reaches its last stage at a later step"
+    text = f"Truncated gradients hinder: progressive takes more steps to reach H than {MATCHED}"
     sides = of("progressive", "curriculum_step"), of(MATCHED, "curriculum_step")
     stages = {*of("progressive", "curriculum_stage").values()}
     stages |= {*of(MATCHED, "curriculum_stage").values()}
-    claim = compare(text, "", *sides, style=",.0f")
+    claim = compare(text, "1 seed of 3 learns, against 3", *sides, style=",.0f")
     yield claim.untested("they ended at different stages" if len(stages) > 1 else None)
 
     text = f"{SAMPLED} fails when frozen as its answers appear"
     yield lower(text, "4.1% against 100%", frozen(SAMPLED, 0), of(SAMPLED))
     text = "Frozen two loops later, it is back to within 5 points"
     yield equal(text, "99.8% against 100%", frozen(SAMPLED, 2), of(SAMPLED))
-    text = f"{MATCHED} does better with a delay of 4 than of 2"
-    yield higher(text, "It needs 4", frozen(MATCHED, 4), frozen(MATCHED, 2))
+    text = f"Frozen two loops later, {MATCHED} is still below 95%"
+    yield lower(text, "It needs 4 loops", frozen(MATCHED, 2), 0.95)
     text = f"{FINAL} fails with only its first {middle} positions frozen"
     yield lower(text, "11.9% at most", frozen(FINAL, 0, "prefix_frozen"), of(FINAL))
     third, second = (frozen(FINAL, 0, "frozen_position", position=k) for k in (3, 2))
@@ -92,3 +85,13 @@ def claims(results: Results) -> Iterator[Claim]:
         third,
         second,
     )
+    yield out_of_reach(
+        "The released maze network fails when frozen at arrival, and not 4 loops later",
+        "0 of 32 against 32 of 32",
+        "it is too large to train on a CPU. The maze study asks this of a small one",
+    )
+
+    sides = (of(name, "endpoint_accuracy", length=2 * length, loop=2 * length) for name in HEADLINE)
+    yield higher(f"Our own: on traces of 2H, read at 2H, {FINAL} beats {SAMPLED}", "", *sides)
+    text = f"Our own: with little weight decay, {SAMPLED} keeps fewer answers at 4H"
+    yield lower(text, "", late("little_decay", 4), late(SAMPLED, 4))

@@ -101,13 +101,17 @@ def _swaps(bench: Bench) -> Iterator[Row]:
     later = np.arange(position, bench.length)
     for loop in range(1, min(bench.exit, 2 * position + OFF_FRONTIER) + 1):
         source = bench.model(pairs.tokens, loops=loop).state
-        answers = bench.answers(loopjax.Swap(source, bench.position == position, loop))
+        swap = loopjax.Swap(source, bench.position == position, loop)
+        answers = bench.answers(swap)
         follows = (answers == pairs.counterfactual).all(-1)[:, pairs.differs]
         at = {"position": position, "loop": loop}
         yield _row("swap_success_by_loop", follows[-1, :, -1], **at)
         if loop == position:
             yield _row("swap_success", follows[-1, :, -1], **at)
             yield _row("swap_continuation_exact", follows[later, :, later].all(0), **at)
+            at_2h = loopjax.answers_by_loop(bench.model, bench.tokens, 2 * bench.length, swap)[-1]
+            still = (at_2h[:, -1] == pairs.counterfactual[:, -1]).all(-1)
+            yield _row("swap_success_at_2h", still[pairs.differs], **at)
         elif abs(loop - position) == OFF_FRONTIER:
             yield _row("off_frontier_swap_success", follows[-1, :, -1], **at)
 

@@ -23,6 +23,9 @@ MEANINGS = {
     "jitter": "As final_only, with H to H + 8 loops. It is read at H + 4",
     "progressive": "As final_only, with up to H + 8 loops, of which the first few have no gradient",
     "matched_random_exit": "As progressive, with the whole gradient. Both are read at H + 8",
+    "little_decay": "As sampled_prefix, with a weight decay of 0.01",
+    "little_decay_adamw": "As little_decay, with AdamW",
+    "little_decay_longer": "As little_decay, trained twice as long",
 }
 
 
@@ -174,6 +177,7 @@ def _reuse(results: Results, page: Page, length: int) -> None:
     off = results.where(metric="off_frontier_swap_success")
     columns = {f"swap at loop {position}": results.where(metric="swap_success")}
     columns |= {f"control: loop {loop}": off.where(loop=loop) for loop in off.distinct("loop")}
+    columns["still followed at 2H"] = results.where(metric="swap_success_at_2h")
     columns["exact continuation"] = results.where(metric="swap_continuation_exact")
     columns[f"right after a reset at loop {position}"] = results.where(
         metric="reset_accuracy", loop=position

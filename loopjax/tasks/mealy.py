@@ -20,11 +20,12 @@ from loopjax.errors import require
 from loopjax.limits import MOST_LOOPS
 from loopjax.model.network import Network
 from loopjax.settings import AtLeastOne, Loops, Share, Unread
-from loopjax.tasks.task import Batch, ShippedTask
+from loopjax.tasks.task import Batch, Rows, ShippedTask, batches_of
 
 MAX_STATES, MAX_INPUTS, OUTPUTS = 8, 4, 2
 # Every condition and seed is scored on the same examples.
 EVALUATION_SEED, HELD_OUT_MACHINES, HELD_OUT_TRACES = 2610, 16, 32
+VALIDATION_TRACES = 8
 
 # Where each kind of id begins.
 BLANK = 0
@@ -281,8 +282,20 @@ class MealyTask(ShippedTask):
         length = int(draws.integers(1, longest)) if shorter else longest
         return self._draw(TRAIN_STREAM, step, length, self.supervise)
 
+    def validation_batches(self, batch_size: int) -> Iterator[Batch]:
+        """A few traces of each held-out machine."""
+        rows = self._held_out_rows(every=HELD_OUT_TRACES // VALIDATION_TRACES)
+        return batches_of(rows, batch_size)
+
     def diagnosis_batches(self, batch_size: int) -> Iterator[Batch]:
-        """The Mealy study's examples, scored on their last answer at the trained exit."""
+        """The Mealy study's examples, read at the trained exit."""
+        whole = self._held_out_rows(every=1)
+        for start in range(0, len(whole["inputs"]), batch_size):
+            rows = {name: value[start : start + batch_size] for name, value in whole.items()}
+            yield rows | {"loops": np.int32(self.length + self.read_extra)}
+
+    def _held_out_rows(self, every: int) -> Rows:
+        """Scored on their last answer."""
         sizes = self.states, self.inputs, self.length
         tokens, answers = jax.device_get(_held_out(*sizes, self.transitions))
         header = tokens.shape[1] - self.length
@@ -293,9 +306,7 @@ class MealyTask(ShippedTask):
             "weights": (action == self.length).astype(np.float32),
             "has_answer": action > 0,
         }
-        for start in range(0, len(tokens), batch_size):
-            rows = {name: value[start : start + batch_size] for name, value in whole.items()}
-            yield rows | {"loops": np.int32(self.length + self.read_extra)}
+        return {name: value[::every] for name, value in whole.items()}
 
     def advance(self, step: int, model: Callable[[], Network]) -> None:
         """Moves on when fresh training machines are run well enough at the current length."""
