@@ -26,7 +26,7 @@ with epy.lazy_api_imports(globals()):
     )
     from loopjax.analysis.readout_comparison import compare_readouts as compare_readouts
     from loopjax.analysis.trajectory import Trajectory as Trajectory, record as record
-    from loopjax.api import train as train
+    from loopjax.api import branch as branch, train as train
     from loopjax.config.names import default_config as default_config, load_config as load_config
     from loopjax.data.prepare import prepare as prepare
     from loopjax.errors import UserError as UserError
@@ -61,6 +61,7 @@ with epy.lazy_api_imports(globals()):
     from loopjax.recurrence.plan import Plan as Plan
     from loopjax.report.page import Page as Page
     from loopjax.report.results import Results as Results
+    from loopjax.report.runs import report_runs as report_runs
     from loopjax.runs.metrics import read_metrics as read_metrics
     from loopjax.studies.baselines import (
         same_flops as same_flops,

@@ -8,16 +8,24 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from loopjax.config.names import load_config
+from loopjax.config.overrides import sets
 from loopjax.config.run import RunConfig, parse_config, require_data
+from loopjax.data.tokenizer import Tokenizer
 from loopjax.device_memory import explaining_memory
 from loopjax.errors import UserError, require
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import without_mesh
-from loopjax.parallel import cores
+from loopjax.parallel import cores, hosts
+from loopjax.runs.branching import begin_branch
+from loopjax.runs.continuation import MIXTURE_KEYS
 from loopjax.runs.folder import RunFolder
 from loopjax.runs.inputs import Inputs
 from loopjax.runs.resumed import config_for, keeps_tokenizer, own_values
 from loopjax.runs.saved import saved_tokenizer
+from loopjax.storage.paths import owning
+from loopjax.tasks.order import places_after
+from loopjax.tasks.task import Task
+from loopjax.tasks.text import TextData
 from loopjax.training import trainer
 from loopjax.training.inputs import digests_of
 from loopjax.training.own_code import code_record
@@ -54,19 +62,7 @@ def train(
     if workdir is None:
         raise UserError("Name the run's folder, as in loopjax.train('lm:tiny', workdir='run').")
     cores.make_devices()
-    folder = RunFolder(workdir)
-    named = None if config is None else load_config(config)
-    run = parse_config(config_for(folder, named, overrides or {}))
-    run = dataclasses.replace(run, named=own_values(folder, named))
-    is_resumed = folder.record_file.exists() and folder.newest_step() > 0
-    if not is_resumed:
-        require_data(run)
-    run, start = _with_source(run, workdir)
-    tokenizer = start.tokenizer if start else None
-    if is_resumed and not start and keeps_tokenizer(folder, run):
-        tokenizer = saved_tokenizer(folder)
-    if is_resumed and tokenizer and tokenizer.start_tokens and not folder.record()["start_tokens"]:
-        tokenizer = tokenizer.without_start()  # Its documents keep the ids that they began with.
+    run, start, tokenizer = _resolved(config, RunFolder(workdir), overrides or {})
     evaluate = None
     if run.eval.tasks and not run.train.for_search:
         from loopjax.evaluation.evaluate import TrainingEvaluator
@@ -74,6 +70,96 @@ def train(
         evaluate = TrainingEvaluator(run.eval, run.data, run.chosen)
     scored = scored_digest(run.eval.tasks, run)
     return trainer.train(run, workdir, start, evaluate, callbacks, tokenizer, scored)
+
+
+@without_mesh()
+def branch(
+    run: str | os.PathLike,
+    workdir: str | os.PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    step: int | str | None = None,
+    config: Any = None,
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] = (),
+) -> Network:
+    """Trains on from a run's checkpoint in a new folder, with its optimizer and place in the data.
+
+    The run itself is only read. Called again, this resumes the branch, and so does `train`.
+
+    Args:
+        run: The trunk's folder.
+        workdir: The branch's folder.
+        overrides: Values by dotted key. They may change what a resumed run may, and also the depth
+            and the mixture of text.
+        step: A step whose checkpoint the trunk has kept, or `best`. By default it is the newest.
+        config: The one that trained the trunk, if that has your own code.
+        callbacks: As for `train`.
+
+    Returns:
+        The model after the branch's last step.
+    """
+    cores.make_devices()
+    trunk, folder, keys = RunFolder(run), RunFolder(workdir), dict(overrides or {})
+    added: dict[str, Any] = {}
+    with hosts.together():
+        if hosts.is_first():
+            trunk.record()  # It refuses a folder that is no run.
+            at = int(trunk.checkpoint(step).name)
+            if begin_branch(trunk, at, folder) and any(sets(keys, key) for key in MIXTURE_KEYS):
+                added = _new_mixture(config, RunFolder(workdir), keys, at)
+    return train(config, workdir, keys | hosts.exchange(added)[0], callbacks=callbacks)
+
+
+def _new_mixture(
+    config: Any, folder: RunFolder, overrides: Mapping[str, Any], step: int
+) -> dict[str, Any]:
+    """The keys under which each source of text is read on from where the trunk had come to."""
+
+    def task_of(keys: Mapping[str, Any]) -> Task:
+        run, _, tokenizer = _resolved(config, folder, keys)
+        return make_task(run, folder, tokenizer)[1]
+
+    with owning(folder.path):
+        old = task_of({})
+        if not isinstance(old, TextData):
+            return {}
+        require(
+            old.fingerprint == folder.record()["inputs"]["data.train"],
+            "The trunk's data.train has changed, so its place in that text is lost. Restore it.",
+        )
+        begun = [weights for since, weights in old.config.phases if since <= step]
+        # A branch that names other sources mixes them as a new run would.
+        is_same = not (sets(overrides, "data.train") or sets(overrides, "data.answers"))
+        later = [phase for phase in old.config.later_weights if phase[0] > step]
+        keys = {
+            "data.weights": begun[-1] if is_same and old.config.weights else (),
+            "data.later_weights": later if is_same else (),
+        }
+        keys = {key: value for key, value in keys.items() if not sets(overrides, key)}
+        keys |= {"data.first_step": step, "data.places": ()}
+        new = task_of({**overrides, **keys})
+    assert isinstance(new, TextData)
+    row = step * old.batch_size
+    return keys | {"data.places": places_after(old.order, row, old.source_ids(), new.source_ids())}
+
+
+def _resolved(
+    config: Any, folder: RunFolder, overrides: Mapping[str, Any]
+) -> tuple[RunConfig, Start | None, Tokenizer | None]:
+    """What is to run in the folder, the model that it starts from, and the tokenizer it keeps."""
+    named = None if config is None else load_config(config)
+    run = parse_config(config_for(folder, named, overrides))
+    run = dataclasses.replace(run, named=own_values(folder, named))
+    is_resumed = folder.record_file.exists() and folder.newest_step() > 0
+    if not is_resumed:
+        require_data(run)
+    run, start = _with_source(run, folder.path)
+    tokenizer = start.tokenizer if start else None
+    if is_resumed and not start and keeps_tokenizer(folder, run):
+        tokenizer = saved_tokenizer(folder)
+    if is_resumed and tokenizer and tokenizer.start_tokens and not folder.record()["start_tokens"]:
+        tokenizer = tokenizer.without_start()  # Its documents keep the ids that they began with.
+    return run, start, tokenizer
 
 
 def inputs_now(config: Any, workdir: str | os.PathLike, with_code: bool) -> Inputs:

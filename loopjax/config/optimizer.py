@@ -10,10 +10,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from loopjax.errors import UserError
-from loopjax.settings import Settings, Share, Unread
+from loopjax.settings import AtLeastOne, Settings, Share, Unread
 
 # A named kind is given those of these settings that it has arguments for.
 HYPERPARAMETERS = ("b1", "b2", "eps", "muon_momentum", "muon_except", "weight_decay")
+# The steps that count as recent when one is skipped.
+SKIP_WINDOW = 64
 # Our own kinds, and the default one, which so needs no import of Optax.
 _READ_BY = {
     "muon": HYPERPARAMETERS,
@@ -32,7 +34,8 @@ class OptimizerConfig(Settings):
             from the schedule to a transformation.
         learning_rate, warmup_steps: The peak rate, and the steps over which it is reached.
         schedule: `wsd` holds the peak, and then falls linearly.
-        decay_share: The share of the steps over which `wsd` falls.
+        decay_share, decay_steps: The share of the steps over which `wsd` falls, or else their
+            number.
         final_share: The last rate, as a share of the peak.
         b1, b2, eps, muon_momentum: Each is given to the kinds that read it.
         muon_except: Patterns of the names of hidden matrices that `muon` and `normuon` leave to
@@ -48,6 +51,12 @@ class OptimizerConfig(Settings):
             each step, which is slow for one that starts at -7.
         average_decay: Keeps an exponential moving average of the weights, with a decay such as
             0.999.
+        skip_above: A step is skipped if the norm of its gradient is more than this many times the
+            greatest of the last 64. With None, only one that is not finite is.
+        max_skips: The run has diverged once it has skipped more than this many of its last 64
+            steps, or more than a quarter of all that it is to take.
+        base_width: The width at which the rate was tuned. Each matrix's rate is then scaled so
+            that the same `learning_rate` is the best at `model.width`.
     """
 
     section = "optimizer"
@@ -57,6 +66,7 @@ class OptimizerConfig(Settings):
     schedule: Literal["cosine", "wsd"] = "cosine"
     warmup_steps: NonNegativeInt = 100
     decay_share: Share = 0.2
+    decay_steps: AtLeastOne | None = None
     final_share: Share = 0.1
     b1: Share = 0.9
     b2: Share = 0.95
@@ -70,6 +80,9 @@ class OptimizerConfig(Settings):
     rates: tuple[str, ...] = ()
     step_scale_boost: NonNegativeFloat = 1.0
     average_decay: Annotated[float | None, Field(gt=0, lt=1)] = None
+    skip_above: Annotated[float | None, Field(gt=1)] = 10.0
+    max_skips: Annotated[int, Field(ge=0, lt=SKIP_WINDOW)] = 10
+    base_width: AtLeastOne | None = None
 
     @property
     def name(self) -> str:
@@ -85,10 +98,13 @@ class OptimizerConfig(Settings):
 
     @classmethod
     def unread(cls, values: Mapping[str, Any]) -> Unread:
+        decay = ["optimizer.decay_share", "optimizer.decay_steps"]
         if values["optimizer.schedule"] != "wsd":
-            yield ["optimizer.decay_share"], "unless optimizer.schedule is 'wsd'"
+            yield decay, "unless optimizer.schedule is 'wsd'"
         elif values["optimizer.final_share"] == 1:
-            yield ["optimizer.decay_share"], "with optimizer.final_share=1, as the rate never falls"
+            yield decay, "with optimizer.final_share=1, as the rate never falls"
+        elif values["optimizer.decay_steps"]:
+            yield ["optimizer.decay_share"], "beside optimizer.decay_steps"
         kind = values["optimizer.kind"]
         read, name = _hyperparameters_of(kind), getattr(kind, "__name__", kind)
         others = [f"optimizer.{key}" for key in HYPERPARAMETERS if key not in read]

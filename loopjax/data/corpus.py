@@ -29,6 +29,7 @@ _SCAN_TOKENS = 1 << 22
 
 # The largest id and the digest of a .bin file, which does not record them itself.
 Note = dict[str, Any]
+MARK_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,15 @@ class Corpus:
 
     def by_source(self) -> list[TokenStream]:
         return [self.stream.slice(start, start + sum(files)) for start, files in self.sources]
+
+    def file_marks(self) -> frozenset[str]:
+        """Tell one file from another by its size and a few of its tokens, whatever joins it."""
+        sizes = [size for _, files in self.sources for size in files if size]
+        middles = (end - size // 2 for end, size in zip(accumulate(sizes), sizes, strict=True))
+        return frozenset(
+            json_digest([size, self.stream.read(at, at + min(size // 2, MARK_TOKENS)).tolist()])
+            for at, size in zip(middles, sizes, strict=True)
+        )
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,9 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         loop_norm, coda_norm: Whether the final norm is also applied after each iteration, or before
             the coda.
         injection: How the loop's input enters each iteration. It is added (`add`), or joined to the
-            state by a matrix (`adapter`), or added as the state decays (`decay`). With any of
-            these, the state starts at zero.
+            state by a matrix (`adapter`), or added as the state decays (`decay`). `orthogonal` is
+            `decay` with the state's part along the input removed first. With any of these, the
+            state starts at zero.
         state_std: If this is above 0, training draws the first state with this deviation.
         gate: `linear` and `mlp` give an exit logit after each iteration. `router` also returns the
             sum of the states, weighted by the chance of stopping at each.
@@ -313,6 +314,8 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         if self.residual_init == "zero":
             return 0.0
         if self.norm_placement == "post":  # The stream cannot grow.
+            return 1.0
+        if any(mechanism.sizes_updates for mechanism in self.mechanisms):
             return 1.0
         each_once = self.loop_norm or self.residual_init == "blocks"
         return (2 * self.block_passes(1 if each_once else self.loops)) ** -0.5

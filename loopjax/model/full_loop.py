@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
 
 from loopjax.halting.gates import GateFold
 from loopjax.layers.cache import no_keys_yet
@@ -14,11 +15,14 @@ from loopjax.layers.remat import REMAT, REMAT_ONCE
 from loopjax.layers.scope import GATE_LOGIT, Records
 from loopjax.model.cache import LoopCache
 from loopjax.model.cell import prepared
-from loopjax.model.output import Output
+from loopjax.model.output import MOTION, Output
 from loopjax.model.spec import RunSpec, Span
 from loopjax.model.step import iterate, trace_cell
 from loopjax.recurrence.loop import At, Outcome, Tick, loop, with_hooks
 from loopjax.recurrence.observers import choose
+
+# So few of a row's positions tell the size of its state, and cost next to nothing to read.
+WATCHED_POSITIONS = 4
 
 
 class _Carry(NamedTuple):
@@ -59,6 +63,8 @@ def full_loop(
             share = (tick.iteration >= span.first) * plan.loops / (plan.loops + 1 - span.first)
             side = {name: share * value for name, value in records.by_position.items()}
             records = dataclasses.replace(records, by_position=side)
+        if spec.training:
+            records += Records(whole={MOTION: _motion(old, new)})
         outcome = with_hooks(carry.outcome, new, At(index, tick.iteration), spec.edit, spec.observe)
         gate = carry.gate
         if (logit := cell.gate_logit(outcome.state, tick.iteration, plan.loops)) is not None:
@@ -72,6 +78,8 @@ def full_loop(
     shapes = traced.records
     if config.has_gate:
         shapes += Records({GATE_LOGIT: jnp.zeros(shape)})
+    if spec.training:
+        shapes += Records(whole={MOTION: jnp.zeros((shape[0], 2))})
     rows = jax.tree.map(lambda x: jnp.zeros((plan.max_loops, *x.shape), x.dtype), shapes)
     gate = GateFold.start(shape, start.state) if config.mixes_states else None
     # A scan keeps as much for the backward pass of each iteration, however few tokens took it.
@@ -81,3 +89,19 @@ def full_loop(
     outcome = last.outcome._replace(state=last.gate.mixture) if last.gate else last.outcome
     cache = last.cache if decodes else cache
     return Output.of(outcome, cache=cache, in_loops=last.records)
+
+
+def _motion(old: PyTree, new: PyTree) -> Float[Array, "batch 2"]:
+    """Each row's mean squares of its state and of that state's change, for the training log."""
+
+    def watched(state: PyTree) -> Float[Array, "batch numbers"]:
+        floats = (x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating))
+        parts = []
+        for x in floats:
+            stride = max(1, x.shape[1] // WATCHED_POSITIONS)
+            # The last position is among them, since it has read all the others.
+            parts.append(x[:, (x.shape[1] - 1) % stride :: stride].reshape(len(x), -1))
+        return jax.lax.stop_gradient(jnp.concatenate(parts, 1, dtype=jnp.float32))
+
+    before, after = watched(old), watched(new)
+    return jnp.square(jnp.stack([after, after - before], 1)).mean(-1)

@@ -37,6 +37,8 @@ class Mechanism:
     depth_limit: ClassVar[str | None] = None
     # Whether a plain transformer can compute the same logits, given its `scales`.
     unrolls: ClassVar[bool] = False
+    # Whether it makes a looped block's updates small enough, so that its first weights need not be.
+    sizes_updates: ClassVar[bool] = False
     # The `model.` keys that may be set as it joins a trained model, besides its own switch.
     joins_with: ClassVar[tuple[str, ...]] = ()
     # Its keys whose values only choose first weights.

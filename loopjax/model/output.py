@@ -16,6 +16,8 @@ from loopjax.registry import registered
 SIDE, CHANGE = "cell/", "change/"
 OUTER_LOSSES = f"{SIDE}prelude/{AUXILIARY_LOSS}", f"{SIDE}coda/{AUXILIARY_LOSS}"
 SIDE_LOSSES = SIDE + AUXILIARY_LOSS, *OUTER_LOSSES
+# The side value, and the term, with the mean squares of the state and of its change in each loop.
+MOTION = "state_motion"
 # A side value that is a vector of up to this many numbers has each of them logged.
 MOST_LOGGED = 256
 
@@ -48,7 +50,7 @@ class Output:
     def side(self) -> dict[str, Array]:
         """What was reported. A value from the loop is [groups, ..., loops]."""
         looped = self.in_loops.by_position | self.in_loops.whole
-        looped = {name: jnp.moveaxis(x, 1, -1) for name, x in looped.items()}
+        looped = {name: jnp.moveaxis(x, 1, -1) for name, x in looped.items() if name != MOTION}
         return looped | self.outside.by_position | self.outside.whole
 
     @property
@@ -76,7 +78,8 @@ class Output:
         by_position = {name: mean(x) for name, x in self.in_loops.by_position.items()}
         by_position.pop(GATE_LOGIT, None)
         by_position |= self.outside.by_position
-        whole = {name: mean(x) for name, x in self.in_loops.whole.items()} | self.outside.whole
+        whole = {name: mean(x) for name, x in self.in_loops.whole.items() if name != MOTION}
+        whole |= self.outside.whole
         for name, x in whole.items():
             by_position[name] = x.mean()
             if x.ndim == 1 and x.size <= MOST_LOGGED:
@@ -87,6 +90,10 @@ class Output:
         changes = jax.tree.map(lambda x: x.sum(0), self.in_loops.changes) | self.outside.changes
         for name, change in changes.items():
             terms[CHANGE + name] = change.total / jnp.maximum(change.times, 1), jnp.ones(())
+        if (motion := self.in_loops.whole.get(MOTION)) is not None:
+            by_row = weights.reshape(len(weights), -1).sum(1)
+            has_run = jnp.arange(motion.shape[1]) < self.loops
+            terms[MOTION] = (motion * by_row[:, None]).sum(2), has_run * by_row.sum()
         return terms
 
     def up_to(self, loops: int | None) -> "Output":

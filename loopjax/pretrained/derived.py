@@ -94,7 +94,9 @@ def _additions(source: ModelConfig, asked: ModelConfig, chosen: Collection[str])
     """The settings of each part that was `chosen`, and that `source` lacks."""
     by_value = {"injection": asked.injection_mechanism, "gate": asked.gate_mechanism}
     mechanisms = registered("cell", "MECHANISMS") | by_value
-    parts = _PARTS | {key: each.joins_with for key, each in mechanisms.items() if each}
+    # One that sizes the updates would change what the trained blocks compute.
+    joining = {key: each for key, each in mechanisms.items() if each and not each.sizes_updates}
+    parts = _PARTS | {key: each.joins_with for key, each in joining.items()}
     absent, has, wants = vars(ModelConfig()), vars(source), vars(asked)
     added = [key for key in parts if key in chosen and has[key] == absent[key] != wants[key]]
     return {key: wants[key] for name in added for key in (name, *parts[name]) if key in chosen}

@@ -176,6 +176,7 @@ class CheckpointWriter:
         parts: Mapping[str, PyTree],
         progress: dict[str, Any],
         rankings: Sequence[Sequence[int]],
+        prunes: bool = True,
     ) -> None:
         """In each ranking of steps, the first that has a checkpoint is kept whatever its age."""
         import orbax.checkpoint as ocp
@@ -191,7 +192,7 @@ class CheckpointWriter:
             self.step = step
             args = ocp.args.Composite(**items, progress=ocp.args.JsonSave(progress))
             self.writer.save(self.folder / str(step), args=args)
-        self.saving = self.background.submit(self._finish, rankings)
+        self.saving = self.background.submit(self._finish, rankings, prunes)
 
     def check(self) -> None:
         """Raises if the save in the background has failed, without waiting for it."""
@@ -210,9 +211,9 @@ class CheckpointWriter:
                 "and run the same command to go on."
             ) from error
 
-    def _finish(self, rankings: Sequence[Sequence[int]]) -> None:
+    def _finish(self, rankings: Sequence[Sequence[int]], prunes: bool) -> None:
         self.writer.wait_until_finished()
-        if self.keep is None or not hosts.is_first():
+        if self.keep is None or not prunes or not hosts.is_first():
             return
         steps = saved_steps(self.folder)
         spared = {next((step for step in ranked if step in steps), None) for ranked in rankings}

@@ -16,7 +16,7 @@ from loopjax.runs import metrics
 from loopjax.runs.best import current_contest
 from loopjax.runs.checkpoints import saved_steps
 from loopjax.runs.folder import RunFolder, as_json, flat_settings, flatten
-from loopjax.runs.inputs import READ_ONCE, TEACHER_SETTINGS, Inputs
+from loopjax.runs.inputs import FILES, READ_ONCE, TEACHER_SETTINGS, Inputs
 from loopjax.runs.locations import PATH_KEYS, absolute, located, same_place
 from loopjax.runs.remote_code import RemoteCode
 
@@ -35,10 +35,13 @@ MAY_CHANGE = (
     "depth.tolerance",
     *(f"model.{key}" for key in EXECUTION),
 )
+# These too, at the step where a branch leaves its trunk.
+MAY_BRANCH = ("model.loops", "depth.*")
+MIXTURE_KEYS = ("data.train", "data.answers", "data.weights", "data.later_weights")
 MAY_NOT_CHANGE = (
     *("train.batch_size", "train.length", "train.for_search", "data.mask_documents"),
     *("optimizer.kind", "optimizer.average_decay", "optimizer.frozen", "optimizer.only"),
-    "optimizer.muon_except",
+    *("optimizer.muon_except", "optimizer.base_width"),
 )
 # These say where and how the work is done, so a finished run has no other result under them.
 INCIDENTAL = (
@@ -56,9 +59,15 @@ SCORED = {
         ),
     ),
 }
-RESTORE = "To resume it, restore the old data, and score nothing that it has trained on."
+RESTORE = (
+    "To resume it, restore the old data, and score nothing that it has trained on. "
+    "`loopjax branch` goes on with another mixture."
+)
 # What a record hands on to the next, when its run is resumed.
-CARRIED = ("pinned", "earlier_settings", "scores_since", "earlier_best", "kept", "start_tokens")
+CARRIED = (
+    *("pinned", "earlier_settings", "scores_since", "earlier_best"),
+    *("kept", "start_tokens", "branch"),
+)
 
 log = logging.getLogger("loopjax")
 
@@ -106,13 +115,21 @@ def allowed_changes(folder: RunFolder, config: RunConfig, defaults: Mapping[str,
     if not step:
         _require_no_results_lost(folder, record, changes)
         return {}
+    may_change = (*MAY_CHANGE, *(MAY_BRANCH if _is_branching(record, step) else ()))
     refused = {
         key: change
         for key, change in changes.items()
         if key in MAY_NOT_CHANGE
-        or not matches(key, MAY_CHANGE)
+        or not matches(key, may_change)
         or (key in ("init.source", "train.teacher") and not _can_be_a_move(key, change, record))
     }
+    require(
+        not (refused and _is_branching(record, step)),
+        f"A branch keeps its trunk's model, batches and kind of optimizer: {described(refused)}. "
+        + _from_weights(record["branch"] and record["branch"]["run"]),
+    )
+    limit = "model.loops" in changes and config.transformer and config.transformer.depth_limit
+    require(refused or not limit, f"model.loops cannot change: the model has {limit} for each.")
     require(
         not refused,
         f"{folder.path} holds a different run: {described(refused)}. Leave out the config and "
@@ -148,9 +165,11 @@ def adopt(
     The record keeps what each earlier setting was, and the step until which it held.
     """
     record: dict[str, Any] = {"earlier_settings": [], "scores_since": {}, "earlier_best": []}
-    record |= {"pinned": [], "kept": [], "inputs": {}, "start_tokens": True}
+    record |= {"pinned": [], "kept": [], "inputs": {}, "start_tokens": True, "branch": None}
     if step := folder.newest_step():
         record = dict(folder.record())
+        if _is_branching(record, step) and changes.keys() & MIXTURE_KEYS:
+            record = _with_new_data(record, inputs, step)
         rescored = _changed_inputs(folder, record, changes, inputs)
         if step == config.train.steps:
             _require_no_change(folder, {key: changes[key] for key in rescored})
@@ -179,6 +198,19 @@ def adopt(
     folder.write_record(_with_paths(new, record, config, changes) if step else new)
 
 
+def _is_branching(record: Mapping[str, Any], step: int) -> bool:
+    return bool(record["branch"]) and record["branch"]["step"] == step
+
+
+def _with_new_data(record: dict[str, Any], inputs: Inputs, step: int) -> dict[str, Any]:
+    """The validation loss follows the mixture, so it is no longer compared with the trunk's."""
+    kept = {key: x for key, x in record["inputs"].items() if key not in ("data.valid", FILES)}
+    return record | {
+        "inputs": kept | {"data.train": inputs.inputs["data.train"]},
+        "scores_since": record["scores_since"] | {"valid": step},
+    }
+
+
 def _with_paths(
     new: Mapping[str, Any], old: Mapping[str, Any], config: RunConfig, changes: Changes
 ) -> dict[str, Any]:
@@ -197,7 +229,9 @@ def _with_paths(
 
 
 def require_resumable(folder: RunFolder, fault: str | None) -> None:
-    require(not fault, f"{folder.path} cannot be resumed, since {fault}. {_from_weights(folder)}")
+    require(
+        not fault, f"{folder.path} cannot be resumed, since {fault}. {_from_weights(folder.path)}"
+    )
 
 
 def described(changes: Changes) -> str:
@@ -218,14 +252,14 @@ def _changed_inputs(
         require(
             key not in inputs.code,
             f"Your code in {key} no longer computes what it did when it trained {folder.path}. "
-            f"Restore it to resume the run. {_from_weights(folder)}",
+            f"Restore it to resume the run. {_from_weights(folder.path)}",
         )
     if {"data.train", "data.tokenizer"} & {*differing}:
         of_data = {key: change for key, change in changes.items() if key.startswith("data.")}
         raise UserError(
             f"{folder.path} was trained on different data or with another tokenizer "
             f"({described(of_data) or 'its files, or their order, have changed'}). "
-            f"{record.get('if_data_differs', RESTORE)} " + _from_weights(folder)
+            f"{record.get('if_data_differs', RESTORE)} " + _from_weights(folder.path)
         )
     for key in differing:
         require(
@@ -288,8 +322,7 @@ def _require_no_results_lost(
     )
 
 
-def _from_weights(folder: RunFolder) -> str:
+def _from_weights(run: Path | str) -> str:
     return (
-        "To go on from its weights, start a run in a new folder with "
-        f"--config.init.source={folder.path}."
+        f"To go on from its weights, start a run in a new folder with --config.init.source={run}."
     )

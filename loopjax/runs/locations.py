@@ -13,6 +13,7 @@ from loopjax.storage.paths import in_bucket
 PATH_KEYS = (
     "data.train",
     "data.valid",
+    "data.answers",
     "data.tokenizer",
     "init.source",
     "train.teacher",
@@ -33,7 +34,7 @@ def located(key: str, value: Any, roots: Sequence[Path], keep_here: bool = True)
         entries = [entry.partition("=") for entry in ([value] if type(value) is str else value)]
         found = tuple(f"{name}={_under(path, roots, keep_here)}" for name, _, path in entries)
         return value if found == tuple(map("".join, entries)) else found
-    if key not in ("data.train", "data.valid"):
+    if key not in ("data.train", "data.valid", "data.answers"):
         return value if value == "bytes" else _under(os.fspath(value), roots, keep_here)
     names = split_names(value)
     found = tuple(_under(name, roots, keep_here) for name in names)

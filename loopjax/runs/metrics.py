@@ -16,6 +16,8 @@ from loopjax.storage.paths import as_path, write_whole
 
 FILE, SUPERSEDED_FILE = "metrics.jsonl", "metrics.superseded.jsonl"
 LOWER_IS_BETTER = ("loss", "bits_per_byte", "perplexity")
+# Each is logged by loop or by group of parameters, as `NAME/PART`.
+NORMS = ("state_norm", "state_update", "gradient_norm", "update_norm")
 
 log = logging.getLogger("loopjax")
 
@@ -49,7 +51,7 @@ def _row(line: bytes, path: Path, number: int) -> dict[str, Any]:
     return row
 
 
-def _lines(rows: Iterable[Mapping[str, Any]]) -> str:
+def as_lines(rows: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
@@ -77,9 +79,12 @@ class MetricsWriter:
         rows = read_metrics(folder) if self.path.exists() else []
         if later := [row for row in rows if row["step"] > step]:
             aside = folder / SUPERSEDED_FILE
-            write_whole(aside, (aside.read_text("utf-8") if aside.exists() else "") + _lines(later))
+            write_whole(
+                aside, (aside.read_text("utf-8") if aside.exists() else "") + as_lines(later)
+            )
             log.info("Moved %d row(s) of metrics after step %d to %s.", len(later), step, aside)
-        write_whole(self.path, _lines(row for row in rows if row["step"] <= step))
+        write_whole(self.path, as_lines(row for row in rows if row["step"] <= step))
+        self.last_step = step
         self._rows = open_log(self.path)
         self._events = None
         if importlib.util.find_spec("tensorboardX"):
@@ -90,6 +95,7 @@ class MetricsWriter:
             log.warning("tensorboardX is not installed, so metrics go to %s alone.", FILE)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
+        self.last_step = step
         self._rows.append(json.dumps({"step": step, **values}).encode() + b"\n")
         if self._events:
             self._events.write(step, values)

@@ -74,6 +74,7 @@ _ABSENT_FROM_VERSION_2 = {
     "train.needs_data": False,
     "train.for_search": False,
     "optimizer.muon_except": [],
+    "optimizer.skip_above": None,
     "eval.enable_thinking": None,
     "eval.think_end_token": None,
     "eval.generation_config": True,
@@ -106,7 +107,9 @@ def run_record(record: Record, folder: Path, newest_step: Callable[[], int]) -> 
         record = _run_of_version_3(record, folder, newest_step)
     added = _narrower_reach(record["config"]["model"])
     record["config"]["model"] |= added
-    return record | {"pinned": [*record["pinned"], *(f"model.{key}" for key in added)]}
+    record["config"]["data"].setdefault("answers", "")
+    pinned = [*record["pinned"], *(f"model.{key}" for key in added)]
+    return {"branch": None} | record | {"pinned": pinned}
 
 
 def exported_model(model: Record) -> Record:

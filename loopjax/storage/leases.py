@@ -53,9 +53,13 @@ class Holder(NamedTuple):
     lease: str
 
 
-def in_use(folder: os.PathLike, holder: str = "") -> UserError:
+class InUse(UserError):
+    """Another process holds a folder."""
+
+
+def in_use(folder: os.PathLike, holder: str = "") -> InUse:
     who = f" ({holder})" if holder else ""
-    return UserError(f"Another process is using {folder}{who}. Stop it, or name another.")
+    return InUse(f"Another process is using {folder}{who}. Stop it, or name another.")
 
 
 def require_held(path: os.PathLike) -> None:

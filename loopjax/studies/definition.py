@@ -19,7 +19,7 @@ from loopjax.model.network import Network
 from loopjax.report.generic import report_metrics
 from loopjax.report.page import Page
 from loopjax.report.results import Results, Row
-from loopjax.runs.metrics import read_metrics
+from loopjax.runs.metrics import NORMS, read_metrics
 from loopjax.settings import Settings, build
 from loopjax.training.objectives import make_objective
 
@@ -52,7 +52,7 @@ def logged_scores(model: Network, run: Run) -> Iterable[Row]:
         name, _, depth = key.rpartition("_at_")
         if name and depth.isdecimal():
             yield {"metric": f"{name}_by_loop", "value": value, "loop": int(depth)}
-        elif key == "loss" or "/" in key:
+        elif key == "loss" or ("/" in key and key.partition("/")[0] not in NORMS):
             yield {"metric": key, "value": value}
 
 

@@ -14,7 +14,7 @@ from loopjax.runs.inputs import TEACHER_SETTINGS, Inputs
 from loopjax.runs.locations import PATH_KEYS
 from loopjax.settings import build
 from loopjax.storage.paths import owning
-from loopjax.studies import records
+from loopjax.studies import locks, records
 from loopjax.studies.definition import Run
 from loopjax.studies.measured import BENCHMARKS
 from loopjax.tasks.kinds import TEXT_TASKS
@@ -45,9 +45,12 @@ def require_inputs_unchanged(stored: Iterable[Run], asked: Sequence[Run], with_c
         alike = (*(_choice(run, name) for name in saved.inputs), has_code and run.condition)
         if alike in checked:
             continue
+        with locks.claiming(run.folder, waits=False) as is_free:
+            if not is_free:  # Whoever trains it checks it.
+                continue
+            with owning(run.folder):  # Its prepared text may be written again.
+                changed = saved.differences(inputs_now(run.config, run.folder, has_code))
         checked.add(alike)
-        with owning(run.folder):  # Its prepared text may be written again.
-            changed = saved.differences(inputs_now(run.config, run.folder, has_code))
         require(
             not changed,
             f"{run.folder} was made on different data or code than its settings give now "

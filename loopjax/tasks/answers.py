@@ -39,7 +39,8 @@ class AnswerData(Task):
 
     @classmethod
     def unread(cls, values: Mapping[str, Any]) -> Unread:
-        names = ("weights", "separator", "mask_documents", "special_tokens")
+        names = ("weights", "later_weights", "answers", "first_step", "places")
+        names += ("separator", "mask_documents", "special_tokens")
         yield [f"data.{name}" for name in names], "on task.kind='answers'"
 
     def __init__(

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from loopjax.settings import Unread
 from loopjax.storage.formats import json_digest
 from loopjax.storage.paths import as_path, map_overlapping
 from loopjax.tasks.mixture import Mixture, quotas
+from loopjax.tasks.order import Order, Place, SourceId, rounded
 from loopjax.tasks.task import Rows, Task
 
 _PREFETCHED_BATCHES = 4
@@ -36,7 +37,8 @@ class TextData(Task):
 
     @classmethod
     def unread(cls, values: Mapping[str, Any]) -> Unread:
-        yield ["data.date"], "on task.kind='text', which has no chat template"
+        if not values["data.answers"]:
+            yield ["data.date"], "on task.kind='text', which has no chat template"
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class TextData(Task):
         require(seed >= 0, f"seed must not be negative, and is {seed}.")
         self.config, self.length, self.batch_size, self.seed = config, length, batch_size, seed
 
-        text = RunText(config, as_path(cache), tokenizer, read_only, scored, for_search)
+        text = RunText(config.of_text(), as_path(cache), tokenizer, read_only, scored, for_search)
         self.tokenizer = text.tokenizer
         self._streams: list[TokenStream] = []
         content = []
@@ -71,6 +73,7 @@ class TextData(Task):
             self._streams.append(corpus.stream.take(kept))
             is_one_start = len(kept) == 1 and kept[0][0] == 0
             content.append([corpus.digests, kept[0][1] if is_one_start else kept])
+        self._corpora = list(zip(text.division.corpora, content, strict=True))
         self._start = text.start_tokens
         names, streams, shares = zip(*text.validation, strict=True)
         sizes = quotas(list(map(len, streams)), config.valid_tokens)
@@ -84,22 +87,27 @@ class TextData(Task):
         arrays = (array for stream in self._streams for array in stream.arrays)
         self._is_remote = any(isinstance(array, BucketTokens) for array in arrays)
 
-        # Rounded, so that weights of (1, 3) and (0.1, 0.3) mix alike.
-        weights = config.weights or (1,)
-        self._shares = [float(f"{weight / min(weights):.9g}") for weight in weights]
-        identity = [content, self._shares, self.tokenizer.fingerprint]
+        identity = [content, rounded(config.weights or (1,)), self.tokenizer.fingerprint]
+        if config.later_weights or config.places:
+            identity.append([[(n, rounded(x)) for n, x in config.phases], config.places])
         self.fingerprint = json_digest(identity + (self._start if config.mask_documents else []))
         self.valid_fingerprint = json_digest(
             [text.valid.digests, *self._start] if text.valid else []
         )
 
+    def source_ids(self) -> list[SourceId]:
+        return [SourceId(corpus.file_marks(), json_digest(own)) for corpus, own in self._corpora]
+
     def batch(self, step: int, rows: Chosen = _ALL_ROWS) -> Rows:
         """The batch of a step, counted from 0. `rows` is one host's part of it."""
         first = int(step) * self.batch_size
         indices = [first + row for row in np.arange(self.batch_size)[rows].tolist()]
-        windows = np.empty((len(indices), self.length + 1), np.int32)
+        return self.rows_at([self.order[index] for index in indices])
+
+    def rows_at(self, places: Sequence[Place]) -> Rows:
+        windows, sources = np.empty((len(places), self.length + 1), np.int32), self._windows
         read_all: Any = map_overlapping if self._is_remote else map
-        for row, window in enumerate(read_all(self._windows.__getitem__, indices)):
+        for row, window in enumerate(read_all(lambda at: sources[at.source][at.row], places)):
             windows[row] = window
         return self._as_batch(windows[:, :-1], windows[:, 1:])
 
@@ -166,17 +174,21 @@ class TextData(Task):
         )
 
     @cached_property
-    def _windows(self) -> Any:
-        """An endless Grain dataset of `length + 1` tokens each, indexed by row from step 0."""
-        grain = _grain()
-        sources = [self._shuffled_windows(index) for index in range(len(self._streams))]
-        return grain.MapDataset.mix(sources, self._shares) if len(sources) > 1 else sources[0]
+    def order(self) -> Order:
+        return Order(self.config, self.batch_size)
+
+    @cached_property
+    def _windows(self) -> list[Any]:
+        """For each source, an endless Grain dataset of `length + 1` tokens each."""
+        return [self._shuffled_windows(index) for index in range(len(self._streams))]
 
     def _shuffled_windows(self, source: int) -> Any:
         grain = _grain()
         stream, length = self._streams[source], self.length
         count, spare = divmod(len(stream) - 1, length)
-        seed = int(np.random.SeedSequence([self.seed, source]).generate_state(1)[0])
+        seed = int(
+            np.random.SeedSequence([self.seed, self.order.shuffles[source]]).generate_state(1)[0]
+        )
 
         def read(index: int, window: int) -> Int[np.ndarray, " length+1"]:
             # Each epoch shifts the windows, so that the tokens that fill none are not always lost.

@@ -17,6 +17,7 @@ from loopjax.layers.parameters import Parameters, Role, trainable
 from loopjax.model.network import Network
 from loopjax.recurrence.plan import Count
 from loopjax.training.normuon import scale_by_normuon
+from loopjax.training.width import scaled_for_width, width_multipliers
 
 # Brings an orthogonalised update to about the size of Adam's, so that one rate serves both.
 MUON_UPDATE_RMS = 0.2
@@ -69,7 +70,7 @@ def learning_rate(config: OptimizerConfig, step: Count, steps: int) -> Float[Arr
     if config.schedule == "cosine":
         decay = optax.cosine_decay_schedule(peak, max(1, steps - warmup), config.final_share)
     else:
-        length = max(1, round(config.decay_share * steps))
+        length = config.decay_steps or max(1, round(config.decay_share * steps))
         begin = max(0, steps - length - warmup)
         decay = optax.linear_schedule(peak, config.final_share * peak, length, begin)
     return jnp.where(step < warmup, peak * (step + 1) / max(1, warmup), decay(step - warmup))
@@ -89,11 +90,13 @@ def make_optimizer(
     def scaled(names: Collection[str], multiplier: float) -> optax.GradientTransformation:
         return optax.masked(optax.scale(multiplier), {name: name in names for name in trained})
 
-    told = {"matrices": hidden_matrices(config, network), "sparse_rows": with_role("rows")}
+    matrices = hidden_matrices(config, network)
+    told = {"matrices": matrices, "sparse_rows": with_role("rows")}
+    by_width = width_multipliers(config, network, trained, matrices)
     # Links that a resumed run may change hold no arrays, and never move the kind from its place.
     optimizer = optax.chain(
         optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
-        _of_kind(config, steps, told),
+        scaled_for_width(_of_kind(config, steps, told), by_width),
         *(scaled(_matching("rates", pattern, trained), by) for pattern, by in config.multipliers),
         scaled(with_role("step_scale"), config.step_scale_boost),
     )

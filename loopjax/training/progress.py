@@ -28,7 +28,7 @@ class ProgressBar:
             mininterval=interval,
             maxinterval=2 * interval,
             dynamic_ncols=True,
-            disable=not hosts.is_first(),
+            **({} if hosts.is_first() else {"disable": True}),  # Otherwise TQDM_DISABLE decides.
         )
         self.rows, self.length = config.train.batch_size, 0
         self.restart_clock()

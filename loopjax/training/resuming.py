@@ -15,7 +15,7 @@ from loopjax.config.run import RunConfig
 from loopjax.errors import listing
 from loopjax.layers.parameters import buffers
 from loopjax.runs import migrations
-from loopjax.runs.checkpoints import restore
+from loopjax.runs.checkpoints import holds, restore
 from loopjax.runs.continuation import Changes
 from loopjax.training.optimizer import hidden_matrices, learning_rate
 from loopjax.training.step import Learner, TrainState
@@ -42,7 +42,10 @@ def restore_state(path: Path, learner: Learner) -> tuple[TrainState, dict[str, A
     """All but the carry, whose shapes wait for a batch; and the run's progress."""
     wanted = learner.abstract_state._asdict()
     layout, optimizer = wanted.pop("step").sharding, wanted.pop("optimizer")
+    guard = None if holds(path, "guard") else wanted.pop("guard")
     parts, progress = restore(path, wanted)
+    if guard is not None:
+        parts["guard"] = jax.tree.map(lambda x: jnp.zeros_like(x, device=x.sharding), guard)
     step = jax.device_put(np.int32(progress["step"]), layout)
 
     def fresh() -> PyTree:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from loopjax.backend import BATCH_AXES
 from loopjax.config.run import RunConfig
@@ -36,6 +36,8 @@ from loopjax.pretrained.loading import open_model
 from loopjax.recurrence.plan import Tally
 from loopjax.runs.saved import Saved
 from loopjax.training.convergence import tally_terms
+from loopjax.training.guard import Guard, optimizer_unless, unless
+from loopjax.training.health import SKIPS, SQUARES
 from loopjax.training.objectives import make_objective
 from loopjax.training.objectives.terms import (
     Carries,
@@ -72,6 +74,7 @@ class TrainState(NamedTuple):
     optimizer: optax.OptState
     average: Parameters
     teacher: Parameters
+    guard: Guard
     # The objective's, with a row for each example. None until there is a batch to shape it.
     carry: PyTree = None
 
@@ -179,7 +182,8 @@ class Learner:
     def _state_from(self, parameters: Parameters, teacher: Parameters) -> TrainState:
         optimizer = _strongly_typed(self.optimizer.init(self._trained(parameters)))
         average = jax.tree.map(jnp.copy, parameters) if self.config.optimizer.average_decay else {}
-        return TrainState(jnp.zeros((), jnp.int32), parameters, optimizer, average, teacher)
+        step = jnp.zeros((), jnp.int32)
+        return TrainState(step, parameters, optimizer, average, teacher, Guard.first())
 
     def _first_carry(self, state: TrainState, batch: Batch, seed: Int[Array, ""]) -> PyTree:
         rows, shared, _ = draw_inputs(self.config, self.loops, state.step, batch, seed)
@@ -201,29 +205,38 @@ class Learner:
         if self.has_carry and carry is None:  # as in planning, which has only `abstract_state`
             carry = self._first_carry(state, batch, seed)
         models = state.parameters, state.teacher
-        sums, terms, carry = self._sharded_gradient(models, rows._replace(carry=carry), shared)
+        sums, terms, carried = self._sharded_gradient(models, rows._replace(carry=carry), shared)
         divisor = terms["loss"].divisor
         gradients = jax.tree.map(lambda total: total / divisor, sums)
+        gradient_squares = self._squares(gradients)
+        norm = jnp.sqrt(gradient_squares.sum())
+        limit = config.optimizer.skip_above
+        guard, skips = state.guard.after(state.step, terms["loss"].total, norm, limit)
 
-        trained = self._trained(state.parameters)
+        before = self._trained(state.parameters)
         with jax.default_matmul_precision("highest"):  # Accelerators would round Muon's matmuls.
-            updates, optimizer = self.optimizer.update(gradients, state.optimizer, trained)
-        trained = optax.apply_updates(trained, updates)
+            updates, optimizer = self.optimizer.update(gradients, state.optimizer, before)
+        updates = jax.tree.map(lambda update: jnp.where(skips, 0, update), updates)
+        trained = optax.apply_updates(before, updates)
         changed = self._changed_buffers(state.parameters, terms)
+        changed = unless(skips, changed, {name: state.parameters[name] for name in changed})
         terms = {name: term for name, term in terms.items() if not name.startswith(CHANGE)}
-        average, step = state.average, state.step + 1
-        if decay := config.optimizer.average_decay:
-            # Corrected for its start, as Adam's averages are, so the first weights have no part.
-            share = (1 - decay) / -jnp.expm1(step * jnp.log1p(decay - 1))
-            average = average | changed
-            for name, value in trained.items():
-                moved = average[name] + share * (value - average[name])
-                average[name] = moved.astype(value.dtype)
+        state = state._replace(
+            step=state.step + 1,
+            parameters=state.parameters | trained | changed,
+            optimizer=optimizer_unless(skips, optimizer, state.optimizer),
+            average=self._averaged(state, trained, changed),
+            guard=guard,
+            carry=unless(skips, carried, carry),
+        )
 
+        squares = jnp.stack([gradient_squares, *map(self._squares, (updates, trained))])
         gauges = {
-            "learning_rate": learning_rate(config.optimizer, state.step, config.train.steps),
-            "gradient_norm": optax.tree.norm(gradients),
-            "parameter_norm": optax.tree.norm(trained),
+            "learning_rate": learning_rate(config.optimizer, shared.step, config.train.steps),
+            "gradient_norm": norm,
+            "parameter_norm": jnp.sqrt(squares[-1].sum()),
+            SQUARES: squares,
+            SKIPS: jnp.stack([skips, guard.skipped.sum(), guard.total]),
         }
         if not drawn.plan.seeks_fixed_point:
             gauges["loops"] = drawn.loops
@@ -232,8 +245,21 @@ class Learner:
         if config.depth.is_unbounded:
             gauges["depth_clipped"] = drawn.clipped
         terms |= {name: Term(jnp.float32(value), jnp.float32(1)) for name, value in gauges.items()}
-        parameters = state.parameters | trained | changed
-        return TrainState(step, parameters, optimizer, average, state.teacher, carry), terms
+        return state, terms
+
+    def _squares(self, arrays: Parameters) -> Float[Array, " trained"]:
+        return jnp.stack([jnp.square(jnp.float32(arrays[name])).sum() for name in self.trained])
+
+    def _averaged(self, state: TrainState, trained: Parameters, changed: Parameters) -> Parameters:
+        if not (decay := self.config.optimizer.average_decay):
+            return {}
+        # Corrected for its start, as Adam's averages are, so the first weights have no part.
+        share = (1 - decay) / -jnp.expm1((state.step + 1) * jnp.log1p(decay - 1))
+        average = state.average | changed
+        for name, value in trained.items():
+            moved = average[name] + share * (value - average[name])
+            average[name] = moved.astype(value.dtype)
+        return average
 
     def _sharded_gradient(
         self, models: tuple[Parameters, ...], rows: Rows, shared: Shared

@@ -59,7 +59,7 @@ def draw_inputs(
 
 
 def batch_and_spec(config: RunConfig, rows: Rows, shared: Shared) -> tuple[Batch, RunSpec]:
-    train, is_text = config.train, config.task.kind == "text"
+    train, is_text = config.train, config.task.kind == "text" and not config.data.answers
     training = Training(shared.step / train.steps, rows.numbers, train.batch_size, is_text)
     keys = jax.random.wrap_key_data(rows.keys)
     plan = replace(shared.plan, backward=backward_of(config, shared.plan, rows.data))

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from loopjax.config.run import TEXT_TASKS, RunConfig
+from loopjax.data.config import DataConfig
 from loopjax.data.prepare import bpe_size
 from loopjax.data.scored import read_scored
 from loopjax.data.tokenizer import Tokenizer
@@ -13,6 +14,7 @@ from loopjax.runs.folder import RunFolder
 from loopjax.tasks.answers import AnswerData
 from loopjax.tasks.task import Task
 from loopjax.tasks.text import TextData
+from loopjax.tasks.text_and_answers import TextAndAnswers
 
 
 def make_task(
@@ -39,6 +41,10 @@ def make_task(
     text: TextData | AnswerData
     if config.task.kind == "answers":
         config, text = _answers(config, folder, common)
+    elif config.data.answers:
+        drops_long = bool(config.train.length) and "train.length" in config.chosen
+        text = TextAndAnswers(_dated(config, folder), drops_long=drops_long, **place, **common)
+        config = dataclasses.replace(config, data=text.config)
     else:
         text = TextData(config.data, **place, **common)
     needed = text.tokenizer.vocab_size
@@ -62,11 +68,8 @@ def _answers(
             options = options | {"length": saved["train"]["length"] or length}
         else:
             options = options | {"context": model.context}
-    data = config.data
-    if saved and not data.date:  # Other hosts, too, take the one that the first has recorded.
-        data = dataclasses.replace(data, date=saved["data"].get("date", ""))
     task = AnswerData(
-        data,
+        _dated(config, folder),
         **options,
         # A teacher may read prompts in both directions, whatever its student does.
         prefixes=model.visibility == "prefix" or bool(config.train.teacher),
@@ -80,6 +83,13 @@ def _answers(
     if task.length != length:
         train = dataclasses.replace(train, length=task.length)
     return dataclasses.replace(config, data=task.config, train=train), task
+
+
+def _dated(config: RunConfig, folder: RunFolder) -> DataConfig:
+    """A run keeps its date. Other hosts, too, take the one that the first has recorded."""
+    if config.data.date or not folder.record_file.exists():
+        return config.data
+    return dataclasses.replace(config.data, date=folder.record()["config"]["data"].get("date", ""))
 
 
 def give_tokenizer(task: Task, tokenizer: Tokenizer | None) -> None:

@@ -17,7 +17,7 @@ from loopjax.compilation import keep_compiled_programs
 from loopjax.config.run import RunConfig
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, unknown
-from loopjax.layers.parameters import count_parameters
+from loopjax.layers.parameters import count_parameters, named_parameters
 from loopjax.model.network import Batch, Network
 from loopjax.parallel import cores, hosts
 from loopjax.parallel.batches import own_rows, place_batch
@@ -29,6 +29,7 @@ from loopjax.runs.metrics import MetricSums, MetricsWriter
 from loopjax.tasks.task import Task, require_rows
 from loopjax.tasks.text import TextData
 from loopjax.training.convergence import RecentSteps
+from loopjax.training.health import Health, Sums
 from loopjax.training.objectives import make_objective
 from loopjax.training.objectives.terms import Term
 from loopjax.training.profiling import Profiler
@@ -109,6 +110,9 @@ class Trainer:
         self.settings, self.mesh = self.learner.config.train, self.learner.mesh
         self.seed = np.int32(self.learner.config.seed)
         self.recent = RecentSteps(self.settings.steps)
+        shapes = named_parameters(self.learner.skeleton)
+        most_skips = min(self.learner.config.optimizer.max_skips, self.settings.steps // 4)
+        self.health = Health({name: shapes[name].size for name in self.learner.trained}, most_skips)
         self.validate = Validator(self.learner, self.task)
 
     def announce(self) -> None:
@@ -144,6 +148,7 @@ class Trainer:
             MetricsWriter(folder.path, first) if hosts.is_first() else nullcontext() as metrics,
             CheckpointWriter(folder.checkpoints, settings.keep_checkpoints) as checkpoints,
             Profiler(settings.profile_steps if hosts.is_first() else (), folder.path) as profiler,
+            self._keeping_last_rows(metrics),
         ):
             for step in range(first + 1, settings.steps + 1):
                 profiler.before(step, state)
@@ -169,6 +174,8 @@ class Trainer:
                 if logging_row:
                     row = sums.take_means()
                     row |= progress.speeds(row) | ({"stage": task.stage} if task.stage else {})
+                    if self.health.skipped_steps:
+                        row["skipped_steps"] = self.health.skipped_steps
                     if validating:
                         row |= self._scores(step, state)
                     if metrics:
@@ -180,7 +187,10 @@ class Trainer:
                     parts = {name: x for name, x in state._asdict().items() if name != "step"}
                     position = {"stage": task.stage, "window": dict(sums.totals)}
                     position["tuned"] = dict(take_step.chosen)
-                    checkpoints.save(step, parts, position, self._rankings() if metrics else [])
+                    rankings = self._rankings() if metrics else []
+                    # After a skipped step, this checkpoint may be no good one.
+                    prunes = not self.health.readings[-1].is_skipped
+                    checkpoints.save(step, parts, position, rankings, prunes)
                 # These follow the save, so that an error in them loses no training.
                 if validating and settings.keep_best and settings.keep_best not in row:
                     raise unknown("metric in train.keep_best,", settings.keep_best, row)
@@ -191,6 +201,16 @@ class Trainer:
                     log.info("Stopping at step %d. Run the same command to go on.", step)
                     break
         return state
+
+    @contextmanager
+    def _keeping_last_rows(self, metrics: MetricsWriter | None) -> Iterator[None]:
+        """A run that diverges logs each step since its last row, or its log might show nothing."""
+        try:
+            yield
+        except Diverged:
+            for step, row in self.health.rows_since(metrics.last_step) if metrics else ():
+                metrics.write(step, row)  # type: ignore[union-attr]
+            raise
 
     def _batches(self, done: int) -> Iterator[Batch]:
         """Those after `done` steps. The first is checked."""
@@ -241,7 +261,9 @@ class Trainer:
         """Those under `valid/` and `eval/`."""
         size = self.settings.batch_size // self.settings.micro_batches
         if scores := self.validate(state.parameters, self.task.validation_batches(size)):
-            self._require_finite(step, "valid/loss", scores["valid/loss"])
+            if not math.isfinite(loss := scores["valid/loss"]):
+                causes = self.health.causes(self.health.readings[-1])
+                raise self._diverged(f"valid/loss is not finite ({loss}) at step {step}{causes}")
             name = "bits_per_byte" if "valid/bits_per_byte" in scores else "loss"
             by_depth = (f"{scores[f'valid/{name}_at_{n}']:.3f}" for n in self.validate.depths)
             log.info("Step %d: validation %s by depth: %s", step, name, " ".join(by_depth))
@@ -259,10 +281,11 @@ class Trainer:
         contests = [ranking(self.folder.path, contest) for contest in contests_of(record)]
         return contests + [[step] for step in record["kept"]]
 
-    def _checked(self, step: int, terms: dict[str, Term]) -> dict[str, Term]:
+    def _checked(self, step: int, terms: dict[str, Term]) -> Sums:
         terms = jax.device_get(terms)
-        for name in ("loss", "gradient_norm", "parameter_norm"):
-            self._require_finite(step, name, float(terms[name].total))
+        sums = self.health.read(step, terms)
+        if fault := self.health.fault():
+            raise self._diverged(fault)
         if self.learner.config.depth.kind == "fixed_point":
             self.recent.add(terms["converged"])
             if fault := self.recent.fault():
@@ -272,12 +295,11 @@ class Trainer:
                     "and run again. Or begin a run with more model.loops, with "
                     "model.dtype=float32, or with a cell that contracts its state more."
                 )
-        return terms
+        return sums
 
-    def _require_finite(self, step: int, name: str, value: float) -> None:
-        if not math.isfinite(value):
-            raise Diverged(
-                f"{name} is not finite ({value}) at step {step}. Any checkpoint in "
-                f"{self.folder.checkpoints} is from before that. Lower optimizer.learning_rate and "
-                "run again to go on from it."
-            )
+    def _diverged(self, fault: str) -> Diverged:
+        return Diverged(
+            f"{fault}. `loopjax report` draws the last steps of {self.folder.path}. Lower "
+            "optimizer.learning_rate and run again to go on from its newest checkpoint, or use "
+            "`loopjax branch` for an earlier one."
+        )

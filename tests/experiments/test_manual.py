@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import loopjax
-from loopjax.studies import runner
+from loopjax.studies import one_run
 from loopjax.studies.definition import find_study
 from loopjax_experiments.manual import PLACE, RESULTS, main, remake
 from loopjax_experiments.manual.kept import read_kept
@@ -61,7 +61,8 @@ def test_the_reference_names_every_metric_and_each_report_explains_its_condition
 
 
 def test_kept_results_remake_a_page(tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "train", lambda config, folder: None)
+    monkeypatch.setattr(one_run, "train", lambda config, folder: None)
+    monkeypatch.setattr(one_run, "read_metrics", lambda folder: [])
     monkeypatch.chdir(tmp_path)
     Path("toy.py").write_text(STUDY)
     Path("docs").mkdir()

@@ -9,7 +9,7 @@ from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError
 from loopjax.storage import leases
 from loopjax.storage.paths import as_path, owning
-from loopjax.studies import runner
+from loopjax.studies import one_run
 
 BUSY = "Another process is using"
 
@@ -75,5 +75,6 @@ def test_a_run_cannot_be_trained_while_its_study_measures_it(folder, monkeypatch
             loopjax.train("lm:smoke", run.folder)
         yield {"metric": "score", "value": 1}
 
-    monkeypatch.setattr(runner, "train", lambda config, folder: None)
+    monkeypatch.setattr(one_run, "train", lambda config, folder: None)
+    monkeypatch.setattr(one_run, "read_metrics", lambda folder: [])
     assert loopjax.study(make_study(measure), str(folder)).values() == [1]

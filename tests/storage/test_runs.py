@@ -7,7 +7,7 @@ import loopjax
 from loopjax.errors import UserError
 from loopjax.layers.parameters import named_parameters
 from loopjax.runs import logs
-from loopjax.studies import runner
+from loopjax.studies import one_run
 from loopjax.training.progress import ProgressBar
 
 FOLDER = "runs/rate=1%2F2"  # As a study spells a condition.
@@ -61,7 +61,8 @@ def test_a_study_in_a_bucket_resumes_and_reports(store, monkeypatch):
         return [{"metric": "score", "value": run.seed / loop, "loop": loop} for loop in (1, 2)]
 
     trained = []
-    monkeypatch.setattr(runner, "train", lambda config, folder: trained.append(str(folder)))
+    monkeypatch.setattr(one_run, "train", lambda config, folder: trained.append(str(folder)))
+    monkeypatch.setattr(one_run, "read_metrics", lambda folder: [])
     study = loopjax.Study("lm:smoke", {"a/b": {}}, seeds=2, measure=measure)
     loopjax.study(study, "gs://bucket/study", {"seeds": 1, "seed": 1})
     results = loopjax.study(study, "gs://bucket/study")

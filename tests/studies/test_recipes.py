@@ -6,7 +6,8 @@ import json
 import pytest
 
 import loopjax
-from loopjax.studies import runner
+from loopjax.report.results import Cost
+from loopjax.studies import one_run, runner
 from loopjax.studies.definition import find_study
 
 # Some of the keys that 703d8b1 did not have.
@@ -17,9 +18,9 @@ LATER = ("task.transitions", "task.probe", "task.probe_early", "train.teacher", 
 def begun(tmp_path, monkeypatch):
     """Runs a study that trains nothing, and gives the configs that it would have trained."""
     trained = []
-    monkeypatch.setattr(runner, "train", lambda config, folder: trained.append(config))
-    monkeypatch.setattr(runner, "read_metrics", lambda folder: [])
-    monkeypatch.setattr(runner, "cost_of", lambda model, run: runner.Cost())
+    monkeypatch.setattr(one_run, "train", lambda config, folder: trained.append(config))
+    monkeypatch.setattr(one_run, "read_metrics", lambda folder: [])
+    monkeypatch.setattr(one_run, "cost_of", lambda model, run: Cost())
 
     def unmeasured(source):
         return dataclasses.replace(find_study(source), measure=lambda model, run: [], check=None)

@@ -10,7 +10,7 @@ import pytest
 import loopjax
 from loopjax import Study, UserError
 from loopjax.report.claims import compare
-from loopjax.studies import rate_search, runner
+from loopjax.studies import one_run, rate_search
 from loopjax.training.trainer import Diverged
 
 pytestmark = pytest.mark.interpreted
@@ -31,8 +31,8 @@ def trained(monkeypatch):
             raise KeyboardInterrupt
         calls.append((config.optimizer.learning_rate, config.seed))
 
-    monkeypatch.setattr(runner, "train", train)
-    monkeypatch.setattr(runner, "read_metrics", lambda folder: [])
+    monkeypatch.setattr(one_run, "train", train)
+    monkeypatch.setattr(one_run, "read_metrics", lambda folder: [])
     return calls
 
 
@@ -108,7 +108,7 @@ def test_a_run_whose_loss_still_falls_is_flagged_and_supports_no_verdict(tmp_pat
         ]
         (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    monkeypatch.setattr(runner, "train", train)
+    monkeypatch.setattr(one_run, "train", train)
     results = loopjax.study(make_study(), tmp_path, {"train.steps": 100})
     assert [run.is_falling for run in results.runs] == [True, True, False, False]
     assert len(results.runs[0].curve) == 20 and results.runs[0].curve[-1] == (100, 1.0)

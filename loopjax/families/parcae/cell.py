@@ -17,6 +17,7 @@ from loopjax.model.iteration import Iteration
 from loopjax.model.mechanism import UNIT_SOFTPLUS, Holder, Injection, Weights
 
 FIRST_DECAY = math.sqrt(0.2)
+ORTHOGONAL_EPS = 1e-6
 
 
 def _identity(config: ModelConfig, rngs: nnx.Rngs) -> Linear:
@@ -44,9 +45,26 @@ class Decay(Injection):
             every[rate] = jnp.full_like(fresh[rate], -6.0 if has_looped else 3.0)
 
     def __call__(self, cell: Holder, state: Hidden, source: Hidden) -> Hidden:
+        kept, injected = self._parts(cell, state, source)
+        return kept + injected
+
+    def _parts(self, cell: Holder, state: Hidden, source: Hidden) -> tuple[Hidden, Hidden]:
         size = jax.nn.softplus(cell.step_bias[...].astype(jnp.float32))
         decay = jnp.exp(-size * jnp.exp(cell.log_rate[...].astype(jnp.float32)))
-        return decay * state + size * cell.source_map(source)
+        return decay * state, size * cell.source_map(source)
+
+
+class Orthogonal(Decay):
+    """The state first loses its part along what is injected, which so never piles up.
+
+    It is the variant of arXiv 2610.06833.
+    """
+
+    def __call__(self, cell: Holder, state: Hidden, source: Hidden) -> Hidden:
+        kept, injected = self._parts(cell, state, source)
+        overlap = (kept * injected).sum(-1, keepdims=True)
+        along = overlap / (jnp.square(injected).sum(-1, keepdims=True) + ORTHOGONAL_EPS)
+        return kept - along * injected + injected
 
 
 DECAY = Decay()
@@ -72,5 +90,5 @@ class Parcae(Cell):
 
 
 CELLS = {"parcae": Parcae}
-INJECTIONS = {"decay": DECAY}
-EXAMPLES = {"decay": {"injection": "decay"}}
+INJECTIONS = {"decay": DECAY, "orthogonal": Orthogonal()}
+EXAMPLES = {name: {"injection": name} for name in INJECTIONS}

@@ -1,0 +1,1 @@
+"""Residual scaling for looped blocks (arXiv 2606.18524)."""
