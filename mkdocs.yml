@@ -22,6 +22,7 @@ nav:
       - guides/install.md
       - guides/notebooks.md
       - guides/training.md
+      - guides/campaigns.md
       - guides/data.md
       - guides/finetuning.md
       - guides/studies.md
@@ -67,6 +68,7 @@ nav:
       - results/convert.md
       - results/reuse.md
       - results/pretraining.md
+      - results/scaling.md
       - results/diagnoses.md
       - results/checks.md
       - results/performance.md
