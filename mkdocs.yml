@@ -67,7 +67,6 @@ nav:
       - results/convert.md
       - results/reuse.md
       - results/pretraining.md
-      - results/diagnoses.md
       - results/checks.md
       - results/performance.md
       - results/planning.md

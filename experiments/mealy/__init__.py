@@ -1,5 +1,7 @@
 """Compute, retain, reuse (arXiv 2610.19768): seven ways to train a looped Mealy-machine runner."""
 
+from ml_collections import ConfigDict
+
 import loopjax
 from loopjax.config import Condition, pick_variant
 from loopjax.tasks.mealy import HELD_OUT_MACHINES, HELD_OUT_TRACES
@@ -10,30 +12,39 @@ from loopjax_experiments.mealy.report import report
 # Both random-exit conditions draw from 1 to H + 8 loops, the upper end of the jittered range.
 RANDOM_EXIT = {"depth.extra": 8, "task.read_extra": 8}
 JITTER = {"depth.kind": "jitter", "depth.jitter": 8, "task.read_extra": 4}
+LITTLE_DECAY = {"optimizer.weight_decay": 0.01}
 
 
-def _probed_early(loops: int, keys: dict) -> Condition:
-    """Probed at its trained exit, a curriculum runs ahead of what the shallow draws can do."""
-    probed = keys | {"task.probe_early": loops}
-    return lambda config: keys if config.task.get("pass_accuracy") == 0 else probed
+def _deeper(keys: dict, probe_early: int = 0) -> Condition:
+    """The conditions that run more than H loops, which are compared with one another."""
+
+    def condition(config: ConfigDict) -> dict:
+        if config.task.get("pass_accuracy") == 0:  # The paper's recipe, with stages by the clock.
+            return keys
+        # They learn more slowly, and under a strong decay one may lose the task for good.
+        slower = {"train.steps": config.train.steps * 3 // 2, **LITTLE_DECAY}
+        # Probed at its trained exit, a curriculum runs ahead of what the shallow draws can do.
+        return keys | slower | ({"task.probe_early": probe_early} if probe_early else {})
+
+    return condition
 
 
 CONDITIONS: dict[str, Condition] = {
     "final_only": {"task.supervise": "final"},
     "all_prefix": {"task.supervise": "all"},
     "sampled_prefix": {"task.supervise": "sampled"},
-    "slack": {"depth.extra": 4, "task.read_extra": 4},
-    "jitter": _probed_early(4, JITTER),
-    "progressive": _probed_early(7, {"depth.kind": "progressive", **RANDOM_EXIT}),
-    "matched_random_exit": _probed_early(7, {"depth.kind": "random_exit", **RANDOM_EXIT}),
+    "slack": _deeper({"depth.extra": 4, "task.read_extra": 4}),
+    "jitter": _deeper(JITTER, probe_early=4),
+    "progressive": _deeper({"depth.kind": "progressive", **RANDOM_EXIT}, probe_early=7),
+    "matched_random_exit": _deeper({"depth.kind": "random_exit", **RANDOM_EXIT}, probe_early=7),
 }
 PUBLISHED = tuple(CONDITIONS)
 # What does retention depend on? The last two ask whether anything else makes up for the decay.
-LITTLE_DECAY = {"task.supervise": "sampled", "optimizer.weight_decay": 0.01}
+SAMPLED = {"task.supervise": "sampled", **LITTLE_DECAY}
 CONDITIONS |= {
-    "little_decay": LITTLE_DECAY,
-    "little_decay_adamw": LITTLE_DECAY | {"optimizer.kind": "adamw"},
-    "little_decay_longer": lambda config: LITTLE_DECAY | {"train.steps": 2 * config.train.steps},
+    "little_decay": SAMPLED,
+    "little_decay_adamw": SAMPLED | {"optimizer.kind": "adamw"},
+    "little_decay_longer": lambda config: SAMPLED | {"train.steps": 2 * config.train.steps},
 }
 
 OPTIONS = {

@@ -11,6 +11,7 @@ from loopjax.config import Condition, pick_variant
 from loopjax.config.overrides import override
 from loopjax.report.results import Row
 from loopjax_configs import mealy
+from loopjax_experiments.mealy import LITTLE_DECAY
 from loopjax_experiments.reuse import machines, text
 from loopjax_experiments.reuse.report import report
 
@@ -72,7 +73,7 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
 
 def get_study(size: str = "demo") -> loopjax.Study:
     seeds, recipe, steps, chosen = pick_variant(SIZES, size)
-    shared = {"train.steps": steps}
+    shared = {"train.steps": steps, **LITTLE_DECAY}
     conditions: dict[str, Condition] = {
         f"mealy_{name}": functools.partial(_on_machines, recipe, shared | changes)
         for name, changes in ON_MACHINES.items()

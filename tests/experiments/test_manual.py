@@ -62,6 +62,7 @@ def test_the_reference_names_every_metric_and_each_report_explains_its_condition
 
 def test_kept_results_remake_a_page(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "train", lambda config, folder: None)
+    monkeypatch.setattr(runner, "read_metrics", lambda folder: [])
     monkeypatch.chdir(tmp_path)
     Path("toy.py").write_text(STUDY)
     Path("docs").mkdir()

@@ -76,4 +76,5 @@ def test_a_run_cannot_be_trained_while_its_study_measures_it(folder, monkeypatch
         yield {"metric": "score", "value": 1}
 
     monkeypatch.setattr(runner, "train", lambda config, folder: None)
+    monkeypatch.setattr(runner, "read_metrics", lambda folder: [])
     assert loopjax.study(make_study(measure), str(folder)).values() == [1]

@@ -62,6 +62,7 @@ def test_a_study_in_a_bucket_resumes_and_reports(store, monkeypatch):
 
     trained = []
     monkeypatch.setattr(runner, "train", lambda config, folder: trained.append(str(folder)))
+    monkeypatch.setattr(runner, "read_metrics", lambda folder: [])
     study = loopjax.Study("lm:smoke", {"a/b": {}}, seeds=2, measure=measure)
     loopjax.study(study, "gs://bucket/study", {"seeds": 1, "seed": 1})
     results = loopjax.study(study, "gs://bucket/study")
