@@ -43,7 +43,9 @@ ON_TEXT = {
     "depth.max_loops": None,
     "depth.gradient_loops": None,
 }
-TWINS = tuple(name + UNTIED for name in DESIGNS if name != "transformer")
+# The first has no loop, and the twin of the second would be that of the plain loop.
+NO_TWIN = ("transformer", "drawn")
+TWINS = tuple(name + UNTIED for name in DESIGNS if name not in NO_TWIN)
 HALVING = ("half", "half_long", "prior", "loop_reuse", "ouro_reuse", "mor_half")
 USUAL = (*DESIGNS, *TWINS, *HALVING)
 # Seeds, conditions, the config, changes to it, and whether the rate is searched.
@@ -82,7 +84,7 @@ def get_study(size: str = "demo", own: Condition | None = None) -> loopjax.Study
     again = {name + SAME_FLOPS: name for name in designs if name != "loop"}
     # Unshared blocks are another model, and so have a search of their own.
     followers = {key: name for key, name in again.items() if name != "transformer"}
-    twins = {name + UNTIED: name for name in designs if name != "transformer"}
+    twins = {name + UNTIED: name for name in designs if name not in NO_TWIN}
     conditions: dict[str, Condition] = {
         **{name: functools.partial(matched, each, parameters) for name, each in designs.items()},
         **{

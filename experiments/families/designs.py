@@ -128,5 +128,10 @@ def matched(design: Condition, cost: Callable[[RunConfig], float], config: Confi
 
 
 def untied(design: Condition, config: ConfigDict) -> Changes:
-    """The design as it is matched in parameters, and so with its FLOPs, but with no sharing."""
-    return matched(design, parameters, config) | {"model.block": Untied}
+    """The design as it is matched in parameters, and so with its FLOPs, but with no sharing.
+
+    Its depth is fixed. Under a drawn one, it would learn the task in the layers that it repeats.
+    """
+    changes = matched(design, parameters, config)
+    fixed = {key: value for key, value in changes.items() if not key.startswith("depth.")}
+    return fixed | {"model.block": Untied}

@@ -16,7 +16,7 @@ from loopjax_experiments.families.halving import HALVES, depth_claims, report_ha
 
 SAME_FLOPS, UNTIED = "_flops", "_untied"
 MEANINGS = {
-    "transformer": "No loop. At equal FLOPs, it has a block for each pass of the plain loop",
+    "transformer": "No loop: the block runs once",
     "loop": "The plain loop",
     "drawn": "The plain loop, trained at the random depths of huginn",
     "huginn": "An adapter for the loop's input, a random first state and a random depth",
@@ -131,7 +131,9 @@ def _twins(results: Results, page: Page, designs: list[str]) -> None:
             rows.append([name, loss.summary(), gap, hard.summary(".1%"), steps])
     if rows:
         page.heading("Without sharing")
-        page.text("A twin has its design's recipe and FLOPs, and separate layers for each loop.")
+        page.text(
+            "A twin has its design's FLOPs, a fixed depth, and separate layers for each loop."
+        )
         header = ["Untied twin of", "Loss", "Less its design's", "Hard tokens right"]
         page.table([*header, "Steps to that loss"], rows, "twins")
 

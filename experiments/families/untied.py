@@ -12,7 +12,7 @@ import loopjax
 class Untied(loopjax.Block):
     """Each trained iteration has its own attention and feed-forward layer.
 
-    Iterations past the trained depth, which a drawn depth has, use the last of them again.
+    Iterations past the trained depth use the last of them again.
     """
 
     def __init__(self, config: loopjax.ModelConfig, rngs: nnx.Rngs) -> None:

@@ -19,12 +19,12 @@ def verdict(claims, words):
     return found
 
 
-def test_two_perfect_scores_do_not_refute_that_one_is_lower():
-    results = kept("mealy-small")
-    assert verdict(mealy_claims(results), "Truncated") == "untested: both are at the ceiling"
-    for row in results.where(condition="progressive", metric="exit_accuracy").rows:
-        row["value"] = 0.5
-    assert verdict(mealy_claims(results), "Truncated") == "held"
+def test_a_kept_run_that_is_made_to_fall_takes_away_its_claims_verdict():
+    results, words = kept("mealy-small"), "has lost its answer"
+    assert verdict(mealy_claims(results), words) == "held"
+    runs = [run._replace(curve=((1, 2.0), (10, 1.0))) for run in results.runs[:1]]
+    falling = dataclasses.replace(results, runs=[*runs, *results.runs[1:]])
+    assert verdict(mealy_claims(falling), words) == "untested: final_only had not levelled off"
 
 
 def test_benchmarks_decide_nothing_after_brief_training():
