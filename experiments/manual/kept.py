@@ -92,8 +92,8 @@ def _written(run: RunStatus) -> dict[str, Any]:
 def _read(run: dict[str, Any]) -> RunStatus:
     points = (point.split(":") for point in run.get("curve", "").split())
     curve = tuple((int(step), float(loss)) for step, loss in points)
-    parts = {"cost": Cost(**run["cost"]), "extended_from": tuple(run["extended_from"])}
-    return RunStatus(**run | parts | {"curve": curve})
+    cost, extended = Cost(**run["cost"]), tuple(run["extended_from"])
+    return RunStatus(**run)._replace(cost=cost, extended_from=extended, curve=curve)
 
 
 def _rounded(cell: Any) -> Any:

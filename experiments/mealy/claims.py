@@ -91,7 +91,9 @@ def claims(results: Results) -> Iterator[Claim]:
         "it is too large to train on a CPU. The maze study asks this of a small one",
     )
 
-    sides = (of(name, "endpoint_accuracy", length=2 * length, loop=2 * length) for name in HEADLINE)
-    yield higher(f"Our own: on traces of 2H, read at 2H, {FINAL} beats {SAMPLED}", "", *sides)
+    longer = (
+        of(name, "endpoint_accuracy", length=2 * length, loop=2 * length) for name in HEADLINE
+    )
+    yield higher(f"Our own: on traces of 2H, read at 2H, {FINAL} beats {SAMPLED}", "", *longer)
     text = f"Our own: with little weight decay, {SAMPLED} keeps fewer answers at 4H"
     yield lower(text, "", late("little_decay", 4), late(SAMPLED, 4))

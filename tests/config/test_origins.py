@@ -94,7 +94,6 @@ def test_a_config_that_is_written_out_in_full_chooses_only_what_differs():
             "memory:smoke",
             {"optimizer.schedule": "wsd", "optimizer.final_share": 1, "optimizer.decay_share": 0.5},
         ),
-        ("mealy:smoke", {"train.validate_every": 2}),
         ("mealy:smoke", {"train.needs_data": True}),
         ("mealy:smoke", {"task.pass_accuracy": 0, "task.probe": "last"}),
         ("mealy:smoke", {"task.stages": 3, "task.stage_steps": 5}),

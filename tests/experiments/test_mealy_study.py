@@ -12,7 +12,7 @@ import loopjax
 from loopjax.report.results import RunStatus
 from loopjax.studies.definition import Design
 from loopjax.tasks import mealy
-from loopjax_experiments.mealy import CONDITIONS, get_study
+from loopjax_experiments.mealy import PUBLISHED, get_study
 from loopjax_experiments.mealy.examples import draw_examples
 from loopjax_experiments.mealy.guesser import guessed
 from loopjax_experiments.mealy.measure import _freezes_at_appearance
@@ -109,7 +109,7 @@ def test_the_cached_control_fails_where_positions_err_on_different_traces():
 @pytest.mark.parametrize("size", ["smoke", "demo", "small", "paper"])
 def test_every_size_has_seven_valid_conditions(size):
     design = Design(get_study(size), {"seed": 9})
-    assert len({design.run_config(name, 9).to_json() for name in CONDITIONS}) == 7
+    assert len({design.run_config(name, 9).to_json() for name in PUBLISHED}) == 7
     assert design.asked[0] == ("final_only", 9)
 
 
