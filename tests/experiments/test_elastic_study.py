@@ -120,7 +120,7 @@ def test_the_study_measures_what_plain_calls_give(small_run, tmp_path, monkeypat
     page = (tmp_path / "out" / "report.html").read_text()
     assert "Benchmark accuracy: not run" in page and "under the uniform sampler" in page
     figures = {path.stem for path in (tmp_path / "out" / "figures").iterdir()}
-    assert figures == {"perplexity", "schedules", "geometry", "cka"}
+    assert figures == {"perplexity", "schedules", "geometry", "cka", "validation_curves"}
     assert results.where(condition="base_half", metric="loss").distinct("block_passes") == [2]
 
     model = loopjax.load(tmp_path / "out" / "runs" / "loopformer" / "seed_0")

@@ -22,7 +22,7 @@ def test_exits_keep_within_the_share_of_flops_and_a_delay_only_adds_depth(studie
     depths = results.where(metric="frozen_depth").values()
     assert depths[0] < depths[1] < 3
     figures = {path.stem for path in (folder / "figures").glob("*.png")}
-    assert figures == {"reuse_delay", "reuse_retention", "reuse_depth"}
+    assert figures == {"reuse_delay", "reuse_retention", "reuse_depth", "validation_curves"}
 
 
 @pytest.mark.slow
