@@ -5,9 +5,7 @@ foreseen. For a total, a model must count its way back to the right term, and th
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Iterator
 from typing import Annotated
 
 import numpy as np
@@ -15,21 +13,19 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from pydantic import Field
 
-from loopjax.errors import require
 from loopjax.limits import MOST_LOOPS
-from loopjax.tasks.held_out import HeldOut, codes_of
-from loopjax.tasks.task import Batch, Rows, ShippedTask
+from loopjax.tasks.language import LanguageTask
+from loopjax.tasks.task import Rows
 
-TRAIN_STREAM, VALIDATION_STREAM, TEST_STREAM = 0, 1, 2
 # The ids below these are the digits.
 PLUS, MINUS, EQUALS = 10, 11, 12
-LARGEST_TERM, MOST_TOKENS = 3, 2**22
+LARGEST_TERM = 3
 
 Text = Int[np.ndarray, "rows length+1"]
 
 
 @dataclasses.dataclass
-class ArithmeticTask(ShippedTask):
+class ArithmeticTask(LanguageTask):
     """Sums modulo 10, each followed by its running totals. The vocabulary has 13 ids.
 
     Args:
@@ -44,37 +40,9 @@ class ArithmeticTask(ShippedTask):
     terms: Annotated[int, Field(ge=1, le=32)] = 9
     valid_rows: Annotated[int, Field(ge=2)] = 512
 
-    def check(self) -> None:
-        require(
-            self.length * self.valid_rows <= MOST_TOKENS,
-            f"task.length times task.valid_rows must be at most {MOST_TOKENS:,}. Lower one.",
-        )
-
-    @functools.cached_property
-    def held_out(self) -> HeldOut:
-        """The same rows at every seed."""
-        streams = {"test": TEST_STREAM, "validation": VALIDATION_STREAM}
-        sets = {name: self._draw((0, stream), self.valid_rows) for name, stream in streams.items()}
-        return HeldOut(sets, self._draw, lambda rows: codes_of(rows["inputs"]), "task.length")
-
     @property
-    def fingerprint(self) -> str:  # type: ignore[override]
-        # A row's first digit is one of ten, and its last target is no part of its inputs.
-        surprises = (rows["surprise"][:, :-1].sum(1) for rows in self.held_out.sets.values())
-        return self.held_out.fingerprint(sum(np.exp(-each).sum() / 10 for each in surprises))
-
-    def batch(self, step: int) -> Batch:
-        numbers = self.seed, TRAIN_STREAM, int(step)
-        return _examples(self.held_out.avoided(self._draw(numbers, self.batch_size), numbers))
-
-    def validation_batches(self, batch_size: int) -> Iterator[Batch]:
-        return map(_examples, self.held_out.batches("validation", batch_size))
-
-    def diagnosis_batches(self, batch_size: int) -> Iterator[Batch]:
-        return map(_examples, self.held_out.batches("test", batch_size))
-
-    def validate_apart(self) -> None:
-        self.held_out.replace("validation")
+    def _first_tokens(self) -> int:
+        return 10
 
     def floors(self, rows: slice = slice(None)) -> tuple[float, float]:
         """The least loss on these rows of a diagnosis, and that with each total's term guessed."""
@@ -122,7 +90,3 @@ class ArithmeticTask(ShippedTask):
             )
         )
         return tokens.astype(np.int32), -np.log(chances), is_total
-
-
-def _examples(rows: Rows) -> Batch:
-    return {name: rows[name] for name in ("inputs", "targets", "weights")}

@@ -9,7 +9,6 @@ other, and a longer chain needs more depth. Most chains are short.
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
 from typing import Annotated
 
 import numpy as np
@@ -18,15 +17,15 @@ from pydantic import Field
 
 from loopjax.errors import require
 from loopjax.limits import MOST_LOOPS
-from loopjax.tasks.held_out import HeldOut, codes_of
-from loopjax.tasks.task import Batch, Rows, ShippedTask
+from loopjax.tasks.language import LanguageTask
+from loopjax.tasks.task import Batch, Rows
 
-TRAIN_STREAM, VALIDATION_STREAM, TEST_STREAM, TABLE_STREAM = 0, 1, 2, 3
-MOST_TOKENS = 2**22
+# After the streams that every language has.
+TABLE_STREAM = 3
 
 
 @dataclasses.dataclass
-class LookupsTask(ShippedTask):
+class LookupsTask(LanguageTask):
     """States, each of which follows from the one before by a chain of random moves.
 
     The vocabulary has `2 * states` ids: the states, and then as many moves.
@@ -50,10 +49,7 @@ class LookupsTask(ShippedTask):
             self.longest < self.length,
             f"task.longest must be below task.length={self.length}, for such a chain to fit a row.",
         )
-        require(
-            self.length * self.valid_rows <= MOST_TOKENS,
-            f"task.length times task.valid_rows must be at most {MOST_TOKENS:,}. Lower one.",
-        )
+        super().check()
 
     @functools.cached_property
     def table(self) -> Int[np.ndarray, "moves states"]:
@@ -61,31 +57,9 @@ class LookupsTask(ShippedTask):
         rng = np.random.default_rng((0, TABLE_STREAM))
         return rng.permuted(np.tile(np.arange(self.states), (self.states, 1)), axis=1)
 
-    @functools.cached_property
-    def held_out(self) -> HeldOut:
-        """The same rows at every seed."""
-        streams = {"test": TEST_STREAM, "validation": VALIDATION_STREAM}
-        sets = {name: self._draw((0, stream), self.valid_rows) for name, stream in streams.items()}
-        return HeldOut(sets, self._draw, lambda rows: codes_of(rows["inputs"]), "task.length")
-
     @property
-    def fingerprint(self) -> str:  # type: ignore[override]
-        # A row's first state is random, and its last target is no part of its inputs.
-        surprises = (rows["surprise"][:, :-1].sum(1) for rows in self.held_out.sets.values())
-        return self.held_out.fingerprint(sum(np.exp(-x).sum() / self.states for x in surprises))
-
-    def batch(self, step: int) -> Batch:
-        numbers = self.seed, TRAIN_STREAM, int(step)
-        return _examples(self.held_out.avoided(self._draw(numbers, self.batch_size), numbers))
-
-    def validation_batches(self, batch_size: int) -> Iterator[Batch]:
-        return map(_examples, self.held_out.batches("validation", batch_size))
-
-    def diagnosis_batches(self, batch_size: int) -> Iterator[Batch]:
-        return map(_examples, self.held_out.batches("test", batch_size))
-
-    def validate_apart(self) -> None:
-        self.held_out.replace("validation")
+    def _first_tokens(self) -> int:
+        return self.states
 
     def lookups(self, batch: Batch) -> Int[np.ndarray, "rows length"]:
         """How many lookups each target takes. It is 0 for a move, which cannot be foreseen."""
@@ -133,7 +107,3 @@ class LookupsTask(ShippedTask):
 def _moves_since_state(is_state: Bool[np.ndarray, "rows length"]) -> Int[np.ndarray, "rows length"]:
     places = np.arange(is_state.shape[1])
     return places - np.maximum.accumulate(np.where(is_state, places, 0), axis=1)
-
-
-def _examples(rows: Rows) -> Batch:
-    return {name: rows[name] for name in ("inputs", "targets", "weights")}
