@@ -1,6 +1,5 @@
 """What can be checked without a transformer: sums, verdicts, the search and the windows."""
 
-import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +16,8 @@ from loopjax.data.tokenizer import Tokenizer
 from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import READOUTS
 from loopjax.model.predictions import Prediction
+
+from ..memory import peak_bytes
 
 BYTES = SimpleNamespace(tokenizer=Tokenizer.load("bytes"), check=lambda batch, loops: None)
 BATCH = {"weights": np.ones((16, 1)), "live": np.ones((16, 1), bool)}
@@ -144,15 +145,16 @@ def test_each_token_of_a_text_is_scored_once_and_the_halves_alternate(tmp_path_f
 
 def test_memory_does_not_grow_with_the_text(tmp_path, monkeypatch):
     monkeypatch.setattr("loopjax.data.tokenizing._BATCH_CHARACTERS", 1 << 16)
-    peaks = []
-    for size in (400_000, 4_000_000):
+
+    def peak(size):
+        def read(attempt):
+            batches = examples.of_text(BYTES, tmp_path / "text.txt", 1024).batches(1)
+            assert sum(batch["live"].sum() for _, batch in batches) == size + 1
+
         (tmp_path / "text.txt").write_text("word " * (size // 5))
-        tracemalloc.start()
-        batches = examples.of_text(BYTES, tmp_path / "text.txt", 1024).batches(1)
-        assert sum(batch["live"].sum() for _, batch in batches) == size + 1
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.5 * peaks[0]
+        return peak_bytes(read)
+
+    assert peak(4_000_000) < 1.5 * peak(400_000)
 
 
 @pytest.mark.parametrize("ids", [[], [1], [[1, 2], []], [1.0, 2.0], [[1, [2]]], {"a": 1}, 3, b"ab"])

@@ -4,7 +4,6 @@ import logging
 import signal
 import subprocess
 import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,6 +16,8 @@ from loopjax.data.prepare import prepare
 from loopjax.data.store import TokenStore
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError
+
+from ..memory import peak_bytes
 
 KILLED_WHILE_SAVING = """
 import os, signal, sys
@@ -172,11 +173,7 @@ def test_memory_does_not_grow_with_one_long_document(text, out, merges, monkeypa
     text.write_text("one two. " * 450_000)
     # Stands in for the library, whose Python integers take long to trace.
     tokenizer.encode_arrays = lambda texts: [np.frombuffer(t.encode(), np.uint8) for t in texts]
-    tracemalloc.start()
-    try:
-        store = prepare(text, out, tokenizer=tokenizer)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    peak = peak_bytes(lambda attempt: prepare(text, out / str(attempt), tokenizer=tokenizer))
     assert peak < text.stat().st_size / 2
+    store = TokenStore.open(out / "0")
     assert len(store) == text.stat().st_size + 1
