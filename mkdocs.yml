@@ -69,7 +69,6 @@ nav:
       - results/reuse.md
       - results/pretraining.md
       - results/scaling.md
-      - results/diagnoses.md
       - results/checks.md
       - results/performance.md
       - results/planning.md
