@@ -1,5 +1,7 @@
 """Settings that several configs share."""
 
+from loopjax.families.loopformer.keys import PARAMETERS
+
 # Enough training to show that a config runs.
 SMOKE_RUN = {
     "data.valid_tokens": 256,
@@ -9,7 +11,7 @@ SMOKE_RUN = {
 }
 # Muon's steps suit matrices that each token multiplies in its own way. Modulation gives all tokens
 # the same gates and gains, and at the blocks' rate those swing too far for a run to learn.
-SLOW_MODULATION = {"optimizer.rates": ("*.modulation.*=0.1", "*_embedding.*=0.1")}
+SLOW_MODULATION = {"optimizer.rates": tuple(f"{name}=0.1" for name in PARAMETERS)}
 # For a few minutes of text on a CPU.
 BRIEF_MUON = {
     "optimizer.kind": "muon",

@@ -47,5 +47,12 @@ SIZES: dict[str, dict] = {
 }
 
 
+def unshared(config: ConfigDict) -> dict:
+    """A plain transformer that needs every one of its layers."""
+    depth = config.model.loops
+    steps = 2 * config.train.steps
+    return {"model.blocks": depth, "model.loops": 1, "task.longest": depth, "train.steps": steps}
+
+
 def get_config(variant: str = "demo") -> ConfigDict:
-    return family_config(variant, SHARED, SIZES, {})
+    return family_config(variant, SHARED, SIZES, {"unshared": unshared})

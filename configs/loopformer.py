@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 
 from loopjax.config import Condition, family_config
 from loopjax.studies.baselines import ONE_LOOP
-from loopjax_configs._recipes import BRIEF_MUON, SMOKE_RUN
+from loopjax_configs._recipes import BRIEF_MUON, SLOW_MODULATION, SMOKE_RUN
 
 SHARED = {
     "objective.kind": "shortcut",
@@ -26,6 +26,7 @@ ON_A_CPU = {
     "data.valid_tokens": 2**15,
     "objective.group_rows": 1,
     **BRIEF_MUON,
+    **SLOW_MODULATION,
     "train.batch_size": 16,
     "train.log_every": 100,
     "train.keep_checkpoints": 1,
@@ -42,13 +43,7 @@ SIZES: dict[str, dict] = {
     },
     "demo": ON_A_CPU | {"train.steps": 350},
     "small": ON_A_CPU
-    | {
-        "model.width": 96,
-        "model.heads": 3,
-        "model.ffn_width": 240,
-        "data.valid_tokens": 2**17,
-        "train.steps": 1400,
-    },
+    | {"optimizer.schedule": "cosine", "train.steps": 2500, "train.validate_every": 250},
     "paper": {
         "model.blocks": 3,
         "model.width": 2048,

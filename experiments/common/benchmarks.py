@@ -1,7 +1,7 @@
 """Benchmarks that a study scores after training, if the user names their files."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -10,6 +10,7 @@ from loopjax.config.run import EvalConfig
 from loopjax.data.config import DataConfig
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks import Benchmark
+from loopjax.evaluation.benchmarks.items import Item
 from loopjax.evaluation.evaluate import CUTS, WRITING_KEYS, lenient_results, tasks_of
 from loopjax.evaluation.tasks import require_used
 from loopjax.model.network import Network
@@ -35,7 +36,7 @@ def why_too_brief(config: ConfigDict) -> str | None:
     tokens = config.train.steps * config.train.batch_size * length
     if tokens >= LEAST_TOKENS or config.init.source:
         return None
-    return f"trained on only {tokens:,} tokens"
+    return f"it needs over {LEAST_TOKENS:,} tokens of training"
 
 
 def _chosen(config: ConfigDict, options: ConfigDict) -> EvalConfig:
@@ -98,11 +99,17 @@ def task_name(task: str) -> str:
 
 
 def _guess(benchmark: Benchmark) -> float:
-    """The accuracy of always giving the commonest last word, or else of choosing at random.
+    """The accuracy of the commonest last word, or of the best rule that reads no choice's meaning.
 
-    Choices are scored one by one, so a model cannot favour a position among them.
+    Choices are scored one by one, so a model can favour their length but not their position.
     """
     items = benchmark.items
     if items[0].is_last_word:
         return max(Counter(item.requests[0].continuation for item in items).values()) / len(items)
-    return sum(1 / len(item.requests) for item in items) / len(items)
+
+    def chance(item: Item, pick: Callable[[list[int]], int]) -> float:
+        lengths = [len(request.continuation) for request in item.requests]
+        return (lengths[item.gold] == pick(lengths)) / lengths.count(pick(lengths))
+
+    by_length = (sum(chance(item, pick) for item in items) for pick in (min, max))
+    return max(sum(1 / len(item.requests) for item in items), *by_length) / len(items)

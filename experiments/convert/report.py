@@ -1,7 +1,10 @@
 """The conversion study's table and figure."""
 
+from collections.abc import Iterator
+
 from loopjax import Page, Results
 from loopjax.report import figures
+from loopjax.report.claims import Claim, compare
 
 COLUMNS = {
     "rank": ("rank", ".0f"),
@@ -34,13 +37,17 @@ def report(results: Results, page: Page) -> None:
             f"{name}, with {share} of the blocks' parameters, heals from {before} to {after} nats."
         )
     page.text(
-        f"Each model is healed on the same {train.steps * train.batch_size * train.length:,} "
-        "tokens, and so is the original. Sizes are shares of the original's. Losses are in nats "
-        "for each held-out token, where a guess from the tokens' frequencies has "
-        f"{results.where(metric='guess_loss').summary('.3f')}."
+        f"Each model is healed on the same {train.steps:,} batches, and so is the original. Sizes "
+        "are shares of the original's. Losses are in nats for each held-out token, where a guess "
+        f"has {results.where(metric='guess_loss').summary('.3f')}."
     )
     page.conditions(MEANINGS)
-    page.table(["Method", *COLUMNS], ([name, *own] for name, own in cells.items()), "methods")
+    header, rows = ["Method", *COLUMNS], [[name, *own] for name, own in cells.items()]
+    if (hard := results.where(metric="hard_accuracy")).rows:
+        header.append("longest chains right")
+        rows = [[*row, hard.where(condition=row[0]).summary(".0%")] for row in rows]
+    page.table(header, rows, "methods")
+    page.claims(_claims(results))
     with figures.styled():
         figure, [axes] = figures.panels(1, columns=1, height=1.2 + 0.35 * len(names))
         for (metric, label), colour in zip(
@@ -50,6 +57,15 @@ def report(results: Results, page: Page) -> None:
             places = [names.index(row["condition"]) for row in rows]
             axes.plot([row["value"] for row in rows], places, "o", color=colour, label=label)
         axes.set_yticks(range(len(names)), names)
-        axes.set(xlabel="loss on held-out text, in nats", ylim=(len(names) - 0.5, -0.5))
+        axes.set(xlabel="held-out loss, in nats", ylim=(len(names) - 0.5, -0.5))
         figures.legend(figure, {str(line.get_label()): line for line in axes.lines})
         page.figure("healing", figure, "A point for each seed. Further left is better.")
+
+
+def _claims(results: Results) -> Iterator[Claim]:
+    """A loop keeps the FLOPs that dropping layers saves, so it must end ahead of that."""
+    loss = results.where(metric="loss")
+    for name in MEANINGS:
+        if name not in ("original", "drop"):
+            sides = (loss.where(condition=each) for each in (name, "drop"))
+            yield compare(f"{name} heals to a lower loss than drop", "", *sides, expect="lower")

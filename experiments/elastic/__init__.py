@@ -6,10 +6,13 @@ import loopjax
 from loopjax.config import Condition, pick_variant
 from loopjax_configs.loopformer import RELATIVES
 from loopjax_experiments.common import benchmarks
+from loopjax_experiments.common.tasks import conditions_on
+from loopjax_experiments.elastic.claims import LOOKUPS
 from loopjax_experiments.elastic.measure import check, measure
 from loopjax_experiments.elastic.report import report
 
 TMLT: Any = RELATIVES["tmlt_early_exit_consistency"]
+WEIGHT_1 = {"objective.shortcut_weight": 1.0}
 
 # Each tests one reason why TMLT's early-exit form might win at low budgets.
 SUSPECTS: dict[str, Condition] = {
@@ -17,6 +20,10 @@ SUSPECTS: dict[str, Condition] = {
     # Times of 0 to 1 barely turn sinusoids that a loop's index turns by whole radians.
     "loopformer_whole_units": lambda config: {"model.modulation_scale": float(config.model.loops)},
     "tmlt_fractions": lambda config: TMLT | {"model.modulation_scale": 1 / config.model.loops},
+    # The authors' sampler seldom draws equal steps, and their loss has a tenth of the weight.
+    "loopformer_weight_1": WEIGHT_1,
+    "tmlt_weight_1": TMLT | WEIGHT_1,
+    "loopformer_fast_modulation": {"optimizer.rates": ()},
     "loopformer_3_blocks": {"model.blocks": 3},
     "tmlt_3_blocks": TMLT | {"model.blocks": 3},
 }
@@ -32,7 +39,11 @@ CONDITIONS: dict[str, Condition] = {
 VARIANTS = ("loopformer_logits", "loopformer_zero", *SUSPECTS)
 USUAL = tuple(name for name in CONDITIONS if name not in ("tmlt_early_exit", *VARIANTS))
 
-OPTIONS = {"budgets": (), "schedule_tokens": 2**15, "geometry_tokens": 2**12, **benchmarks.OPTIONS}
+IN_SMALL = (*USUAL, "loopformer_weight_1", "tmlt_weight_1", "loopformer_fast_modulation")
+RATE_FACTORS = (0.5, 1.0, 2.0)
+
+OPTIONS = {"budgets": (), "schedule_tokens": 2**15, "geometry_tokens": 2**12, "hard_lookups": 4}
+OPTIONS |= benchmarks.OPTIONS
 # The paper's ten zero-shot benchmarks, of which ARC has two parts.
 PAPERS_TASKS = tuple(
     f"{task}=benchmarks/{task}.*"
@@ -46,7 +57,11 @@ PAPERS_TASKS = tuple(
 SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
     "smoke": (1, ("loopformer", "base_loop"), {"geometry_tokens": 64}),
     "demo": (1, USUAL, {"schedule_tokens": 2**13}),
-    "small": (3, USUAL, {}),
+    "small": (
+        3,
+        (*IN_SMALL, *(f"{LOOKUPS}_{name}" for name in IN_SMALL)),
+        {"schedule_tokens": 2**14},
+    ),
     "paper": (
         1,
         USUAL,
@@ -55,16 +70,45 @@ SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
 }
 
 
+def _on_lookups(size: str) -> dict[str, Any]:
+    """The task, model and recipe of the config `lookups`, but with this study's loops."""
+    own = loopjax.load_config("lookups:smoke" if size == "smoke" else "lookups:demo")
+    model = ("vocab_size", "width", "ffn_width", "context", "rotary_base", "embedding_std")
+    keys = (
+        *(f"model.{key}" for key in (*model, "heads", "blocks", "tie_head")),
+        *(
+            f"optimizer.{key}"
+            for key in ("learning_rate", "schedule", "decay_share", "final_share")
+        ),
+        *("train.batch_size", "train.steps", "train.length", "eval.tasks"),
+    )
+    return {"task": own.task.to_dict()} | {key: own[key] for key in keys}
+
+
+def _rate_owner(name: str) -> str:
+    """A variant takes the rate of the model that it varies."""
+    if name in ("base_half", "base_quarter"):
+        return "base"
+    if name in ("loopformer", *RELATIVES):
+        return name
+    return "loopformer" if name.startswith("loopformer") else "tmlt_early_exit_consistency"
+
+
 def get_study(size: str = "demo") -> loopjax.Study:
     seeds, chosen, options = pick_variant(SIZES, size)
+    conditions = CONDITIONS | conditions_on(LOOKUPS, _on_lookups(size), CONDITIONS)
+    owners = {name: _rate_owner(name) for name in CONDITIONS}
+    owners |= {f"{LOOKUPS}_{name}": f"{LOOKUPS}_{owner}" for name, owner in owners.items()}
     return loopjax.Study(
         title=f"One model for every budget (elastic:{size})",
         config=f"loopformer:{size}",
-        conditions=CONDITIONS,
+        conditions=conditions,
         default_conditions=chosen,
         seeds=seeds,
         options=OPTIONS | options,
         measure=measure,
         report=report,
         check=check,
+        rate_factors=RATE_FACTORS if size == "small" else (),
+        rate_from=owners,
     )

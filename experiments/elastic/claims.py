@@ -10,11 +10,14 @@ from loopjax.report.claims import (
     differences,
     each_seed,
     mean_and_interval,
+    out_of_reach,
+    still_learning,
     verdict,
 )
 from loopjax.report.results import Results
 from loopjax_experiments.common.benchmarks import why_too_brief
 
+LOOKUPS = "lookups"
 TMLT = "tmlt_early_exit_consistency"
 # A rival, its name in words, the divisor of the trained loops, and the published perplexities.
 RIVALS = (
@@ -33,14 +36,32 @@ BUDGETS = {1: "full depth", 2: "half its loops", 4: "a quarter of its loops"}
 LIKE_NOISE = 0.05
 PAIRS = (
     *((f"loopformer_{n}", "loopformer") for n in ("zero", "logits", "one_shortcut", "whole_units")),
+    ("loopformer_fast_modulation", "loopformer"),
+    ("loopformer_weight_1", "loopformer"),
+    ("tmlt_weight_1", TMLT),
+    ("loopformer_weight_1", "tmlt_weight_1"),
     *((f"loopformer{n}", TMLT) for n in ("", "_zero", "_whole_units")),
     ("loopformer", "tmlt_fractions"),
     ("loopformer_3_blocks", "tmlt_3_blocks"),
 )
 
 
-def claims(results: Results) -> Iterator[Claim]:
-    """`results` has the unshared models under one name, `base`."""
+def claims(text: Results, lookups: Results) -> Iterator[Claim]:
+    """Each has the unshared models under one name, `base`."""
+    for title, results in (("Text", text), ("Lookups", lookups)):
+        yield from (x._replace(claim=f"{title}: {x.claim}") for x in claims_on_a_task(results))
+    claim, published = "Its zero-shot accuracy is above a plain loop's", "44.8% against 42.9%"
+    if why := why_too_brief(text.config):
+        yield out_of_reach(claim, published, why)
+    else:
+        full = text.where(loop=text.config.model.loops)
+        sides = (
+            full.where(metric="mean_accuracy", condition=n) for n in ("loopformer", "base_loop")
+        )
+        yield compare(claim, published, *sides, floor=full.where(metric="mean_guess"), style=".1%")
+
+
+def claims_on_a_task(results: Results) -> Iterator[Claim]:
     model, floor = results.config.model, results.where(metric="guess_perplexity")
     loops, middle = model.loops, max(1, model.loops // 2)
 
@@ -51,36 +72,32 @@ def claims(results: Results) -> Iterator[Claim]:
         return min(a - b for a, b in itertools.pairwise(losses))
 
     falls = each_seed(of("loss"), least_fall)
-    yield compare("Each added loop lowers the loss: the least fall", "", falls, 0, style=".4f")
+    yield compare("each added loop lowers the loss: the least fall", "", falls, 0, style=".4f")
     for rival, words, divisor, published in RIVALS:
         sides = (of("perplexity", n, loop=max(1, loops // divisor)) for n in ("loopformer", rival))
-        text = f"At {BUDGETS[divisor]}, its perplexity is below that of {words}"
+        text = f"at {BUDGETS[divisor]}, its perplexity is below that of {words}"
         yield compare(text, published, *sides, expect="lower", floor=floor, style=".2f")
     passes = model.prelude + model.groups * model.blocks * loops + model.coda
     sides = (of("perplexity", name, block_passes=passes) for name in ("base", "loopformer"))
-    text = "An unshared model of the same FLOPs is better still"
+    text = "an unshared model of the same FLOPs is better still"
     yield compare(text, "9.49 against 10.28", *sides, expect="lower", floor=floor, style=".2f")
-    sides = (of("mean_accuracy", name, loop=loops) for name in ("loopformer", "base_loop"))
-    text, floor = "Its zero-shot accuracy is above a plain loop's", of("mean_guess")
-    claim = compare(text, "44.8% against 42.9%", *sides, floor=floor, style=".1%")
-    yield claim.untested(why_too_brief(results.config))
 
     gain = of("coarse_first_gain", loop=middle)
-    yield compare("Coarse steps do best early: the gain in nats", "", gain, 0)
+    yield compare("coarse steps do best early: the gain in nats", "", gain, 0)
     at, models = {"loop": middle, "other_loop": loops}, ("loopformer", "early_exit_consistency")
     sides = (of("cka", name, **at) for name in models)
-    text = "Its state keeps moving where early exit's stagnates: CKA of the middle and last loops"
+    text = "its state keeps moving where early exit's stagnates: CKA of the middle and last loops"
     yield compare(text, "", *sides, expect="lower", floor=of("noise/cka", **at))
     for name in ("curvature", "entropy"):
         later, first, noise = of(name, loop=middle), of(name, loop=1), of(f"noise/{name}", loop=1)
-        text = f"Its {name} rises from the first loop to the middle one"
+        text = f"its {name} rises from the first loop to the middle one"
         claim = compare(text, "", later, first, floor=noise)
         distances = (verdict(differences(part, noise), LIKE_NOISE) for part in (later, first))
         if name == "curvature" and all(each == HELD for each in distances):
-            claim = claim.untested("both are at the level of noise")
+            claim = claim.untested("so small a model has only the curvature of noise")
         yield claim
     sides = (of("loop_curvature", loop=loop) for loop in (max(3, middle), 2))
-    text = "Its curvature across loops rises from the second loop to the middle one"
+    text = "its curvature across loops rises from the second loop to the middle one"
     yield compare(text, "", *sides, floor=of("noise/loop_curvature", loop=2))
 
 
@@ -89,7 +106,8 @@ def paired_gaps(perplexity: Results, budgets: list[int]) -> Iterator[list[str]]:
     for pair in PAIRS:
         cells = []
         for budget in budgets:
-            if gaps := differences(*(perplexity.where(condition=n, loop=budget) for n in pair)):
-                cells.append(mean_and_interval(gaps, "+.2f"))
+            sides = [perplexity.where(condition=name, loop=budget) for name in pair]
+            if gaps := differences(*sides):
+                cells.append(still_learning(*sides) or mean_and_interval(gaps, "+.2f"))
         if cells:
             yield [*pair, *cells]

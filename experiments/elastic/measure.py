@@ -11,8 +11,11 @@ from jaxtyping import ArrayLike, Float
 from ml_collections import ConfigDict
 
 import loopjax
+from loopjax.analysis.diagnosis.passes import Passes
+from loopjax.config.run import parse_config
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks.metrics import exponential
+from loopjax.generation.policy import Policy
 from loopjax.layers.parameters import count_parameters
 from loopjax.model.network import Batch
 from loopjax.parallel.batches import place_batch
@@ -21,6 +24,7 @@ from loopjax.report.results import Row
 from loopjax.settings import AtLeastOne, Settings, build
 from loopjax.training.objectives.last_loop import last_loop_terms
 from loopjax_experiments.common.benchmarks import benchmark_rows, check_benchmarks, task_name
+from loopjax_experiments.common.lookups import accuracy_rows
 from loopjax_experiments.common.text import guess_rows, validation_batches
 from loopjax_experiments.elastic.schedules import every_schedule, is_coarse_first, label
 
@@ -45,6 +49,7 @@ class Options(Settings):
     budgets: tuple[int, ...]
     schedule_tokens: AtLeastOne
     geometry_tokens: AtLeastOne
+    hard_lookups: AtLeastOne
 
     @classmethod
     def of(cls, options: ConfigDict) -> "Options":
@@ -65,7 +70,9 @@ def headline_budgets(loops: int) -> list[int]:
 
 
 def check(config: ConfigDict, options: ConfigDict) -> None:
-    require(config.task.kind == "text", "The elastic study measures text: leave task.kind unset.")
+    require(
+        config.task.kind == "text", "The elastic study sets its own tasks: leave task.kind unset."
+    )
     loops = config.model.loops
     for budget in Options.of(options).schedule_budgets(loops):
         require(
@@ -87,14 +94,24 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
     last = loopjax.read_metrics(run.folder)[-1]
     yield {"metric": "learned", "value": last["valid/loss"] < math.log(model.config.vocab_size)}
     yield {"metric": "parameters", "value": count_parameters(model)}
-    yield from guess_rows(model, run)
-    scores = list(benchmark_rows(model, run, headline_budgets(model.loops)))
-    by_budget = itertools.chain(_logged(last, model.loops), scores, mean_accuracies(scores))
+    budgets, tokens = (
+        headline_budgets(model.loops),
+        max(options.schedule_tokens, options.geometry_tokens),
+    )
+    if run.config.task.kind == "text":
+        yield from guess_rows(model, run)
+        scores = list(benchmark_rows(model, run, budgets))
+        scores = [*scores, *mean_accuracies(scores)]
+        batches = list(validation_batches(model, run, tokens))
+    else:
+        task = parse_config(run.config).make_task()
+        yield {"metric": "guess_perplexity", "value": math.exp(task.floors()[1])}
+        batches = list(task.validation_batches(run.config.train.batch_size))
+        scores = list(_hard_accuracies(model, batches, run, budgets))
+    by_budget = itertools.chain(_logged(last, model.loops), scores)
     yield from ({**row, "block_passes": passes(row["loop"])} for row in by_budget)
     if model.loops == 1:
         return
-    tokens = max(options.schedule_tokens, options.geometry_tokens)
-    batches = list(validation_batches(model, run, tokens))
     yield from _geometry(model, batches, options.geometry_tokens)
     if model.config.reads_schedule:
         batches = batches[: math.ceil(options.schedule_tokens / batches[0]["weights"].size)]
@@ -104,9 +121,21 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
 
 def _logged(last: Row, loops: int) -> Iterator[Row]:
     for loop in range(1, loops + 1):
-        loss, bits = (last[f"valid/{name}_at_{loop}"] for name in ("loss", "bits_per_byte"))
-        values = {"loss": loss, "perplexity": exponential(loss, None)[0], "bits_per_byte": bits}
+        loss = last[f"valid/loss_at_{loop}"]
+        values = {"loss": loss, "perplexity": exponential(loss, None)[0]}
+        if (bits := last.get(f"valid/bits_per_byte_at_{loop}")) is not None:
+            values["bits_per_byte"] = bits
         yield from ({"metric": name, "value": v, "loop": loop} for name, v in values.items())
+
+
+def _hard_accuracies(
+    model: loopjax.LoopedTransformer, batches: list[Batch], run: loopjax.Run, budgets: list[int]
+) -> Iterator[Row]:
+    passes = Passes(model, model.loops)
+    for budget in budgets:
+        for row in accuracy_rows(passes, Policy(budget), batches, run):
+            if row["metric"] == "hard_accuracy":
+                yield {**row, "loop": budget}
 
 
 def mean_accuracies(scores: list[Row]) -> Iterator[Row]:

@@ -10,7 +10,8 @@ from loopjax.report import figures
 from loopjax.report.claims import NOT_RUN
 from loopjax.report.page import Page
 from loopjax.report.results import Results, RunStatus
-from loopjax_experiments.elastic.claims import PAIRS, TMLT, claims, paired_gaps
+from loopjax_experiments.common.tasks import results_on
+from loopjax_experiments.elastic.claims import LOOKUPS, PAIRS, TMLT, claims, paired_gaps
 from loopjax_experiments.elastic.measure import GEOMETRY, headline_budgets
 from loopjax_experiments.elastic.schedules import from_label, front_loading, sequential_chance
 
@@ -45,6 +46,9 @@ MEANINGS = {
     "loopformer_one_shortcut": "As loopformer, with one shortcut for a whole batch",
     "loopformer_whole_units": "As loopformer, with times that count loops and not fractions of 1",
     "tmlt_fractions": "TMLT's early-exit form, with its index as a fraction of 1",
+    "loopformer_weight_1": "As loopformer, with the shortcut's loss weighted 1 and not 0.1",
+    "tmlt_weight_1": "TMLT's early-exit form, with the exit's loss weighted 1 and not 0.1",
+    "loopformer_fast_modulation": "As loopformer, with the modulation at the blocks' rate",
     "loopformer_3_blocks": "As loopformer, with three blocks",
     "tmlt_3_blocks": "TMLT's early-exit form, with three blocks",
 }
@@ -53,28 +57,37 @@ FULL_DEPTH_ONLY = ("base_loop", "tmlt")
 
 
 def report(results: Results, page: Page) -> None:
-    results = _with_one_base(results)
+    text, lookups = (_with_one_base(results_on(results, task, [LOOKUPS])) for task in ("", LOOKUPS))
     page.text(
         "Can one model serve every budget? A budget counts block passes, each of which is one "
         "block applied once. On a small budget, LoopFormer takes fewer and larger steps, and the "
-        "other looped models stop early. All train on the same batches."
+        "other looped models stop early. On each task, all train on the same batches."
     )
-    page.conditions(MEANINGS)
+    ran = [*text.distinct("condition"), *lookups.distinct("condition")]
+    page.conditions(MEANINGS, dict.fromkeys(ran))
     page.heading("The paper's claims for LoopFormer")
-    page.claims(claims(results))
-    page.heading("Perplexity by budget")
-    _findings(results, page)
-    _perplexity(results, page)
-    _variants(results, page)
-    page.heading("Benchmarks")
-    _benchmarks(results, page)
+    page.claims(claims(text, lookups))
+    if text.where(metric="loss").rows:
+        _on_a_task(text, page, "Text", prefix="")
+        page.heading("Benchmarks")
+        _benchmarks(text, page)
+    if lookups.where(metric="loss").rows:
+        _on_a_task(lookups, page, "Lookups", prefix=f"{LOOKUPS}_")
+
+
+def _on_a_task(results: Results, page: Page, title: str, prefix: str) -> None:
+    """`prefix` keeps the names of the two tasks' tables and figures apart."""
+    page.heading(f"{title}: perplexity by budget")
+    _findings(results, page, title)
+    _perplexity(results, page, prefix)
+    _variants(results, page, prefix)
     if results.where(metric="schedule_loss").learned().rows:
-        page.heading("Schedules")
-        _coarse_first(results, page)
-        _ranked(_without_variants(results.where(metric="schedule_loss").learned()), page)
+        page.heading(f"{title}: schedules")
+        _coarse_first(results, page, title, prefix)
+        _ranked(_without_variants(results.where(metric="schedule_loss").learned()), page, prefix)
     if results.where(metric="cka").learned().rows:
-        page.heading("Geometry across loops")
-        _geometry(_without_variants(results), page)
+        page.heading(f"{title}: geometry across loops")
+        _geometry(_without_variants(results), page, prefix)
 
 
 def _with_one_base(results: Results) -> Results:
@@ -101,15 +114,15 @@ def _passes(results: Results) -> list[int]:
     return [model.prelude + passes + model.coda for passes in looped]
 
 
-def _findings(results: Results, page: Page) -> None:
+def _findings(results: Results, page: Page, title: str) -> None:
     own = results.where(condition="loopformer", metric="loss").learned()
     if not (seeds := own.distinct("seed")):
         return
     curves = (own.where(seed=seed).values() for seed in seeds)
     falling = sum(all(b < a for a, b in itertools.pairwise(curve)) for curve in curves)
     page.finding(
-        f"LoopFormer's validation loss falls with every added loop in {falling} of {len(seeds)} "
-        "seeds."
+        f"{title}: LoopFormer's validation loss falls with every added loop in {falling} of "
+        f"{len(seeds)} seeds."
     )
     for passes in _passes(results):
         at = results.where(metric="perplexity", block_passes=passes).learned()
@@ -117,7 +130,7 @@ def _findings(results: Results, page: Page) -> None:
         rivals = sorted((n for n in means if not n.startswith("loopformer")), key=means.__getitem__)
         shown = ["loopformer", *[name for name in rivals if name != "base"][:1], "base"]
         page.finding(
-            f"Perplexity at {passes} block passes, with the best looped rival: "
+            f"{title}: perplexity at {passes} block passes, with the best looped rival: "
             + ", ".join(f"{name} {means[name]:.2f}" for name in shown if name in means)
             + "."
         )
@@ -140,27 +153,31 @@ def _floor(results: Results, metric: str, style: str) -> list[list[str]]:
     return [] if floor is None else [["floor", *[format(floor, style)] * len(_budgets(results))]]
 
 
-def _perplexity(results: Results, page: Page) -> None:
+def _perplexity(results: Results, page: Page, prefix: str) -> None:
     perplexity, bits = (results.where(metric=name) for name in ("perplexity", "bits_per_byte"))
     names, columns = perplexity.distinct("condition"), [f"{n} loops" for n in _budgets(results)]
     ours = [[name, *_by_budget(perplexity, name, ".2f")] for name in names]
     ours += _floor(results, "guess_perplexity", ".2f")
-    page.table(
-        ["perplexity", *columns, "published, at 24 / 12 / 6"],
-        ([*row, PUBLISHED.get(row[0], "")] for row in ours),
-        "perplexity",
-    )
-    page.text(
-        "The published figures are for the Pile, GPT-2's tokens and width 2048. Unless this study "
-        "ran at that size, only their order can be compared. The floor is a guess from the "
-        "tokens' frequencies alone."
-    )
-    ours = [[name, *_by_budget(bits, name, ".3f")] for name in names]
-    page.table(["bits per byte", *columns], ours + _floor(results, "guess_bits_per_byte", ".3f"))
+    if not bits.rows:
+        page.table(["perplexity", *columns], ours, f"{prefix}perplexity")
+        hard = results.where(metric="hard_accuracy")
+        ours = [[name, *_by_budget(hard, name, ".0%")] for name in names]
+        page.table(["hard tokens right", *columns], ours, f"{prefix}hard")
+    else:
+        header = ["perplexity", *columns, "published, at 24 / 12 / 6"]
+        page.table(header, ([*row, PUBLISHED.get(row[0], "")] for row in ours), "perplexity")
+        page.text(
+            "The published figures are for the Pile, GPT-2's tokens and width 2048. Unless this "
+            "study ran at that size, only their order can be compared. The floor is a guess from "
+            "the tokens' frequencies alone."
+        )
+        ours = [[name, *_by_budget(bits, name, ".3f")] for name in names]
+        ours += _floor(results, "guess_bits_per_byte", ".3f")
+        page.table(["bits per byte", *columns], ours)
     perplexity = _without_variants(perplexity)
     trained = [r for r in perplexity.rows if r["condition"] not in FULL_DEPTH_ONLY]
     page.curves(
-        "perplexity",
+        f"{prefix}perplexity",
         {
             "Validation perplexity": perplexity,
             "Without those trained at full depth alone": dataclasses.replace(
@@ -173,11 +190,11 @@ def _perplexity(results: Results, page: Page) -> None:
     )
 
 
-def _variants(results: Results, page: Page) -> None:
+def _variants(results: Results, page: Page, prefix: str) -> None:
     if rows := list(paired_gaps(results.where(metric="perplexity"), _budgets(results))):
         page.text("Differences at each seed: their mean, and with several seeds its 90% interval.")
         header = ["perplexity of", "less that of", *(f"{n} loops" for n in _budgets(results))]
-        page.table(header, rows, "variants")
+        page.table(header, rows, f"{prefix}variants")
 
 
 def _benchmarks(results: Results, page: Page) -> None:
@@ -207,7 +224,7 @@ def _benchmarks(results: Results, page: Page) -> None:
         page.table([title, *columns], rows + floor)
 
 
-def _coarse_first(results: Results, page: Page) -> None:
+def _coarse_first(results: Results, page: Page, title: str, prefix: str) -> None:
     page.text(
         "Steps are in units of the trained step. Each schedule whose steps shrink is paired with "
         "its reverse, and the gain is how much lower its loss is, in nats. The sequential sampler "
@@ -222,13 +239,14 @@ def _coarse_first(results: Results, page: Page) -> None:
         rows.append([name, budget, gain.summary("+.4f"), won.summary(".0%")])
         if name in samplers:
             page.finding(
-                f"At {budget} loops under the {samplers[name]} sampler, taking the large steps "
-                f"first and not last gains {gain.summary('+.4f')} nats."
+                f"{title}: at {budget} loops under the {samplers[name]} sampler, taking the large "
+                f"steps first and not last gains {gain.summary('+.4f')} nats."
             )
-    page.table(["condition", "loops", "coarse-first gain", "pairs that it wins"], rows, "schedules")
+    header = ["condition", "loops", "coarse-first gain", "pairs that it wins"]
+    page.table(header, rows, f"{prefix}schedules")
 
 
-def _ranked(losses: Results, page: Page) -> None:
+def _ranked(losses: Results, page: Page, prefix: str) -> None:
     names, budgets, tables = losses.distinct("condition"), losses.distinct("loop"), []
     with figures.styled():
         figure, all_axes = figures.panels(len(budgets), columns=2, height=3.4)
@@ -263,7 +281,7 @@ def _ranked(losses: Results, page: Page) -> None:
             tables.append(([f"{budget} loops", "share of sequential draws", *names], rows))
         all_axes[0].legend()
         page.figure(
-            "schedules",
+            f"{prefix}schedules",
             figure,
             "The loss under every schedule, as the mean of the seeds. Lower is better.",
         )
@@ -290,7 +308,7 @@ def _with_noise(results: Results) -> Results:
     return dataclasses.replace(results, rows=rows, runs=runs)
 
 
-def _geometry(results: Results, page: Page) -> None:
+def _geometry(results: Results, page: Page, prefix: str) -> None:
     beside, last = _with_noise(results), results.config.model.loops
     titles = {"curvature": "Curvature along the text", "loop_curvature": "Curvature across loops"}
     measures = {titles.get(n, n.capitalize()): n for n in (*GEOMETRY, "loop_curvature")}
@@ -299,7 +317,7 @@ def _geometry(results: Results, page: Page) -> None:
         "The states after each loop of a full run, before the final norm. A line near that of "
         "noise shows no structure, and a flat one shows that the loops change little."
     )
-    page.curves("geometry", panels, "loop", caption=caption)
+    page.curves(f"{prefix}geometry", panels, "loop", caption=caption)
     panels["CKA with the last loop"] = beside.where(metric="cka", other_loop=last)
     page.table(
         [f"at loop {last // 2}", *panels],
@@ -307,7 +325,7 @@ def _geometry(results: Results, page: Page) -> None:
             [name, *(p.where(condition=name, loop=last // 2).summary() for p in panels.values())]
             for name in beside.where(metric="cka").distinct("condition")
         ),
-        "geometry",
+        f"{prefix}geometry",
     )
     alignment = results.where(metric="cka").learned()
     names = alignment.distinct("condition")
@@ -318,4 +336,5 @@ def _geometry(results: Results, page: Page) -> None:
             image.set_clim(np.nanmin([*alignment.values(), 0.9]), 1)
             axes.set(title=name, ylabel="Loop")
         figure.colorbar(image, ax=all_axes, label="CKA", aspect=30)
-        page.figure("cka", figure, "Near 1 throughout means that the loops change little.")
+        caption = "Near 1 throughout means that the loops change little."
+        page.figure(f"{prefix}cka", figure, caption)

@@ -35,7 +35,7 @@ PARITY = {
     "task.modulus": 2,
     # With counts of ones held out, this model fits training and guesses on the test.
     "task.split_by": "tokens",
-    "task.labels": "answer",
+    "task.labels": "parts",
     "task.stage_steps": 25,
     "task.pass_accuracy": 0.75,
     "model.positions": "none",
@@ -61,12 +61,13 @@ PARITY_SIZES: dict[str, dict] = {
 
 HEADLINE = ("mano_geometric_prior", "mano_joint_linear", "mano_one_loop")
 ON_MANO = tuple(f"mano_{name}" for name in TRAJECTORIES)
+ON_PARITY = ("parity_geometric_prior", "parity_joint_linear", "parity_one_loop")
 
 # Seeds, conditions (empty: all), and changes to OPTIONS.
 SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
     "smoke": (1, ("mano_joint_linear",), {"examples": 32, "timings": 1, "gate_steps": 2}),
     "demo": (1, HEADLINE, {}),
-    "small": (3, ON_MANO, {}),
+    "small": (5, ON_MANO + ON_PARITY, {}),
     "paper": (3, (), {"examples": 8192, "gate_steps": 5000}),
 }
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from loopjax.report.claims import Claim, by_seed, compare, each_seed
+from loopjax.report.claims import Claim, by_seed, compare, each_seed, out_of_reach
 from loopjax.report.results import Results
 from loopjax_experiments.halting.measure import FRONT
 
@@ -15,10 +15,10 @@ TASKS = {"mano": "MANO", "parity": "Parity"}
 
 def claims(results: Results) -> Iterator[Claim]:
     for task, title in TASKS.items():
-        own = results.where(task=task)
-        for claim in _on_a_task(own) if own.rows else [Claim("every claim on this task", "")]:
+        for claim in _on_a_task(results.where(task=task)):
             yield claim._replace(claim=f"{title}: {claim.claim}")
-    yield Claim("Ouro's own gate is not always the best rule", "3.13 against 3.94 loops")
+    text = "Ouro's own gate is not always the best rule"
+    yield out_of_reach(text, "3.13 against 3.94 loops", "it needs Ouro's 1.4 billion weights")
 
 
 def _on_a_task(results: Results) -> Iterator[Claim]:

@@ -73,5 +73,5 @@ class MazeTask(ShippedTask):
         )
         return {name: x[:count] for name, x in self.held_out.sets["test"].items()}
 
-    def diagnosis_batches(self, batch_size: int) -> Iterator[Batch]:
+    def validation_batches(self, batch_size: int) -> Iterator[Batch]:
         return self.held_out.batches("diagnosis", batch_size)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from loopjax.report.claims import Claim, compare, each_seed
+from loopjax.report.claims import Claim, compare, each_seed, out_of_reach
 from loopjax.report.results import Results
 from loopjax_configs.memory import PUBLISHED_START
 from loopjax_experiments.common.benchmarks import why_too_brief
@@ -30,27 +30,25 @@ COMMONSENSE = (
     ("A deeper model has more still", "52.3% against 51.1%", "deep", "open"),
 )
 TEXT = (
-    ("Our text: loops with step scales lower validation bits per byte", "", "loop3", "base"),
+    ("Our text: loops lower validation bits per byte", "", "loop3", "base"),
     ("Our text: they lower them to below a model of the same FLOPs", "", "loop3", "deep"),
     ("Our text: memory lowers them further", "", "open", "loop3"),
 )
-PAIR = (
-    (
-        "Our pair: loops with step scales help to compose",
-        "",
-        "permutations_loop3",
-        "permutations_base",
+# Each claim of the thesis on the controlled pair, the model that it favours, and the other.
+PAIR = {
+    "permutations": (
+        ("loops buy manipulation", "loop3", "base"),
+        ("they buy more of it than a model of the same FLOPs has", "loop3", "deep"),
+        ("they buy more of it than a wider model has", "loop3", "wide"),
+        ("memory adds to it", "open", "loop3"),
     ),
-    (
-        "Our pair: they beat a model of the same FLOPs",
-        "",
-        "permutations_loop3",
-        "permutations_deep",
+    "facts": (
+        ("a model of the same FLOPs stores more than loops do", "deep", "loop3"),
+        ("memory buys storage", "open", "loop3"),
+        ("the model of the same FLOPs stores more still", "deep", "open"),
+        ("memory stores more than its weights would in a wider model", "open", "wide"),
     ),
-    ("Our pair: that model recalls more than loops do", "", "facts_deep", "facts_loop3"),
-    ("Our pair: memory helps to recall", "", "facts_open", "facts_loop3"),
-    ("Our pair: it does so better than a wider model", "", "facts_open", "facts_wide"),
-)
+}
 
 
 def later_less_earlier(by_layer: list[float]) -> float:
@@ -72,12 +70,15 @@ def claims(results: Results) -> Iterator[Claim]:
             yield compare(text, published, *sides, floor=floor, style=".1%")
 
     too_brief = why_too_brief(results.config)
-    for claim in fewer_bits(MATHS, "maths_bits_per_byte"):
-        yield claim.untested(too_brief)
-    for claim in more_right(COMMONSENSE, "olmes_accuracy", "olmes_guess"):
-        yield claim.untested(too_brief)
+    if too_brief:
+        yield from (out_of_reach(x[0], x[1], too_brief) for x in (*MATHS, *COMMONSENSE))
+    else:
+        yield from fewer_bits(MATHS, "maths_bits_per_byte")
+        yield from more_right(COMMONSENSE, "olmes_accuracy", "olmes_guess")
+    for task, own in PAIR.items():
+        rows = [(f"On {task}, {text}", "", f"{task}_{a}", f"{task}_{b}") for text, a, b in own]
+        yield from more_right(rows, "accuracy", "guess_accuracy")
     yield from fewer_bits(TEXT, "bits_per_byte")
-    yield from more_right(PAIR, "accuracy", "guess_accuracy")
 
     for text, metric, name in (
         ("Later layers loop more", "expected_loops", "loop3"),
@@ -95,6 +96,6 @@ def claims(results: Results) -> Iterator[Claim]:
     claim = compare(
         text, published, onset, PUBLISHED_ONSET, expect="equal", within=0.2, style=".2f"
     )
-    yield claim.untested(too_brief)
+    yield out_of_reach(text, published, too_brief) if too_brief else claim
     text = "Under this study's recipe, the expected loops rise in training"
     yield compare(text, "", of("loops_gained", "loop3"), 0, style=".2f")

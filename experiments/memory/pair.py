@@ -49,5 +49,5 @@ SIZES = {
     "smoke": _pair(length=4, facts=64, steps=(4, 4)),
     # On permutations, a thousand steps can leave the routers where they began.
     "demo": _pair(length=12, facts=8192, steps=(3000, 1000)),
-    "small": _pair(length=12, facts=16384, steps=(3000, 3000)),
+    "small": _pair(length=12, facts=32768, steps=(5000, 5000)),
 }

@@ -1,12 +1,12 @@
 """The memory study's page. Every statement on it is computed from the results."""
 
-import dataclasses
 import itertools
 
 from loopjax.report import figures
 from loopjax.report.claims import NOT_RUN, by_seed
 from loopjax.report.page import Page
 from loopjax.report.results import Results
+from loopjax_experiments.common.tasks import results_on
 from loopjax_experiments.memory import pair
 from loopjax_experiments.memory.claims import PUBLISHED_ONSET, claims
 from loopjax_experiments.memory.measure import BANKS, MOVED, SOLVED
@@ -25,7 +25,8 @@ PUBLISHED = {
     "deep_wide": ("1.761", "53.5%"),
 }
 MEANINGS = {
-    "base": "A plain transformer with the parameters of loop3, and no step scales",
+    "base": "A plain transformer with the parameters of loop3",
+    "base_plain": "As base, without step scales",
     **{f"loop{n}": f"Each layer runs up to {n} times, with no memory" for n in (3, 5, 7)},
     "deep": "A plain transformer with the FLOPs of loop3",
     **{
@@ -76,27 +77,7 @@ def report(results: Results, page: Page) -> None:
 
 
 def _on_task(results: Results, task: str) -> Results:
-    """The runs on one task of the pair, or with no name on text, under their models' names."""
-
-    def task_of(condition: str) -> str:
-        return next((name for name in pair.TASKS if condition.startswith(f"{name}_")), "")
-
-    names = {
-        run.condition: run.condition.removeprefix(f"{task}_")
-        for run in results.runs
-        if task_of(run.condition) == task
-    }
-    return dataclasses.replace(
-        results,
-        rows=[
-            {**r, "condition": names[r["condition"]]}
-            for r in results.rows
-            if r["condition"] in names
-        ],
-        runs=[
-            r._replace(condition=names[r.condition]) for r in results.runs if r.condition in names
-        ],
-    )
+    return results_on(results, task, pair.TASKS)
 
 
 def _cells(results: Results, name: str, columns: Columns) -> list[str]:

@@ -8,6 +8,9 @@ from pydantic import NonNegativeFloat
 
 from loopjax.settings import Settings, Unread
 
+# The patterns of the names of its weights.
+PARAMETERS = ("*.modulation.*", "*_embedding.*")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModulationKeys(Settings):
@@ -29,6 +32,9 @@ class ModulationKeys(Settings):
         yield from super().unread(values)
         if values["model.modulation"] == "none":
             yield ["model.modulation_init", "model.modulation_scale"], "without model.modulation"
+            patterns = {str(rate).partition("=")[0] for rate in values.get("optimizer.rates") or ()}
+            if patterns == set(PARAMETERS):
+                yield ["optimizer.rates"], "without model.modulation, whose weights it names"
 
 
 KEYS = {"modulation": ModulationKeys}
