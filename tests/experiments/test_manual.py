@@ -55,13 +55,14 @@ def test_the_reference_names_every_metric_and_each_report_explains_its_condition
         study = find_study(source)
         if len(study.conditions) > 1:
             meanings = sys.modules[study.report.__module__].MEANINGS
-            pattern = f"((mano|parity|permutations|facts)_)?({'|'.join(meanings)})(_flops)?"
+            pattern = f"((mano|parity|permutations|facts)_)?({'|'.join(meanings)})(_flops|_untied)?"
             unexplained = {name for name in study.conditions if not re.fullmatch(pattern, name)}
             assert unexplained <= {"base_half", "base_quarter"}  # shown as one line, `base`
 
 
 def test_kept_results_remake_a_page(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "train", lambda config, folder: None)
+    monkeypatch.setattr(runner, "read_metrics", lambda folder: [])
     monkeypatch.chdir(tmp_path)
     Path("toy.py").write_text(STUDY)
     Path("docs").mkdir()
