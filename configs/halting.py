@@ -52,7 +52,7 @@ SIZES = {
     | PARTS
     | {"model.width": 12, "model.heads": 6, "model.ffn_width": 16, "train.batch_size": 8},
     "demo": _sized(3, 4, 5, 1500) | PARTS,
-    "small": _sized(3, 4, 5, 3000) | PARTS | {"optimizer.schedule": "cosine"},
+    "small": _sized(3, 4, 5, 2000) | PARTS | {"optimizer.schedule": "cosine"},
     # The task is MANO's own. The paper's summary gives no model or schedule.
     "paper": _sized(23, 10, 6, 200_000)
     | {

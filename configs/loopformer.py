@@ -43,7 +43,16 @@ SIZES: dict[str, dict] = {
     },
     "demo": ON_A_CPU | {"train.steps": 350},
     "small": ON_A_CPU
-    | {"optimizer.schedule": "cosine", "train.steps": 2500, "train.validate_every": 250},
+    | {
+        "model.width": 32,
+        "model.ffn_width": 80,
+        "model.context": 32,
+        "data.valid_tokens": 2**14,
+        "optimizer.learning_rate": 2e-2,
+        "optimizer.schedule": "cosine",
+        "train.steps": 1500,
+        "train.validate_every": 150,
+    },
     "paper": {
         "model.blocks": 3,
         "model.width": 2048,

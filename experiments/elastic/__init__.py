@@ -39,7 +39,21 @@ CONDITIONS: dict[str, Condition] = {
 VARIANTS = ("loopformer_logits", "loopformer_zero", *SUSPECTS)
 USUAL = tuple(name for name in CONDITIONS if name not in ("tmlt_early_exit", *VARIANTS))
 
-IN_SMALL = (*USUAL, "loopformer_weight_1", "tmlt_weight_1", "loopformer_fast_modulation")
+IN_SMALL = (
+    *("loopformer", "base", "base_loop", "tmlt", "early_exit", "early_exit_consistency"),
+    *("tmlt_early_exit_consistency", "loopformer_weight_1", "tmlt_weight_1"),
+)
+# The config `lookups`, made small enough for a search over every rival's rate.
+FEWER_STATES = {
+    "task.states": 8,
+    "task.length": 16,
+    "model.vocab_size": 16,
+    "model.context": 16,
+    "model.ffn_width": 64,
+    "optimizer.learning_rate": 2e-2,
+    "train.steps": 1500,
+    "train.validate_every": 150,
+}
 RATE_FACTORS = (0.5, 1.0, 2.0)
 
 OPTIONS = {"budgets": (), "schedule_tokens": 2**15, "geometry_tokens": 2**12, "hard_lookups": 4}
@@ -60,7 +74,7 @@ SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
     "small": (
         3,
         (*IN_SMALL, *(f"{LOOKUPS}_{name}" for name in IN_SMALL)),
-        {"schedule_tokens": 2**14},
+        {"schedule_tokens": 2**13},
     ),
     "paper": (
         1,
@@ -72,7 +86,9 @@ SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
 
 def _on_lookups(size: str) -> dict[str, Any]:
     """The task, model and recipe of the config `lookups`, but with this study's loops."""
-    own = loopjax.load_config("lookups:smoke" if size == "smoke" else "lookups:demo")
+    own = loopjax.load_config("lookups:demo", FEWER_STATES)
+    if size == "smoke":
+        own = loopjax.load_config("lookups:smoke")
     model = ("vocab_size", "width", "ffn_width", "context", "rotary_base", "embedding_std")
     keys = (
         *(f"model.{key}" for key in (*model, "heads", "blocks", "tie_head")),
@@ -80,7 +96,8 @@ def _on_lookups(size: str) -> dict[str, Any]:
             f"optimizer.{key}"
             for key in ("learning_rate", "schedule", "decay_share", "final_share")
         ),
-        *("train.batch_size", "train.steps", "train.length", "eval.tasks"),
+        *("train.batch_size", "train.steps", "train.length", "train.validate_every"),
+        "eval.tasks",
     )
     return {"task": own.task.to_dict()} | {key: own[key] for key in keys}
 

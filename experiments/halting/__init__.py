@@ -54,20 +54,27 @@ NARROW = {
 PARITY_SIZES: dict[str, dict] = {
     "smoke": {"task.difficulty": 6},
     "demo": NARROW | {"task.difficulty": 14, "model.loops": 4, "train.steps": 2000},
-    "small": NARROW | {"task.difficulty": 26, "model.loops": 6, "train.steps": 5000},
+    "small": NARROW
+    | {
+        "task.difficulty": 16,
+        "model.loops": 5,
+        "train.steps": 2500,
+        "optimizer.learning_rate": 4e-3,
+    },
     "paper": NARROW
     | {"task.difficulty": 40, "model.blocks": 1, "train.batch_size": 256, "train.steps": 100_000},
 }
 
 HEADLINE = ("mano_geometric_prior", "mano_joint_linear", "mano_one_loop")
-ON_MANO = tuple(f"mano_{name}" for name in TRAJECTORIES)
+# A strong penalty makes a gate exit soonest, so these are the prior's strongest rivals.
+STRONG_GATES = ("mano_joint_linear_beta_1", "mano_joint_kl_beta_1")
 ON_PARITY = ("parity_geometric_prior", "parity_joint_linear", "parity_one_loop")
 
 # Seeds, conditions (empty: all), and changes to OPTIONS.
 SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
     "smoke": (1, ("mano_joint_linear",), {"examples": 32, "timings": 1, "gate_steps": 2}),
     "demo": (1, HEADLINE, {}),
-    "small": (5, ON_MANO + ON_PARITY, {}),
+    "small": (5, HEADLINE + STRONG_GATES + ON_PARITY, {}),
     "paper": (3, (), {"examples": 8192, "gate_steps": 5000}),
 }
 

@@ -52,7 +52,7 @@ def _on_the_pair(*names: str) -> tuple[str, ...]:
 SIZES: dict[str, tuple[int, tuple[str, ...]]] = {
     "smoke": (1, ("open", "permutations_base", "facts_base")),
     "demo": (1, HEADLINE + _on_the_pair("base", "loop3", "open")),
-    "small": (10, HEADLINE + _on_the_pair(*HEADLINE, "base_plain", "wide")),
+    "small": (10, HEADLINE + _on_the_pair(*HEADLINE, "wide")),
     "paper": (1, PAPERS_TABLE),
 }
 
