@@ -131,7 +131,7 @@ def _new_mixture(
         # A branch that names other sources mixes them as a new run would.
         is_same = not (sets(overrides, "data.train") or sets(overrides, "data.answers"))
         later = [phase for phase in old.config.later_weights if phase[0] > step]
-        keys = {
+        keys: dict[str, Any] = {
             "data.weights": begun[-1] if is_same and old.config.weights else (),
             "data.later_weights": later if is_same else (),
         }

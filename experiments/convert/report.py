@@ -53,9 +53,9 @@ def report(results: Results, page: Page) -> None:
         for (metric, label), colour in zip(
             (("loss_before", "before healing"), ("loss", "after")), figures.COLOURS, strict=False
         ):
-            rows = results.where(metric=metric).rows
-            places = [names.index(row["condition"]) for row in rows]
-            axes.plot([row["value"] for row in rows], places, "o", color=colour, label=label)
+            losses = results.where(metric=metric).rows
+            places = [names.index(row["condition"]) for row in losses]
+            axes.plot([row["value"] for row in losses], places, "o", color=colour, label=label)
         axes.set_yticks(range(len(names)), names)
         axes.set(xlabel="held-out loss, in nats", ylim=(len(names) - 0.5, -0.5))
         figures.legend(figure, {str(line.get_label()): line for line in axes.lines})

@@ -39,9 +39,9 @@ class AnswerData(Task):
 
     @classmethod
     def unread(cls, values: Mapping[str, Any]) -> Unread:
-        names = ("weights", "later_weights", "answers", "first_step", "places")
-        names += ("separator", "mask_documents", "special_tokens")
-        yield [f"data.{name}" for name in names], "on task.kind='answers'"
+        mixing = ("weights", "later_weights", "answers", "first_step", "places")
+        packing = ("separator", "mask_documents", "special_tokens")
+        yield [f"data.{name}" for name in (*mixing, *packing)], "on task.kind='answers'"
 
     def __init__(
         self,

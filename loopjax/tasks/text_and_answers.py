@@ -54,7 +54,7 @@ class TextAndAnswers(TextData):
         batch.setdefault(
             "positions", np.tile(np.arange(self.length, dtype=np.int32), (shape[0], 1))
         )
-        for row in np.flatnonzero(of_answers):
+        for row in np.flatnonzero(of_answers).tolist():
             for name, [values] in self.answers.batch(places[row].row).items():
                 batch[name][row] = values
         return batch
