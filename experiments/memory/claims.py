@@ -36,7 +36,7 @@ TEXT = (
 )
 # Each claim of the thesis on the controlled pair, the model that it favours, and the other.
 PAIR = {
-    "permutations": (
+    "lookups": (
         ("loops buy manipulation", "loop3", "base"),
         ("they buy more of it than a model of the same FLOPs has", "loop3", "deep"),
         ("they buy more of it than a wider model has", "loop3", "wide"),
@@ -49,6 +49,7 @@ PAIR = {
         ("memory stores more than its weights would in a wider model", "open", "wide"),
     ),
 }
+ACCURACY = {"lookups": "hard_accuracy", "facts": "accuracy", "permutations": "accuracy"}
 
 
 def later_less_earlier(by_layer: list[float]) -> float:
@@ -77,7 +78,7 @@ def claims(results: Results) -> Iterator[Claim]:
         yield from more_right(COMMONSENSE, "olmes_accuracy", "olmes_guess")
     for task, own in PAIR.items():
         rows = [(f"On {task}, {text}", "", f"{task}_{a}", f"{task}_{b}") for text, a, b in own]
-        yield from more_right(rows, "accuracy", "guess_accuracy")
+        yield from more_right(rows, ACCURACY[task], "guess_accuracy")
     yield from fewer_bits(TEXT, "bits_per_byte")
 
     for text, metric, name in (

@@ -8,14 +8,17 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import loopjax
+from loopjax.analysis.diagnosis.passes import Passes
 from loopjax.config.run import TASKS, parse_config
 from loopjax.errors import require
+from loopjax.generation.policy import Policy
 from loopjax.layers.parameters import count_parameters
 from loopjax.model.network import Batch
 from loopjax.model.token_flops import forward_flops
 from loopjax.report.results import Row
 from loopjax.tasks.permutations import TEST_ROWS
 from loopjax_experiments.common.benchmarks import benchmark_rows, check_benchmarks
+from loopjax_experiments.common.lookups import accuracy_rows
 from loopjax_experiments.common.text import guess_rows
 
 FACTS_AT_ONCE = 4096
@@ -61,6 +64,10 @@ def measure(model: loopjax.LoopedTransformer, run: loopjax.Run) -> Iterator[Row]
         scores = list(benchmark_rows(model, run))
         yield from scores + list(guess_rows(model, run))
         values |= benchmark_means(scores)
+    elif run.config.task.kind == "lookups":
+        task = parse_config(run.config).make_task()
+        batches = list(task.validation_batches(run.config.train.batch_size))
+        yield from accuracy_rows(Passes(model, model.loops), Policy(model.loops), batches, run)
     else:
         right, values["guess_accuracy"] = _right(model, run)
         values["accuracy"] = right.mean()

@@ -8,7 +8,7 @@ from loopjax.report.page import Page
 from loopjax.report.results import Results
 from loopjax_experiments.common.tasks import results_on
 from loopjax_experiments.memory import pair
-from loopjax_experiments.memory.claims import PUBLISHED_ONSET, claims
+from loopjax_experiments.memory.claims import ACCURACY, PUBLISHED_ONSET, claims
 from loopjax_experiments.memory.measure import BANKS, MOVED, SOLVED
 
 # The paper's table: maths bits per byte and commonsense accuracy, from a third party's notes.
@@ -73,7 +73,7 @@ def report(results: Results, page: Page) -> None:
     tasks = {task: _on_task(results, task) for task in pair.TASKS}
     if any(part.rows for part in tasks.values()):
         page.heading("The controlled pair")
-        _pair(tasks["permutations"], tasks["facts"], page)
+        _pair(tasks, page)
 
 
 def _on_task(results: Results, task: str) -> Results:
@@ -226,26 +226,29 @@ def _onset(text: Results, page: Page) -> None:
     )
 
 
-def _pair(permutations: Results, facts: Results, page: Page) -> None:
+def _pair(tasks: dict[str, Results], page: Page) -> None:
     page.text(
-        "Composing permutations needs steps of computation and little storage. A number of steps "
-        f"is solved if it and all fewer reach {SOLVED:.0%} on fresh rows. Recalling random facts "
-        "needs storage and no reasoning, and is scored on the facts that were trained on."
+        "A chain of lookups needs steps of computation and little storage, and is scored on the "
+        "longer chains of held-out rows. Recalling random facts needs storage and no reasoning, "
+        "and is scored on the facts that were trained on."
     )
-    accuracy = ("accuracy", ".1%")
-    for title, results, count in (
-        ("Permutations", permutations, {"steps solved": ("steps_solved", ".1f")}),
-        ("Facts", facts, {"facts recalled": ("facts_recalled", ",.0f")}),
-    ):
+    if tasks["permutations"].rows:
+        page.text(
+            "Composing permutations needs steps too. A number of steps is solved if it and all "
+            f"fewer reach {SOLVED:.0%} on fresh rows."
+        )
+    counts = {
+        "permutations": {"steps solved": ("steps_solved", ".1f")},
+        "facts": {"facts recalled": ("facts_recalled", ",.0f")},
+    }
+    for task, results in tasks.items():
         if results.rows:
-            columns = SIZE | {"accuracy": accuracy, "floor": ("guess_accuracy", ".1%")} | count
-            _table(results, page, title, columns, results.distinct("condition"), title.lower())
-            _contrasts(results, page, f"Accuracy on {title.lower()}", *accuracy)
-    panel = {"Accuracy on permutations": permutations.where(metric="accuracy_by_steps")}
-    page.curves(
-        "permutations",
-        panel,
-        "steps",
-        percent=True,
-        caption="A line that stays high for longer composes more steps.",
-    )
+            accuracy = (ACCURACY[task], ".1%")
+            columns = SIZE | {"accuracy": accuracy, "floor": ("guess_accuracy", ".1%")}
+            columns |= counts.get(task, {})
+            _table(results, page, task.title(), columns, results.distinct("condition"), task)
+            _contrasts(results, page, f"Accuracy on {task}", *accuracy)
+    for task, steps in (("lookups", "lookups"), ("permutations", "steps")):
+        if (part := tasks[task].where(metric=f"accuracy_by_{steps}")).rows:
+            caption = "A line that stays high for longer takes more steps."
+            page.curves(task, {f"Accuracy on {task}": part}, steps, percent=True, caption=caption)
