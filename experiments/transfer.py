@@ -22,10 +22,10 @@ MEANINGS = {r"(adamw|muon)_(rules|plain)_x\d+_loops\d+": "An optimizer, a width 
 SIZES: dict[str, tuple[tuple[int, ...], tuple[int, ...], tuple[str, ...], dict]] = {
     "smoke": ((1,), (1, 2), KINDS[:1], {"train.steps": 2}),
     "demo": ((1, 4), (2,), KINDS[:1], {"train.steps": 300}),
-    "small": ((1, 2, 4), (2, 4, 8, 16), KINDS, {"train.steps": 600}),
+    "small": ((1, 4), (2, 16), KINDS, {"train.steps": 400}),
     "paper": ((1, 2, 4), (2, 4, 8, 16), KINDS, {"train.steps": 4000}),
 }
-RATE_FACTORS = (0.25, 0.5, 1.0, 2.0)
+RATE_FACTORS = (0.5, 1.0, 2.0)
 
 
 def _model(
@@ -115,5 +115,5 @@ def get_study(size: str = "demo") -> loopjax.Study:
         conditions=conditions,
         measure=measure,
         report=report,
-        rate_factors=RATE_FACTORS[2:] if size == "smoke" else RATE_FACTORS,
+        rate_factors=RATE_FACTORS[1:] if size == "smoke" else RATE_FACTORS,
     )

@@ -93,6 +93,8 @@ def bootstrap(law: Law, sizes: Sizes, losses: Values, trunks: np.ndarray) -> lis
         for own in members:
             other = members[rng.integers(len(members))]
             drawn[own] = rng.choice([-1, 1]) * np.resize(errors[other], len(own))
+        # With few trunks, the size of the errors is itself uncertain.
+        drawn *= np.sqrt(freedom / rng.chisquare(freedom))
         laws.append(fit(sizes, fitted * np.exp(drawn), law))
     return laws
 
