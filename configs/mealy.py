@@ -27,6 +27,7 @@ SHARED = {
     "optimizer.weight_decay": 0.01,
     "optimizer.schedule": "wsd",
     "optimizer.final_share": 0.02,
+    "optimizer.skip_above": None,  # The gradient leaps at each stage of the curriculum.
     "train.batch_size": 64,
     "train.log_every": 100,
     "train.keep_checkpoints": 1,

@@ -89,7 +89,8 @@ def _figure(sweeps: dict, search: loopjax.Results, page: loopjax.Page) -> None:
                 points = np.transpose(sorted((row["rate"], row["value"]) for row in part.rows))
                 axes.plot(*points, ".-", color=colour, label=f"{varied} {size}")
                 axes.axvline(best_rate(part), color=colour, linewidth=0.6, linestyle=":")
-            axes.set(title=recipe, xscale="log", xlabel="Learning rate")
+            figures.logarithmic(axes, "x")
+            axes.set(title=recipe, xlabel="Learning rate")
             axes.legend(fontsize=7)
         page.figure(
             "rates", figure, "Validation loss. Where the dotted lines meet, the rate carries."

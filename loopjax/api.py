@@ -16,14 +16,14 @@ from loopjax.errors import UserError, require
 from loopjax.model.network import Network
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel import cores, hosts
-from loopjax.runs.branching import begin_branch
+from loopjax.runs.branching import begin_branch, require_begun
 from loopjax.runs.continuation import MIXTURE_KEYS
 from loopjax.runs.folder import RunFolder
 from loopjax.runs.inputs import Inputs
 from loopjax.runs.resumed import config_for, keeps_tokenizer, own_values
 from loopjax.runs.saved import saved_tokenizer
 from loopjax.storage.paths import owning
-from loopjax.tasks.order import places_after
+from loopjax.tasks.order import Progress, places_after, progress_of
 from loopjax.tasks.task import Task
 from loopjax.tasks.text import TextData
 from loopjax.training import trainer
@@ -34,8 +34,6 @@ from loopjax.training.start import Start, start_from
 from loopjax.training.tasks import make_task
 
 
-@without_mesh()
-@explaining_memory(SMALLER_STEP)
 def train(
     config: Any = None,
     workdir: str | os.PathLike | None = None,
@@ -55,14 +53,26 @@ def train(
     Returns:
         The model after the last step, with its tokenizer.
     """
+    if workdir is None:
+        raise UserError("Name the run's folder, as in loopjax.train('lm:tiny', workdir='run').")
+    require_begun(RunFolder(workdir))
+    return _train(config, workdir, overrides or {}, callbacks)
+
+
+@without_mesh()
+@explaining_memory(SMALLER_STEP)
+def _train(
+    config: Any,
+    workdir: str | os.PathLike,
+    overrides: Mapping[str, Any],
+    callbacks: Sequence[trainer.Callback],
+) -> Network:
     require(
         isinstance(callbacks, Sequence) and all(map(callable, callbacks)),
         f"callbacks must be a list of functions that take a row of metrics, not {callbacks!r}.",
     )
-    if workdir is None:
-        raise UserError("Name the run's folder, as in loopjax.train('lm:tiny', workdir='run').")
     cores.make_devices()
-    run, start, tokenizer = _resolved(config, RunFolder(workdir), overrides or {})
+    run, start, tokenizer = _resolved(config, RunFolder(workdir), overrides)
     evaluate = None
     if run.eval.tasks and not run.train.for_search:
         from loopjax.evaluation.evaluate import TrainingEvaluator
@@ -105,9 +115,10 @@ def branch(
         if hosts.is_first():
             trunk.record()  # It refuses a folder that is no run.
             at = int(trunk.checkpoint(step).name)
-            if begin_branch(trunk, at, folder) and any(sets(keys, key) for key in MIXTURE_KEYS):
+            is_new = begin_branch(trunk, at, folder, has_keys=bool(keys))
+            if is_new and any(sets(keys, key) for key in MIXTURE_KEYS):
                 added = _new_mixture(config, RunFolder(workdir), keys, at)
-    return train(config, workdir, keys | hosts.exchange(added)[0], callbacks=callbacks)
+    return _train(config, workdir, keys | hosts.exchange(added)[0], callbacks)
 
 
 def _new_mixture(
@@ -130,17 +141,20 @@ def _new_mixture(
         begun = [weights for since, weights in old.config.phases if since <= step]
         # A branch that names other sources mixes them as a new run would.
         is_same = not (sets(overrides, "data.train") or sets(overrides, "data.answers"))
-        later = [phase for phase in old.config.later_weights if phase[0] > step]
         keys: dict[str, Any] = {
             "data.weights": begun[-1] if is_same and old.config.weights else (),
-            "data.later_weights": later if is_same else (),
+            "data.later_weights": (),
         }
         keys = {key: value for key, value in keys.items() if not sets(overrides, key)}
         keys |= {"data.first_step": step, "data.places": ()}
         new = task_of({**overrides, **keys})
-    assert isinstance(new, TextData)
-    row = step * old.batch_size
-    return keys | {"data.places": places_after(old.order, row, old.source_ids(), new.source_ids())}
+        assert isinstance(new, TextData)
+        record = folder.record()
+        known = progress_of(old.order, step * old.batch_size, old.source_ids())
+        known += [Progress(*source) for source in record["branch"]["dropped"]]
+        places, dropped = places_after(known, new.source_ids())
+        folder.write_record({**record, "branch": record["branch"] | {"dropped": dropped}})
+    return keys | {"data.places": places}
 
 
 def _resolved(

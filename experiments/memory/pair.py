@@ -42,8 +42,8 @@ def _tasks(length: int, facts: int, steps: int) -> dict[str, dict[str, Any]]:
             "model.context": 1,
             "model.vocab_size": name_tokens(facts),
             "model.outputs": (ANSWERS,),
-            "optimizer.learning_rate": 3.2e-2,
-            "train.batch_size": min(facts, 512),
+            "optimizer.learning_rate": 6.4e-2,
+            "train.batch_size": min(facts, 1024),
         },
         "permutations": {
             "task": {"kind": "permutations", "items": ITEMS, "length": length},
@@ -61,6 +61,6 @@ def _tasks(length: int, facts: int, steps: int) -> dict[str, dict[str, Any]]:
 
 SIZES = {
     "smoke": _tasks(length=8, facts=64, steps=4),
-    "demo": _tasks(length=12, facts=8192, steps=1500),
-    "small": _tasks(length=12, facts=8192, steps=1500),
+    "demo": _tasks(length=12, facts=16_384, steps=1500),
+    "small": _tasks(length=12, facts=16_384, steps=1500),
 }

@@ -29,7 +29,7 @@ OPTIONS = {"puzzles": 256, "graded_puzzles": 64, "graded_clues": 28, "delays": (
 SIZES: dict[str, tuple[int, tuple[str, ...], str, dict, dict]] = {
     "smoke": (1, ("trm", "one_pass"), "smoke", {}, {"puzzles": 8, "delays": (0,)}),
     "demo": (1, ("trm", "one_pass"), "demo", {}, {}),
-    "small": (3, (), "demo", {}, {}),
+    "small": (3, ("trm", "one_pass", "unshared"), "demo", {}, {}),
     "paper": (3, (), "paper", {}, {"puzzles": 2048, "graded_puzzles": 1024}),
 }
 

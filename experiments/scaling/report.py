@@ -170,6 +170,7 @@ def _figure(best: Law, losses: Results, page: Page) -> None:
                 flops, values, "*" if name == HELD_OUT else "o", ms=4, color=colour
             )
             axes.plot(flops, best(_sizes(rows)), color=colour, linewidth=0.8)
-        axes.set(xscale="log", xlabel="Training FLOPs", ylabel="Validation loss, in nats")
+        figures.logarithmic(axes, "x")
+        axes.set(xlabel="Training FLOPs", ylabel="Validation loss, in nats")
         figures.legend(figure, entries)
         page.figure("fit", figure, "Points are runs. Each line is the law, for one model.")

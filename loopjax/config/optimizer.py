@@ -54,7 +54,7 @@ class OptimizerConfig(Settings):
         skip_above: A step is skipped if the norm of its gradient is more than this many times the
             greatest of the last 64. With None, only one that is not finite is.
         max_skips: The run has diverged once it has skipped more than this many of its last 64
-            steps, or more than a quarter of all that it is to take.
+            steps. Unless you set it, it is at most a quarter of `train.steps`.
         base_width: The width at which the rate was tuned. Each matrix's rate is then scaled so
             that the same `learning_rate` is the best at `model.width`.
     """

@@ -1,14 +1,14 @@
 """Matplotlib figures of results. They use no global state and need no display."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, PercentFormatter
 
 from loopjax.report.names import in_words
 from loopjax.report.results import Results
@@ -83,6 +83,14 @@ def curves(axes: Axes, results: Results, x: str, percent: bool) -> dict[str, Lin
 
 def whole_numbers() -> MaxNLocator:
     return MaxNLocator(integer=True, min_n_ticks=1)
+
+
+def logarithmic(axes: Axes, which: Literal["x", "y"]) -> None:
+    """Matplotlib's own labels are markup, which our style does not parse."""
+    getattr(axes, f"set_{which}scale")("log", nonpositive="mask")
+    axis = getattr(axes, f"{which}axis")
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0)))
 
 
 def legend(figure: Figure, entries: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from loopjax.storage.paths import as_path, owning
 MOST_RUNS, MOST_PANELS = 32, 24
 # A curve of few points shows each, and one whose values span a wide range has a logarithmic axis.
 FEW_POINTS, WIDE_RANGE = 30, 30
+TITLE_LETTERS = 32
 TITLE = "Training curves"
 # Those that most runs log, in the order of their panels.
 FIRST = ("loss", "valid/loss", "learning_rate", "gradient_norm", "parameter_norm", "skipped_steps")
@@ -58,6 +60,10 @@ def report_runs(runs: Name | Sequence[Name], workdir: Name = "report") -> Result
     results = Results([row for run in statuses for row in _rows(run, curves)], statuses, None)
 
     out = as_path(workdir)
+    require(
+        not (own := RunFolder(out)).is_run() or own.path in {x.path for x in folders.values()},
+        f"The report's folder, {out}, is another run. To draw that too, give the runs as a list.",
+    )
     with owning(out):
         require_nothing_lost(out, REPORT_FILES, "a report of runs", _is_ours(out))
         results.write_csv(out / "results.csv")
@@ -120,8 +126,11 @@ def _summary(name: str, folder: RunFolder, curves: Curves) -> str:
     text = f"{name} is at step {_last_step(curves):,} of {record['config']['train']['steps']:,}"
     for metric, words in (("valid/loss", "validation loss"), ("loss", "training loss")):
         if metric in curves:
-            text += f", with a {words} of {curves[metric][1][-1]:.4g}"
+            steps, values = curves[metric]
+            text += f", and had a {words} of {values[-1]:.4g} at step {steps[-1]:,}"
             break
+    if "loss" in curves and (finite := curves["loss"][0][-1]) < _last_step(curves):
+        text += f". It seems to have diverged: no loss after step {finite:,} is finite"
     if branch := record["branch"]:
         text += f". It branched from {branch['run'].rpartition('/')[2]} at step {branch['step']:,}"
     if skipped := curves.get("skipped_steps"):
@@ -143,7 +152,8 @@ def _side_by_side(curves: Mapping[str, Curves], page: Page) -> None:
                 style = ("-", "--", ":")[index // len(figures.COLOURS)]
                 if metric in own:
                     entries[name] = _line(axes, own[metric], color=colour, linestyle=style)
-            _finish(axes, "Training loss" if metric == "loss" else in_words(metric))
+            title = "Training loss" if metric == "loss" else in_words(metric)
+            _finish(axes, title, max(map(_last_step, curves.values())))
         figures.legend(figure, entries)
         page.figure("curves", figure, "results.csv also has the metrics by depth and by layer.")
 
@@ -171,7 +181,7 @@ def _norms(name: str, curves: Curves, page: Page) -> None:
                 line = _line(axes, own[part], color=colour)
                 if not by_loop or index in (0, len(own) - 1):
                     entries[part.replace("_", " ") if by_loop else part] = line
-            _finish(axes, TITLES[kind])
+            _finish(axes, TITLES[kind], _last_step(curves))
         figures.legend(figure, entries)
         caption = "Sizes are root mean squares. Loops go from dark to light."
         page.figure(f"norms_{name}", figure, caption)
@@ -181,12 +191,13 @@ def _line(axes: Axes, curve: tuple[list[int], list[float]], **style: Any) -> Any
     return axes.plot(*curve, linewidth=1, marker="." * (len(curve[0]) < FEW_POINTS), **style)[0]
 
 
-def _finish(axes: Axes, title: str) -> None:
+def _finish(axes: Axes, title: str, last_step: int) -> None:
+    """Each panel goes on to the last step, so a curve that is no longer finite ends early."""
     values = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines])
     positive = values[values > 0]
     if values.min() >= 0 and len(positive) and positive.max() > WIDE_RANGE * positive.min():
-        axes.set_yscale("log", nonpositive="mask")
-    axes.set(title=title, xlabel="Step")
+        figures.logarithmic(axes, "y")
+    axes.set(title=textwrap.fill(title, TITLE_LETTERS), xlabel="Step", xlim=(0, 1.03 * last_step))
     axes.xaxis.set_major_locator(figures.whole_numbers())
     axes.locator_params(axis="x", nbins=4)
     axes.grid(alpha=0.2)

@@ -8,34 +8,61 @@ from typing import Any
 
 from loopjax.errors import require
 from loopjax.runs import metrics
-from loopjax.runs.checkpoints import COMMIT_FILE, UNFINISHED_SUFFIX
+from loopjax.runs.checkpoints import COMMIT_FILE, UNFINISHED_SUFFIX, digest
 from loopjax.runs.folder import OWN_NAMES, RunFolder
 from loopjax.runs.locations import PATH_KEYS, absolute, located
-from loopjax.storage.paths import in_bucket, owning, write_whole
+from loopjax.storage.paths import in_bucket, owning, remove_folder, write_whole
 
 BLOCK_BYTES = 2**24
+# In the record until training writes one with the branch's own keys.
+AWAITS_KEYS = "awaits_keys"
 
 
-def begin_branch(trunk: RunFolder, step: int, folder: RunFolder) -> bool:
+def begin_branch(trunk: RunFolder, step: int, folder: RunFolder, has_keys: bool) -> bool:
     """Whether the branch is still at that step. One that has trained further is left as it is."""
     require(
         not folder.path.is_relative_to(trunk.checkpoints) and folder.path != trunk.path,
         f"A branch needs a folder of its own, and {folder.path} is its trunk's.",
     )
-    origin = {"run": str(trunk.path), "step": step}
+    origin = {"run": str(trunk.path), "step": step, "checkpoint": digest(trunk.checkpoint(step))}
     with owning(folder.path):
         folder.require_free()
-        if folder.record_file.exists():
+        if folder.record_file.exists() and not _has_origin(folder, origin):
             require(
-                folder.record()["branch"] == origin,
-                f"{folder.path} already holds another run. Name a new or empty folder.",
+                folder.record().get(AWAITS_KEYS),
+                f"{folder.path} already holds another run, which did not begin from this "
+                "checkpoint. Name a new or empty folder.",
             )
-            if folder.newest_step() > step:
-                return False
-        folder.write_record(_record_at(trunk, step) | {"branch": origin})
+            _remove_copies(folder)
+        if folder.newest_step() > step:
+            return False
+        dropped = (trunk.record()["branch"] or {}).get("dropped", [])
+        own = {"branch": origin | {"dropped": dropped}, AWAITS_KEYS: has_keys}
+        folder.write_record(_record_at(trunk, step) | own)
         if not folder.newest_step():
             _copy_files(trunk, step, folder)
     return True
+
+
+def require_begun(folder: RunFolder) -> None:
+    """Or it would train on as a plain copy of its trunk."""
+    require(
+        not (folder.record_file.exists() and folder.record().get(AWAITS_KEYS)),
+        f"{folder.path} is a branch that was refused or stopped before it took its keys. Repeat "
+        "`loopjax branch` with them, or name another folder.",
+    )
+
+
+def _has_origin(folder: RunFolder, origin: Mapping[str, Any]) -> bool:
+    return origin.items() <= (folder.record()["branch"] or {}).items()
+
+
+def _remove_copies(folder: RunFolder) -> None:
+    for path in (folder.path / name for name in OWN_NAMES):
+        if path.is_dir():
+            remove_folder(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def _record_at(trunk: RunFolder, step: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Asynchronous Orbax checkpoints of named trees of arrays, and of the run's progress."""
 
 import contextlib
+import hashlib
 import json
 import logging
 import os
@@ -58,6 +59,12 @@ def _crc(progress: dict[str, Any]) -> int:
 
 def holds(path: Path, part: str) -> bool:
     return (path / part).exists()
+
+
+def digest(path: Path) -> str:
+    """Of the progress, which has a checksum of every array."""
+    with _reading(path):
+        return hashlib.sha256((path / "progress" / "metadata").read_bytes()).hexdigest()
 
 
 def array_names(path: Path, part: str) -> list[str]:

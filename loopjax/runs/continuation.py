@@ -136,12 +136,14 @@ def allowed_changes(folder: RunFolder, config: RunConfig, defaults: Mapping[str,
         "those keys to resume it as it was saved, or name another folder.",
     )
     steps = config.train.steps
+    idle = {key: x for key, x in changes.items() if not matches(key, (*INCIDENTAL, *PATH_KEYS))}
+    if idle and _is_branching(record, step):
+        _require_steps_left(config, changes, step)
     require(
         step <= steps,
         f"{folder.checkpoint(step)} is already past train.steps={steps}. Raise it, or name another "
         "folder.",
     )
-    idle = {key: x for key, x in changes.items() if not matches(key, (*INCIDENTAL, *PATH_KEYS))}
     if step == steps:
         _require_no_change(folder, idle)
     else:
@@ -177,7 +179,8 @@ def adopt(
                 folder.write_record(_with_paths(record, record, config, changes))
             return
         for key, change in changes.items():
-            log.info("Resuming with a change: %s.", described({key: change}))
+            if key not in ("data.first_step", "data.places"):  # `branch` sets them.
+                log.info("Resuming with a change: %s.", described({key: change}))
         earlier = [{"key": k, "value": old, "until_step": step} for k, (old, _) in changes.items()]
         record["earlier_settings"] = [*record["earlier_settings"], *earlier]
         _spare_checkpoints(folder, record, changes)
@@ -200,6 +203,21 @@ def adopt(
 
 def _is_branching(record: Mapping[str, Any], step: int) -> bool:
     return bool(record["branch"]) and record["branch"]["step"] == step
+
+
+def _require_steps_left(config: RunConfig, changes: Changes, step: int) -> None:
+    steps, decay = config.train.steps, config.optimizer.decay_steps
+    require(
+        step < steps,
+        f"A branch from step {step} has no steps to take with train.steps={steps}, which counts "
+        "from the start of the trunk. Raise it, or branch from an earlier step.",
+    )
+    if decay and "optimizer.decay_steps" in changes:
+        require(
+            decay <= steps - step,
+            f"A fall over optimizer.decay_steps={decay} does not fit between step {step} and "
+            f"train.steps={steps}. Set train.steps={step + decay}, or shorten the fall.",
+        )
 
 
 def _with_new_data(record: dict[str, Any], inputs: Inputs, step: int) -> dict[str, Any]:

@@ -22,6 +22,15 @@ class SourceId(NamedTuple):
     digest: str
 
 
+class Progress(NamedTuple):
+    """How far a source has been read, in the form in which a run's record keeps it."""
+
+    files: list[str]
+    digest: str
+    shuffle: int
+    read: int
+
+
 class _Phase(NamedTuple):
     first_row: int
     # The place of each of its rows, as a Grain dataset.
@@ -82,20 +91,27 @@ def _phase(first_row: int, shares: Sequence[float], read: list[int]) -> _Phase:
     return _Phase(first_row, mixed, read, active)
 
 
+def progress_of(order: Order, row: int, sources: Sequence[SourceId]) -> list[Progress]:
+    each = zip(sources, order.shuffles, order.read_before(row), strict=True)
+    return [Progress(sorted(source.files), source.digest, *place) for source, *place in each]
+
+
 def places_after(
-    order: Order, row: int, old: Sequence[SourceId], new: Sequence[SourceId]
-) -> tuple[tuple[int, int], ...]:
-    """`data.places` for the `new` sources, once `order` has read the `old` ones up to `row`."""
-    pairs = zip(order.shuffles, order.read_before(row), strict=True)
-    known = dict(zip(old, pairs, strict=True))
-    places, fresh = [], max(order.shuffles)
-    for number, source in enumerate(new, 1):
+    known: Sequence[Progress], sources: Sequence[SourceId]
+) -> tuple[tuple[tuple[int, int], ...], list[Progress]]:
+    """`data.places` for these sources, and the others, which a later branch may take up again."""
+    by_id = {SourceId(frozenset(each.files), each.digest): each for each in known}
+    places, fresh = [], max(each.shuffle for each in known)
+    for number, source in enumerate(sources, 1):
+        if source in by_id:
+            places.append((by_id[source].shuffle, by_id[source].read))
+            continue
         require(
-            source in known or all(source.files.isdisjoint(other.files) for other in old),
+            all(source.files.isdisjoint(each.files) for each in known),
             f"Source {number} of the branch shares files with one of its trunk's, but is not the "
             "same text, so it could not go on from where the trunk was. Keep each of the trunk's "
             "sources as it is, with the same data.valid, and give new ones weights of their own.",
         )
-        fresh += source not in known
-        places.append(known.get(source, (fresh, 0)))
-    return tuple(places)
+        fresh += 1
+        places.append((fresh, 0))
+    return tuple(places), [each for source, each in by_id.items() if source not in sources]

@@ -51,7 +51,8 @@ class Health:
         self._groups, self._members = np.unique(list(map(group_of, sizes)), return_inverse=True)
         self._most_skips, self._recent_skips = most_skips, 0
         self.readings = collections.deque[Reading](maxlen=SKIP_WINDOW)
-        self.skipped_steps = 0
+        # How many steps were skipped in all, and the last that was not.
+        self.skipped_steps = self.last_change = 0
 
     def read(self, step: int, terms: Mapping[str, Term]) -> Sums:
         """The step's metrics, without any that is not finite."""
@@ -68,7 +69,9 @@ class Health:
         states = {loop: size for loop, (size, _) in motion.items()}
         reading = Reading(step, sums, squares, states, bool(is_skipped), self.skipped_steps)
         self.readings.append(reading)
-        if is_skipped and not self.fault():
+        if not is_skipped:
+            self.last_change = step
+        elif not self.fault():
             log.info(f"Skipping step {step}, as {_symptom(reading)}.")
         return _finite(sums)
 
@@ -93,7 +96,13 @@ class Health:
     def rows_since(self, step: int) -> list[tuple[int, dict[str, float]]]:
         """A row of metrics for each recent step after that one."""
         later = (each for each in self.readings if each.step > step)
-        return [(x.step, _means(x.sums) | {"skipped_steps": x.skipped_steps}) for x in later]
+        return [
+            (
+                x.step,
+                _means(x.sums) | ({"skipped_steps": x.skipped_steps} if x.skipped_steps else {}),
+            )
+            for x in later
+        ]
 
     def _parameter(self, reading: Reading) -> str:
         gradients, _, weights = reading.squares
@@ -116,7 +125,8 @@ def _by_loop(term: Term) -> dict[str, Sequence[float]]:
     found = {}
     for group, loop in np.argwhere(np.broadcast_to(weights, totals.shape[:2]) > 0):
         name = f"group_{group}_" * (len(totals) > 1) + f"loop_{loop + 1}"
-        found[name] = np.sqrt(totals[group, loop] / weights[loop]).tolist()
+        with np.errstate(invalid="ignore"):  # A bad batch may have weights that are not finite.
+            found[name] = np.sqrt(totals[group, loop] / weights[loop]).tolist()
     return found
 
 

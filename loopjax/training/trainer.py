@@ -111,7 +111,9 @@ class Trainer:
         self.seed = np.int32(self.learner.config.seed)
         self.recent = RecentSteps(self.settings.steps)
         shapes = named_parameters(self.learner.skeleton)
-        most_skips = min(self.learner.config.optimizer.max_skips, self.settings.steps // 4)
+        most_skips = self.learner.config.optimizer.max_skips
+        if "optimizer.max_skips" not in self.learner.config.chosen:
+            most_skips = min(most_skips, self.settings.steps // 4)
         self.health = Health({name: shapes[name].size for name in self.learner.trained}, most_skips)
         self.validate = Validator(self.learner, self.task)
 
@@ -298,8 +300,12 @@ class Trainer:
         return sums
 
     def _diverged(self, fault: str) -> Diverged:
+        remedy = "run again to go on from its newest checkpoint, or use `loopjax branch` for an "
+        remedy += "earlier one"
+        if self.folder.newest_step() >= max(1, self.health.last_change):
+            remedy = "use `loopjax branch` for an earlier checkpoint, or else a new folder. Its "
+            remedy += "newest checkpoint has the weights that failed"
         return Diverged(
             f"{fault}. `loopjax report` draws the last steps of {self.folder.path}. Lower "
-            "optimizer.learning_rate and run again to go on from its newest checkpoint, or use "
-            "`loopjax branch` for an earlier one."
+            f"optimizer.learning_rate and {remedy}."
         )

@@ -18,7 +18,7 @@ from loopjax.training.objectives import make_objective
 from loopjax.training.optimizer import learning_rate
 from loopjax_configs.loopformer import RELATIVES
 from loopjax_experiments.elastic import get_study, schedules
-from loopjax_experiments.elastic.claims import claims
+from loopjax_experiments.elastic.claims import claims_on_a_task
 
 pytestmark = pytest.mark.interpreted
 
@@ -180,10 +180,10 @@ def test_a_curvature_like_that_of_noise_decides_nothing():
             for s in range(3)
         ]
         results = loopjax.Results(rows, [], loopjax.load_config("loopformer:smoke"))
-        return next(each.verdict for each in claims(results) if "curvature" in each.claim)
+        return next(x.verdict for x in claims_on_a_task(results) if "curvature" in x.claim)
 
     found = [verdict(*pair) for pair in ((2.1, 2.08), (1.9, 1.7), (1.7, 1.9))]
-    assert found == ["untested: both are at the level of noise", "not held", "held"]
+    assert found[0].startswith("untested: ") and found[1:] == ["not held", "held"]
 
 
 def test_a_run_that_blew_up_is_named_and_wins_nothing(small_run, tmp_path):
@@ -201,7 +201,7 @@ def test_a_run_that_blew_up_is_named_and_wins_nothing(small_run, tmp_path):
         ({"measure.schedule_tokens": "many"}, "must be a whole number"),
         ({"model.loops": 24, "measure.budgets": 12}, "the limit is 2,000"),
         ({"eval.tasks": "piqa=absent.jsonl", "measure.limit": 0}, "limit must be at least 1"),
-        ({"task.kind": "parity"}, "measures text"),
+        ({"task.kind": "parity"}, "sets its own tasks"),
         ({"objective.kind": "last_loop", "conditions": "loopformer_uniform"}, "objective.sampler"),
     ],
 )

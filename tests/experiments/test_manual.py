@@ -55,7 +55,8 @@ def test_the_reference_names_every_metric_and_each_report_explains_its_condition
         study = find_study(source)
         if len(study.conditions) > 1:
             meanings = sys.modules[study.report.__module__].MEANINGS
-            pattern = f"((mano|parity|permutations|facts)_)?({'|'.join(meanings)})(_flops|_untied)?"
+            tasks = "mano|parity|lookups|permutations|facts"
+            pattern = f"(({tasks})_)?({'|'.join(meanings)})(_flops|_untied)?"
             unexplained = {name for name in study.conditions if not re.fullmatch(pattern, name)}
             assert unexplained <= {"base_half", "base_quarter"}  # shown as one line, `base`
 

@@ -94,7 +94,7 @@ def test_maths_and_commonsense_are_means_over_their_own_tasks():
 
 def test_the_pair_has_baselines_matched_to_its_own_models():
     design = Design(get_study("small"), {})
-    for task in ("permutations", "facts"):
+    for task in ("lookups", "facts", "permutations"):
         base, loop3, memory, wide = (
             _parameters(parse_config(design.run_config(f"{task}_{name}", 0)).model)
             for name in ("base", "loop3", "open", "wide")

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -63,7 +64,8 @@ def test_a_branch_with_no_change_is_its_trunk_bit_for_bit_and_leaves_it_alone(tr
         np.testing.assert_array_equal(ours[name], value, err_msg=name)
     assert untimed(tmp_path) == untimed(folder)
     assert contents(folder) == before
-    assert RunFolder(tmp_path).record()["branch"] == {"run": str(folder), "step": 3}
+    origin = RunFolder(tmp_path).record()["branch"]
+    assert (origin["run"], origin["step"]) == (str(folder), 3)
 
     results = loopjax.report_runs([folder, tmp_path], tmp_path / "report")
     assert f"It branched from {folder.name} at step 3" in results.article
@@ -73,12 +75,20 @@ def test_a_branch_with_no_change_is_its_trunk_bit_for_bit_and_leaves_it_alone(tr
     loopjax.report_runs(folder, tmp_path / "report")
     with pytest.raises(UserError, match="named twice"):
         loopjax.report_runs([folder, folder], tmp_path / "report")
+    with pytest.raises(UserError, match="give the runs as a list"):
+        loopjax.report_runs(tmp_path, folder)
 
 
 def test_a_cooldown_goes_on_in_the_data_and_lets_the_rate_fall(trunk, tmp_path, seen):
     folder, _, rows = trunk
     seen.clear()
     cooldown = {"train.steps": 7, "optimizer.decay_steps": 4, "optimizer.final_share": 0}
+    with pytest.raises(UserError, match="has no steps to take"):
+        loopjax.branch(folder, tmp_path, cooldown | {"train.steps": 6})
+    with pytest.raises(UserError, match=r"Set train\.steps=7"):
+        loopjax.branch(folder, tmp_path, cooldown | {"train.steps": 6}, step=3)
+    with pytest.raises(UserError, match="before it took its keys"):
+        loopjax.train(None, tmp_path)
     loopjax.branch(folder, tmp_path, cooldown, step=3)
     assert seen[:24] == rows[24:] and not set(seen) & set(rows[:24])
     rates = [row["learning_rate"] for row in loopjax.read_metrics(tmp_path)]
@@ -93,6 +103,11 @@ def test_under_another_mixture_each_source_goes_on_from_its_own_place(trunk, tmp
     loopjax.train(None, tmp_path, {"train.steps": 6})
     assert sum(b"c" in row for row in seen) == 12
     assert [row for row in seen if b"a" in row] == [row for row in rows[24:] if b"a" in row][:12]
+
+    seen.clear()  # A source that this branch dropped comes back in the next.
+    again = {"data.train": (texts["a"], texts["b"]), "data.weights": (1, 1), "train.steps": 7}
+    loopjax.branch(tmp_path, tmp_path / "again", again)
+    assert [row for row in seen if b"b" in row] == [row for row in rows[24:] if b"b" in row][:4]
 
     joined = {"data.train": (texts["a"], texts["c"])}
     with pytest.raises(UserError, match="shares files with one of its trunk's"):
@@ -113,6 +128,16 @@ def test_a_branch_may_change_the_depth_but_not_the_model(trunk, tmp_path):
         loopjax.branch(trunk[0], tmp_path, step=6)
     with pytest.raises(UserError, match="no checkpoint of step 4"):
         loopjax.branch(trunk[0], tmp_path / "other", step=4)
+
+
+def test_a_trunk_that_was_trained_anew_in_the_same_place_is_another(trunk, tmp_path):
+    middle, last = tmp_path / "middle", tmp_path / "last"
+    loopjax.branch(trunk[0], middle, {"train.steps": 4}, step=3)
+    loopjax.branch(middle, last)
+    shutil.rmtree(middle)
+    loopjax.branch(trunk[0], middle, {"train.steps": 4, "optimizer.learning_rate": 0.5}, step=3)
+    with pytest.raises(UserError, match="did not begin from this checkpoint"):
+        loopjax.branch(middle, last)
 
 
 def test_a_branch_has_the_schedule_that_its_trunk_had_at_that_step(trunk, tmp_path):

@@ -112,3 +112,6 @@ def test_a_run_that_diverges_names_the_loop_and_keeps_its_rows_and_a_good_checkp
     rows = loopjax.read_metrics(tmp_path)
     assert [(row["step"], "loss" in row) for row in rows] == [(n, n < 5) for n in range(1, 8)]
     assert RunFolder(tmp_path).checkpoint(4).exists()
+    assert "newest checkpoint has the weights that failed" in message
+    article = loopjax.report_runs(tmp_path, tmp_path / "report").article
+    assert "diverged: no loss after step 4 is finite" in article
