@@ -53,7 +53,6 @@ def get_study(size: str = "demo") -> loopjax.Study:
         default_conditions=chosen,
         seeds=seeds,
         options={"hard_lookups": 6} if size == "lookups" else {},
-        rate_factors=(0.5, 1.0, 2.0) if size == "lookups" else (),
         measure=measure,
         report=report,
     )

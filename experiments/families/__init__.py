@@ -1,6 +1,7 @@
 """The looped language models' designs, trained on the same tokens and compared on equal terms."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -17,7 +18,7 @@ from loopjax_experiments.families.designs import (
     untied,
 )
 from loopjax_experiments.families.measure import check, measure
-from loopjax_experiments.families.report import SAME_FLOPS, UNTIED, report
+from loopjax_experiments.families.report import LONG, SAME_FLOPS, SLOW, UNTIED, report
 
 REUSE = {"reuse.share": 0.5, "reuse.sequences": 0.5}
 PRIOR = {"objective.kind": "prior", "objective.prior": "uniform"}
@@ -30,7 +31,7 @@ OPTIONS = {
 # Each of these takes the rate of a design.
 VARIED = {
     **dict.fromkeys(("loop_reuse", "prior"), "loop"),
-    "half_long": "half",
+    **{name + LONG: name for name in ("half", *SLOW)},
     "ouro_reuse": "ouro",
     "parcae_half": "parcae",
     "mor_half": "mor_expert",
@@ -47,7 +48,7 @@ ON_TEXT = {
 NO_TWIN = ("transformer", "drawn")
 TWINS = tuple(name + UNTIED for name in DESIGNS if name not in NO_TWIN)
 HALVING = ("half", "half_long", "prior", "loop_reuse", "ouro_reuse", "mor_half")
-USUAL = (*DESIGNS, *TWINS, *HALVING)
+USUAL = (*DESIGNS, *(name + LONG for name in SLOW), *TWINS, *HALVING)
 # Seeds, conditions, the config, changes to it, and whether the rate is searched.
 SIZES: dict[str, tuple[int, tuple[str, ...], str, dict, bool]] = {
     "smoke": (1, ("loop", "mor_expert", "half"), "lookups:smoke", {}, False),
@@ -61,9 +62,9 @@ def halved(config: ConfigDict) -> dict[str, Any]:
     return {"model.loops": config.model.loops // 2}
 
 
-def halved_for_longer(config: ConfigDict) -> dict[str, Any]:
+def for_longer(condition: Callable[[ConfigDict], dict], config: ConfigDict) -> dict[str, Any]:
     """A falling rate flattens any curve, so only a longer run shows that a plateau is a limit."""
-    return halved(config) | {"train.steps": 3 * config.train.steps}
+    return condition(config) | {"train.steps": 3 * config.train.steps}
 
 
 def parcae_at_half(config: ConfigDict) -> dict[str, Any]:
@@ -85,15 +86,17 @@ def get_study(size: str = "demo", own: Condition | None = None) -> loopjax.Study
     # Unshared blocks are another model, and so have a search of their own.
     followers = {key: name for key, name in again.items() if name != "transformer"}
     twins = {name + UNTIED: name for name in designs if name not in NO_TWIN}
+    equal = {name: functools.partial(matched, each, parameters) for name, each in designs.items()}
     conditions: dict[str, Condition] = {
-        **{name: functools.partial(matched, each, parameters) for name, each in designs.items()},
+        **equal,
+        **{name + LONG: functools.partial(for_longer, equal[name]) for name in SLOW},
         **{
             key: functools.partial(matched, designs[name], training_flops)
             for key, name in again.items()
         },
         **{key: functools.partial(untied, designs[name]) for key, name in twins.items()},
         "half": halved,
-        "half_long": halved_for_longer,
+        "half_long": functools.partial(for_longer, halved),
         "prior": PRIOR,
         "parcae_half": functools.partial(matched, parcae_at_half, parameters),
         "loop_reuse": REUSE,

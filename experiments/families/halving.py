@@ -57,7 +57,7 @@ def _savers(results: Results) -> Iterator[Saver]:
         own = results.where(condition=name)
         if name in ("loop", *HALVES):
             yield Saver(name, "none")
-        elif name in ("mor_expert", "mor_token", "mor_half"):
+        elif name.startswith("mor_") and not name.endswith(("_untied", "_flops")):
             yield Saver(name, "its router")
         if exited := own.where(metric="exit_loss").rows:
             rules = (row["readout"] + f" + {row['delay']}" * bool(row["delay"]) for row in exited)

@@ -12,9 +12,11 @@ from loopjax.report import figures
 from loopjax.report.claims import differences, mean_and_interval, still_learning
 from loopjax.report.levelling import steps_to_level
 from loopjax_experiments.families.designs import DESIGNS
-from loopjax_experiments.families.halving import HALVES, depth_claims, report_halving
+from loopjax_experiments.families.halving import depth_claims, report_halving
 
-SAME_FLOPS, UNTIED = "_flops", "_untied"
+SAME_FLOPS, UNTIED, LONG = "_flops", "_untied", "_long"
+# The designs that are still gaining when the others have levelled off.
+SLOW = ("drawn", "loopformer", "mor_expert", "mor_token")
 MEANINGS = {
     "transformer": "No loop: the block runs once",
     "loop": "The plain loop",
@@ -25,6 +27,7 @@ MEANINGS = {
     "parcae": "A decaying state, and a depth for each row, with gradients through its last loops",
     "mor_expert": "Before each loop, a router chooses the tokens that go on",
     "mor_token": "One router gives each token its depth",
+    **{name + LONG: f"As {name}, trained three times as long" for name in SLOW},
     "half": "The plain loop, trained at half depth",
     "half_long": "As half, trained three times as long",
     "prior": "The plain loop, with the loss of every loop weighted equally",
@@ -54,7 +57,7 @@ def report(results: Results, page: Page) -> None:
             f"Held-out loss at equal parameters after {results.config.train.steps:,} steps: "
             f"{listed}."
         )
-        _designs(results, page, designs)
+        _designs(results, page, _with_longer(designs, names))
         _figure(results, page, designs)
         _twins(results, page, designs)
         _diagnoses(results, page, designs)
@@ -68,13 +71,17 @@ def report(results: Results, page: Page) -> None:
     report_halving(results, page)
 
 
+def _with_longer(wanted: list[str], names: list[str]) -> list[str]:
+    """Those that were run, each followed by its longer run."""
+    return [each for name in wanted for each in (name, name + LONG) if each in names]
+
+
 def _by_lookups(results: Results, page: Page) -> None:
     accuracy = results.where(metric="accuracy_by_lookups")
-    counts = sorted(accuracy.distinct("lookups"))
+    counts, names = sorted(accuracy.distinct("lookups")), accuracy.distinct("condition")
     rows = (
         [name, *(f"{accuracy.where(condition=name, lookups=n).mean() or 0:.0%}" for n in counts)]
-        for name in accuracy.distinct("condition")
-        if name in (*DESIGNS, "own", *HALVES)
+        for name in _with_longer([*DESIGNS, "own", "half", "parcae_half"], names)
     )
     page.table(["States right, by lookups", *counts], rows, "lookups")
 

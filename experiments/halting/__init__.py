@@ -82,14 +82,17 @@ SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
 def get_study(size: str = "demo") -> loopjax.Study:
     seeds, chosen, options = pick_variant(SIZES, size)
     tasks = {"mano": {}, "parity": PARITY | PARITY_SIZES[size]}
+    conditions = {
+        f"{task}_{name}": tasks[task] | TRAJECTORIES[name]
+        for task in tasks
+        for name in TRAJECTORIES
+    }
+    if size == "small":  # The control is still gaining when the others have levelled off.
+        conditions["parity_one_loop"]["train.steps"] *= 3
     return loopjax.Study(
         title=f"Halting gates and readouts (halting:{size})",
         config=f"halting:{size}",
-        conditions={
-            f"{task}_{name}": tasks[task] | TRAJECTORIES[name]
-            for task in tasks
-            for name in TRAJECTORIES
-        },
+        conditions=conditions,
         default_conditions=chosen,
         seeds=seeds,
         options=OPTIONS | options,

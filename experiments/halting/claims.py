@@ -43,8 +43,9 @@ def _on_a_task(results: Results) -> Iterator[Claim]:
     yield sooner(text, "1.38 against 2.80", depth(PRIOR, FRONT), depth(JOINT, "gate"))
     gates = [name for name in results.distinct("trajectory") if name.startswith("joint_")]
     best = min(gates, key=mean_depth, default=JOINT)
-    text = f"it exits sooner than the best joint gate that was run, {best}"
-    yield sooner(text, "", depth(PRIOR, FRONT), depth(best, "gate"))
+    if best != JOINT:
+        text = f"it exits sooner than the best joint gate that was run, {best}"
+        yield sooner(text, "", depth(PRIOR, FRONT), depth(best, "gate"))
 
     rise = each_seed(of(PRIOR, "exit_depth", readout="top1"), lambda each: each[-1] - each[0])
     text = "under a fixed prior, the hardest questions exit later than the easiest"

@@ -100,11 +100,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--workdir", type=Path, metavar="DIR", help="its folder; repeat its --config.KEY=VALUE too")
     add("--name", help="of the kept folder (default: STUDY-SIZE)")
     add("--without", metavar="METRIC,...", help="metrics that are too large to keep")
+    add("--add", action="store_true", help="add its conditions to those that are kept")
     args, rest = parser.parse_known_args(argv)
     overrides = [re.fullmatch(r"--config\.([^=]+)=(.*)", word) for word in rest]
     if not all(overrides):
         parser.error(f"expected --config.KEY=VALUE, but got {' '.join(rest)}")
-    if not (args.workdir if args.keep else not any((args.workdir, args.name, args.without, rest))):
+    options = (args.workdir, args.name, args.without, args.add, rest)
+    if not (args.workdir if args.keep else not any(options)):
         parser.error("--keep needs --workdir, and the other options need --keep")
     try:
         if args.keep:
@@ -113,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             require(Path("docs").is_dir(), "There is no docs folder here. Run this in a checkout.")
             given = {match[1]: match[2] for match in overrides if match}
             without = args.without.split(",") if args.without else ()
-            keep(args.keep, args.workdir, given, RESULTS / name, without)
+            keep(args.keep, args.workdir, given, RESULTS / name, without, args.add)
         for changed in remake(Path.cwd()):
             print(f"Remade {changed}")
     except UserError as error:

@@ -33,8 +33,12 @@ def keep(
     overrides: Mapping[str, Any],
     folder: Path,
     without: Collection[str] = (),
+    adds: bool = False,
 ) -> None:
-    """Keeps the runs that have ended in `workdir`, less the rows of the metrics `without`."""
+    """Keeps the runs that have ended in `workdir`, less the rows of the metrics `without`.
+
+    With `adds`, they are further conditions of the study that the folder already keeps.
+    """
     require_nothing_lost(folder, (ROWS, SETTINGS), "kept results", (folder / SETTINGS).exists())
     results = study(source, workdir, overrides, report_only=True)
     for metric in without:
@@ -57,16 +61,36 @@ def keep(
         "text_columns": sorted({k for row in rows for k, v in row.items() if isinstance(v, str)}),
         "runs": list(map(_written, runs)),
     }
+    if adds:
+        settings = _joined(folder, settings)
+        rows = [*read_kept(folder)[1].rows, *rows]
     folder.mkdir(parents=True, exist_ok=True)
     write_whole(folder / SETTINGS, _FOLDERS.sub("", json.dumps(as_json(settings), indent=1)) + "\n")
     # With no runs, the costs are not repeated on every row.
     dataclasses.replace(results, rows=rows, runs=()).write_csv(folder / ROWS)
 
 
+def _joined(folder: Path, new: Mapping[str, Any]) -> dict[str, Any]:
+    old = _settings(folder)
+    twice = sorted(old["conditions"].keys() & new["conditions"].keys())
+    require(old["study"] == new["study"], f"{folder} keeps another study, {old['study']}.")
+    require(not twice, f"{folder} already keeps {', '.join(twice)}. Add other conditions only.")
+    return old | {
+        "added_overrides": [*old.get("added_overrides", ()), new["overrides"]],
+        "conditions": old["conditions"] | new["conditions"],
+        "text_columns": sorted({*old["text_columns"], *new["text_columns"]}),
+        "runs": old["runs"] + new["runs"],
+    }
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    require((folder / SETTINGS).is_file(), f"{folder} holds no kept results: it lacks {SETTINGS}.")
+    return FORMAT.checked(json.loads((folder / SETTINGS).read_text("utf-8")), folder / SETTINGS)
+
+
 def read_kept(folder: Path) -> tuple[str, Results]:
     """The study's name, and its results."""
-    require((folder / SETTINGS).is_file(), f"{folder} holds no kept results: it lacks {SETTINGS}.")
-    settings = FORMAT.checked(json.loads((folder / SETTINGS).read_text("utf-8")), folder / SETTINGS)
+    settings = _settings(folder)
 
     def parsed(key: str, cell: str) -> Any:
         if key in settings["text_columns"]:

@@ -95,5 +95,5 @@ def claims(results: Results) -> Iterator[Claim]:
         of(name, "endpoint_accuracy", length=2 * length, loop=2 * length) for name in HEADLINE
     )
     yield higher(f"Our own: on traces of 2H, read at 2H, {FINAL} beats {SAMPLED}", "", *longer)
-    text = f"Our own: with little weight decay, {SAMPLED} keeps fewer answers at 4H"
-    yield lower(text, "", late("little_decay", 4), late(SAMPLED, 4))
+    text = f"Our own: with little weight decay and twice the steps, {SAMPLED} keeps fewer at 4H"
+    yield lower(text, "", late("little_decay_longer", 4), late(SAMPLED, 4))

@@ -7,6 +7,8 @@ Curve = Sequence[tuple[int, float]]
 
 # A loss near zero never settles in relative terms, so there is an absolute margin too.
 LAST_SHARE, RELATIVE, ABSOLUTE = 0.2, 0.02, 0.01
+# Validations are a whole number of steps apart, so the one that opens the last share may be late.
+ROUNDING = 0.01
 RULE = (
     f"A run has levelled off if the last {LAST_SHARE:.0%} of its steps lowered its best validation "
     f"loss by at most {RELATIVE:.0%}, or by at most {ABSOLUTE} nats."
@@ -18,7 +20,7 @@ def is_falling(curve: Curve) -> bool:
     if not curve:
         return False
     steps, _ = curve[-1]
-    before = [loss for step, loss in curve if step <= (1 - LAST_SHARE) * steps]
+    before = [loss for step, loss in curve if step <= (1 - LAST_SHARE + ROUNDING) * steps]
     return bool(before) and min(before) > _level(curve)
 
 

@@ -84,6 +84,15 @@ def test_kept_results_remake_a_page(tmp_path, monkeypatch):
     assert (kept.runs, kept.config.data.train) == (results.runs, "corpus.txt")
     assert str(tmp_path) not in (RESULTS / "toy/settings.json").read_text()
 
+    adding = ["--keep", "toy.py", "--name", "parts", "--workdir"]
+    for name in ("deep", "flat"):
+        loopjax.study("toy.py", name, {"conditions": name})
+        main([*adding, name, *["--add"] * (name == "flat")])
+    joined = read_kept(RESULTS / "parts")[1]
+    assert set(joined.runs) == set(kept.runs) and len(joined.rows) == len(kept.rows)
+    with pytest.raises(SystemExit, match="already keeps flat"):
+        main([*adding, "flat", "--add"])
+
     assert remake(tmp_path, write=False) == []
     rows = RESULTS / "toy/results.csv"
     rows.write_text(rows.read_text().replace("score,3.125", "score,9"))
