@@ -50,6 +50,8 @@ SIZES: dict[str, dict] = {
         "data.valid_tokens": 2**14,
         "optimizer.learning_rate": 2e-2,
         "optimizer.schedule": "cosine",
+        "optimizer.final_share": 0.0,
+        "optimizer.weight_decay": 0.01,
         "train.steps": 1500,
         "train.validate_every": 150,
     },

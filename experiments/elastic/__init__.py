@@ -39,10 +39,9 @@ CONDITIONS: dict[str, Condition] = {
 VARIANTS = ("loopformer_logits", "loopformer_zero", *SUSPECTS)
 USUAL = tuple(name for name in CONDITIONS if name not in ("tmlt_early_exit", *VARIANTS))
 
-IN_SMALL = (
-    *("loopformer", "base", "base_loop", "tmlt", "early_exit", "early_exit_consistency"),
-    *("tmlt_early_exit_consistency", "loopformer_weight_1", "tmlt_weight_1"),
-)
+EXITING = ("loopformer", "early_exit", "early_exit_consistency", "tmlt_early_exit_consistency")
+# On lookups every model is right at full depth, so only those that can stop early are compared.
+IN_SMALL = (*EXITING, "base", "base_loop", "tmlt", *(f"{LOOKUPS}_{name}" for name in EXITING))
 # The config `lookups`, made small enough for a search over every rival's rate.
 FEWER_STATES = {
     "task.states": 8,
@@ -51,8 +50,8 @@ FEWER_STATES = {
     "model.context": 16,
     "model.ffn_width": 64,
     "optimizer.learning_rate": 2e-2,
-    "train.steps": 1500,
-    "train.validate_every": 150,
+    "train.steps": 2000,
+    "train.validate_every": 200,
 }
 RATE_FACTORS = (0.5, 1.0, 2.0)
 
@@ -71,11 +70,7 @@ PAPERS_TASKS = tuple(
 SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
     "smoke": (1, ("loopformer", "base_loop"), {"geometry_tokens": 64}),
     "demo": (1, USUAL, {"schedule_tokens": 2**13}),
-    "small": (
-        3,
-        (*IN_SMALL, *(f"{LOOKUPS}_{name}" for name in IN_SMALL)),
-        {"schedule_tokens": 2**13},
-    ),
+    "small": (5, IN_SMALL, {"schedule_tokens": 2**13}),
     "paper": (
         1,
         USUAL,
@@ -85,17 +80,14 @@ SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
 
 
 def _on_lookups(size: str) -> dict[str, Any]:
-    """The task, model and recipe of the config `lookups`, but with this study's loops."""
+    """The task and model of the config `lookups`, but with this study's loops and schedule."""
     own = loopjax.load_config("lookups:demo", FEWER_STATES)
     if size == "smoke":
         own = loopjax.load_config("lookups:smoke")
     model = ("vocab_size", "width", "ffn_width", "context", "rotary_base", "embedding_std")
     keys = (
         *(f"model.{key}" for key in (*model, "heads", "blocks", "tie_head")),
-        *(
-            f"optimizer.{key}"
-            for key in ("learning_rate", "schedule", "decay_share", "final_share")
-        ),
+        "optimizer.learning_rate",
         *("train.batch_size", "train.steps", "train.length", "train.validate_every"),
         "eval.tasks",
     )

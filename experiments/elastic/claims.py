@@ -49,7 +49,8 @@ PAIRS = (
 def claims(text: Results, lookups: Results) -> Iterator[Claim]:
     """Each has the unshared models under one name, `base`."""
     for title, results in (("Text", text), ("Lookups", lookups)):
-        yield from (x._replace(claim=f"{title}: {x.claim}") for x in claims_on_a_task(results))
+        own = claims_on_a_task(results, at_full_depth=results is text)
+        yield from (x._replace(claim=f"{title}: {x.claim}") for x in own)
     claim, published = "Its zero-shot accuracy is above a plain loop's", "44.8% against 42.9%"
     if why := why_too_brief(text.config):
         yield out_of_reach(claim, published, why)
@@ -61,7 +62,8 @@ def claims(text: Results, lookups: Results) -> Iterator[Claim]:
         yield compare(claim, published, *sides, floor=full.where(metric="mean_guess"), style=".1%")
 
 
-def claims_on_a_task(results: Results) -> Iterator[Claim]:
+def claims_on_a_task(results: Results, at_full_depth: bool = True) -> Iterator[Claim]:
+    """A task that every model solves at full depth cannot rank them there."""
     model, floor = results.config.model, results.where(metric="guess_perplexity")
     loops, middle = model.loops, max(1, model.loops // 2)
 
@@ -74,13 +76,16 @@ def claims_on_a_task(results: Results) -> Iterator[Claim]:
     falls = each_seed(of("loss"), least_fall)
     yield compare("each added loop lowers the loss: the least fall", "", falls, 0, style=".4f")
     for rival, words, divisor, published in RIVALS:
+        if divisor == 1 and not at_full_depth:
+            continue
         sides = (of("perplexity", n, loop=max(1, loops // divisor)) for n in ("loopformer", rival))
         text = f"at {BUDGETS[divisor]}, its perplexity is below that of {words}"
         yield compare(text, published, *sides, expect="lower", floor=floor, style=".2f")
-    passes = model.prelude + model.groups * model.blocks * loops + model.coda
-    sides = (of("perplexity", name, block_passes=passes) for name in ("base", "loopformer"))
-    text = "an unshared model of the same FLOPs is better still"
-    yield compare(text, "9.49 against 10.28", *sides, expect="lower", floor=floor, style=".2f")
+    if at_full_depth:
+        passes = model.prelude + model.groups * model.blocks * loops + model.coda
+        sides = (of("perplexity", name, block_passes=passes) for name in ("base", "loopformer"))
+        text = "an unshared model of the same FLOPs is better still"
+        yield compare(text, "9.49 against 10.28", *sides, expect="lower", floor=floor, style=".2f")
 
     gain = of("coarse_first_gain", loop=middle)
     yield compare("coarse steps do best early: the gain in nats", "", gain, 0)

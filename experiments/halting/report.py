@@ -31,7 +31,7 @@ MEANINGS = {
     "joint_mlp": "As joint_linear, with an MLP for the gate",
     **{f"joint_linear_beta_{b}": f"As joint_linear, with a bonus of {b}" for b in (0.01, 0.2, 1)},
     "joint_kl": "As joint_linear, with a penalty of 0.05 on the KL from a geometric prior instead",
-    "joint_kl_beta_1": "As joint_kl, with a penalty of 1",
+    "joint_kl_beta_1": "As joint_linear, with a penalty of 1 on the KL from a geometric prior",
     "one_loop": "The control, which has one loop",
 }
 READOUTS = (

@@ -24,5 +24,11 @@ def test_a_loss_falls_if_its_last_fifth_still_gains(losses, expected):
     assert is_falling(curve(*losses)) is expected
 
 
+def test_the_validation_that_opens_the_last_fifth_counts_though_rounding_makes_it_late():
+    steps = [*range(263, 5250, 263), 5250]
+    assert not is_falling([(step, 2.0 * (n < 16)) for n, step in enumerate(steps, 1)])
+    assert is_falling([(step, 2.0 * (n < 17)) for n, step in enumerate(steps, 1)])
+
+
 def test_the_steps_to_a_level_are_those_of_the_first_loss_near_the_last():
     assert steps_to_level(curve(3, 2.1, 2.03, 2.01, 2.0)) == 30
