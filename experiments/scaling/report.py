@@ -133,13 +133,13 @@ def _advice(best: Law, laws: list[Law], results: Results, grid: list[Row], page:
         is_near = min(lengths) / REACH <= tokens <= REACH * max(lengths)
         if not is_near or chosen.width == choices[-1].width:
             rows.append([f"{budget:.2g}", *["cannot tell: too far from the grid"] * 2, "", ""])
+            answer = "the data cannot tell, as the best model is too far from the grid"
         else:
-            width = f"{chosen.width} ({low:.0f} to {high:.0f})"
+            width, depth = f"{chosen.width} ({low:.0f} to {high:.0f})", _loops(votes)
             loss = f"{best(sizes).min():.3f}"
-            rows.append([f"{budget:.2g}", width, _loops(votes), f"{tokens:,.0f}", loss])
-        page.finding(
-            "For {} FLOPs of training, the width is {}, and the loops are {}.".format(*rows[-1])
-        )
+            rows.append([f"{budget:.2g}", width, depth, f"{tokens:,.0f}", loss])
+            answer = f"the best width is {width}. Loops: {depth}"
+        page.finding(f"For {budget:.2g} FLOPs of training, {answer}.")
     page.heading("For this many FLOPs")
     page.text(
         "This is the model with the least predicted loss for what it costs to train. It takes no "

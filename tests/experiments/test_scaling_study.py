@@ -58,8 +58,8 @@ def test_the_fit_recovers_planted_exponents_within_its_intervals():
 
 
 def test_the_advice_follows_the_law_and_says_when_the_data_cannot_tell(tmp_path):
-    assert "the loops are 1." in page_of(planted(0.0, 0.001), tmp_path, budget=1e11)
-    assert "the loops are 8." in page_of(planted(1.5, 0.001), tmp_path, budget=2e11)
+    assert "Loops: 1." in page_of(planted(0.0, 0.001), tmp_path, budget=1e11)
+    assert "Loops: 8." in page_of(planted(1.5, 0.001), tmp_path, budget=2e11)
     assert "too far from the grid" in page_of(planted(0.5, 0.001), tmp_path, budget=1e20)
     assert "% of the fits" in page_of(planted(0.5, 0.05), tmp_path, budget=1e11)
     assert "needs at least 3 widths" in page_of(planted(0.5, 0, widths=(16, 32)), tmp_path)
