@@ -1,5 +1,7 @@
 """Halting gates and readouts (arXiv 2607.20519): every readout on every kind of trajectory."""
 
+from typing import Any
+
 import loopjax
 from loopjax.config import pick_variant
 from loopjax.tasks.questions import FIRST_DIGIT
@@ -82,7 +84,7 @@ SIZES: dict[str, tuple[int, tuple[str, ...], dict]] = {
 def get_study(size: str = "demo") -> loopjax.Study:
     seeds, chosen, options = pick_variant(SIZES, size)
     tasks = {"mano": {}, "parity": PARITY | PARITY_SIZES[size]}
-    conditions = {
+    conditions: dict[str, Any] = {
         f"{task}_{name}": tasks[task] | TRAJECTORIES[name]
         for task in tasks
         for name in TRAJECTORIES

@@ -12,7 +12,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from loopjax.errors import require, unknown
-from loopjax.report.results import RETIRED, UNFINISHED, Cost, Results, RunStatus
+from loopjax.report.results import RETIRED, UNFINISHED, Cost, Results, Row, RunStatus
 from loopjax.runs.folder import as_json
 from loopjax.storage.formats import Format
 from loopjax.storage.outputs import require_nothing_lost
@@ -46,7 +46,7 @@ def keep(
             raise unknown("metric", metric, results.distinct("metric"))
     design = Design(find_study(source), overrides)
     runs = [run for run in results.runs if run[2] not in (UNFINISHED, RETIRED)]
-    rows = [
+    rows: list[Row] = [
         {key: _rounded(cell) for key, cell in row.items()}
         for row in results.rows
         if row["metric"] not in without

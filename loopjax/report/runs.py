@@ -71,8 +71,8 @@ def report_runs(runs: Name | Sequence[Name], workdir: Name = "report") -> Result
         for name, folder in folders.items():
             page.finding(_summary(name, folder, curves[name]))
         _side_by_side(curves, page)
-        for name, own in curves.items():
-            _norms(name, own, page)
+        for name in folders:
+            _norms(name, curves[name], page)
         return page.publish()
 
 
