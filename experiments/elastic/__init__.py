@@ -50,8 +50,8 @@ FEWER_STATES = {
     "model.context": 16,
     "model.ffn_width": 64,
     "optimizer.learning_rate": 2e-2,
-    "train.steps": 2000,
-    "train.validate_every": 200,
+    "train.steps": 5000,
+    "train.validate_every": 500,
 }
 RATE_FACTORS = (0.5, 1.0, 2.0)
 
