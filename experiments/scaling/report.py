@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loopjax import Page, Results
+from loopjax.errors import counted
 from loopjax.report import figures
 from loopjax.report.results import Row
 from loopjax_experiments.scaling import law
@@ -165,7 +166,7 @@ def _figure(best: Law, losses: Results, page: Page) -> None:
             rows = sorted(losses.where(condition=name).rows, key=lambda row: row["tokens"])
             colour = figures.COLOURS[counts.index(rows[0]["loops"]) % len(figures.COLOURS)]
             flops, values = ([row[key] for row in rows] for key in ("flops", "value"))
-            label = f"{rows[0]['loops']} loops" + ", held out" * (name == HELD_OUT)
+            label = counted(rows[0]["loops"], "loop") + ", held out" * (name == HELD_OUT)
             [entries[label]] = axes.plot(
                 flops, values, "*" if name == HELD_OUT else "o", ms=4, color=colour
             )
