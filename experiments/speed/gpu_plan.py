@@ -95,6 +95,7 @@ CASES = {
     "hrm": Case("hrm:paper", "h100-1"),
     "memory": Case("memory:paper", "h100-8"),
     "reuse": Case("reuse:paper", "h100-8"),
+    "scaling": Case("scaling:paper", "h100-8"),
     "parcae": Case("parcae:paper", "h100-8"),
     "loopformer": Case("loopformer:paper", "h100-8"),
     "loopformer_256": Case("loopformer:paper", "h100-256"),

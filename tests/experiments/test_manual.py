@@ -58,7 +58,8 @@ def test_the_reference_names_every_metric_and_each_report_explains_its_condition
             tasks = "mano|parity|lookups|permutations|facts"
             pattern = f"(({tasks})_)?({'|'.join(meanings)})(_flops|_untied)?"
             unexplained = {name for name in study.conditions if not re.fullmatch(pattern, name)}
-            assert unexplained <= {"base_half", "base_quarter"}  # shown as one line, `base`
+            # These are shown as one line, `base`.
+            assert all(name.endswith(("base_half", "base_quarter")) for name in unexplained)
 
 
 def test_kept_results_remake_a_page(tmp_path, monkeypatch):

@@ -67,9 +67,10 @@ def test_the_paper_size_takes_each_tasks_own_olmes_metric(tmp_path, monkeypatch,
         {
             "maths_bits_per_byte": 1 / math.log(2),
             "commonsense_accuracy": 1 / 6,
-            "commonsense_guess": 0.5,
             "olmes_accuracy": 1.0,
-            "olmes_guess": 0.5,
+            # With one question in a task, a rule that reads only the choices' lengths is right.
+            "commonsense_guess": 1.0,
+            "olmes_guess": 1.0,
         }
     )
 

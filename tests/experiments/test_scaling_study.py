@@ -38,11 +38,6 @@ def page_of(rows, folder, **more):
     return " ".join(page.statements)
 
 
-@pytest.fixture(autouse=True)
-def few_draws(monkeypatch):
-    monkeypatch.setattr(law, "DRAWS", 40)
-
-
 def test_the_fit_recovers_planted_exponents_within_its_intervals():
     """A 90% interval holds fewer than 15 of 20 about one time in a hundred."""
     held = 0
@@ -57,7 +52,8 @@ def test_the_fit_recovers_planted_exponents_within_its_intervals():
     assert held >= 15
 
 
-def test_the_advice_follows_the_law_and_says_when_the_data_cannot_tell(tmp_path):
+def test_the_advice_follows_the_law_and_says_when_the_data_cannot_tell(tmp_path, monkeypatch):
+    monkeypatch.setattr(law, "DRAWS", 40)
     assert "Loops: 1." in page_of(planted(0.0, 0.001), tmp_path, budget=1e11)
     assert "Loops: 8." in page_of(planted(1.5, 0.001), tmp_path, budget=2e11)
     assert "too far from the grid" in page_of(planted(0.5, 0.001), tmp_path, budget=1e20)

@@ -30,15 +30,16 @@ def test_a_kept_run_that_is_made_to_fall_takes_away_its_claims_verdict():
 def test_benchmarks_decide_nothing_after_brief_training():
     results = kept("memory-small")
     brief = verdict(memory_claims(results), "Five loops")
-    assert brief == f"untested: trained on only {1000 * 4 * 128:,} tokens"
+    assert brief == "untested: it needs over 100,000,000 tokens of training"
     results.config.train.steps = 1_000_000
-    assert verdict(memory_claims(results), "Five loops") == "not held"
+    assert verdict(memory_claims(results), "Five loops") == "not run"
 
 
 def test_a_claim_without_rows_is_listed_as_not_run():
     results = kept("halting-small")
     rows = [row for row in results.rows if row["condition"] == "mano_one_loop"]
     few = list(halting_claims(dataclasses.replace(results, rows=rows)))
-    assert len(few) == len(list(halting_claims(results)))
+    # The best joint gate has a row of its own only where it is not the linear one.
+    assert len(few) == sum("best joint gate" not in x.claim for x in halting_claims(results))
     assert {each.verdict for each in few} == {"not run"}
     assert verdict(few, "latency") == verdict(few, "Parity") == "not run"
