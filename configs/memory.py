@@ -80,9 +80,9 @@ SIZES: dict[str, dict] = {
         "optimizer.learning_rate": 1.6e-2,
         "optimizer.schedule": "cosine",
         "optimizer.final_share": 0.0,
-        "train.batch_size": 8,
-        "train.steps": 1000,
-        "train.validate_every": 100,
+        "train.batch_size": 16,
+        "train.steps": 1500,
+        "train.validate_every": 150,
     },
     "paper": {
         "model.groups": 12,

@@ -31,6 +31,15 @@ class BlockKeys(LoraKeys, FeedForwardKeys, AttentionKeys):
     """The keys of a block's layers."""
 
     @property
+    def own_code(self) -> bool:
+        return False
+
+    @property
+    def keeps_records(self) -> bool:
+        """Whether its blocks or its cell may report values and change buffers."""
+        return self.own_code
+
+    @property
     def matrix_sides(self) -> list[int]:
         """For each matrix of a shipped block, the side that is not the width."""
         heads = [self.heads] * (2 + self.attention_gate) + [self.key_heads] * 2

@@ -38,7 +38,7 @@ def context_of(model: Any, batch: Batch, spec: RunSpec) -> Context:
 
     live, examples = spec.live, None
     is_running_text = spec.training is not None and spec.training.running_text
-    may_route = config.routes or (config.own_code and config.visibility != "bidirectional")
+    may_route = config.routes or (config.keeps_records and config.visibility != "bidirectional")
     if may_route and not spec.causal_routing and not is_running_text:
         examples = batch.get("segments")
         if live is None and "weights" in batch:

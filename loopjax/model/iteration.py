@@ -95,7 +95,7 @@ class Iteration:
         if config.lora_loops:
             block = at_iteration(block, self.number)
         if config.narrow_stream:  # The iteration's last state is widened again.
-            x = x.astype(compute_dtype(config.dtype))
+            x = jax.tree.map(lambda x: x.astype(compute_dtype(config.dtype)), x)
         remat = jax.checkpoint if config.remat == "block" else None
         x, layer = apply_block(block, x, self.context, layer, remat, scales)
         self.written.append(layer)

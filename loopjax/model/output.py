@@ -91,7 +91,7 @@ class Output:
         for name, change in changes.items():
             terms[CHANGE + name] = change.total / jnp.maximum(change.times, 1), jnp.ones(())
         if (motion := self.in_loops.whole.get(MOTION)) is not None:
-            by_row = weights.reshape(len(weights), -1).sum(1)
+            by_row = jnp.atleast_1d(weights.sum(range(1, weights.ndim)))
             has_run = jnp.arange(motion.shape[1]) < self.loops
             terms[MOTION] = (motion * by_row[:, None]).sum(2), has_run * by_row.sum()
         return terms

@@ -91,7 +91,7 @@ class LoopedTransformer(Network):
         self.final_norm: Any = None if config.norm_placement == "post" else stream_norm(config)
         head = functools.partial(Linear, axes=("embed", "vocab"), role="readout")
         self.head = None if config.tie_head else head(config, width, config.classes, rngs)
-        if config.own_code:
+        if config.keeps_records:
             adopt(self)
 
     def _add_value_tables(self, rngs: nnx.Rngs) -> None:

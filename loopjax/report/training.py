@@ -7,6 +7,7 @@ import numpy as np
 from loopjax.report import figures
 from loopjax.report.levelling import RULE, steps_to_level
 from loopjax.report.page import Page
+from loopjax.report.rates import best_rate
 from loopjax.report.results import Results, Row, RunStatus
 
 PANELS_ACROSS = 4
@@ -39,11 +40,11 @@ def _rates(search: Results, page: Page) -> None:
     rows = []
     for name in search.distinct("condition"):
         own = sorted(search.where(condition=name).rows, key=lambda row: row["rate"])
-        best = min(own, key=lambda row: (math.isnan(row["value"]), row["value"]))
-        rows.append([name, f"{best['rate']:.3g}", ", ".join(map(tried, own))])
-        if len(own) > 1 and best in (own[0], own[-1]):
+        best = best_rate({row["rate"]: row["value"] for row in own})
+        rows.append([name, f"{best:.3g}", ", ".join(map(tried, own))])
+        if len(own) > 1 and best in (own[0]["rate"], own[-1]["rate"]):
             page.finding(
-                f"The best rate for {name}, {best['rate']:.3g}, is at an end of those that were "
+                f"The best rate for {name}, {best:.3g}, is at an end of those that were "
                 "tried, so a better one may lie beyond it."
             )
     page.heading("The search for each rate")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loopjax.errors import require
+from loopjax.report.rates import best_rate
 from loopjax.report.results import SEARCH, UNFINISHED, Results, Row, RunStatus
 from loopjax.runs.metrics import read_metrics
 from loopjax.studies import records
@@ -49,7 +50,8 @@ def with_best_rates(design: Design, folder: Path, run_study: RunStudy) -> Result
             own = sorted(trial for trial in trials if trial.condition == name)
             if not all(trial in losses for trial in own):
                 continue
-            best[name] = min(own, key=lambda trial: (math.isnan(losses[trial]), losses[trial]))
+            rate = best_rate({trial.rate: losses[trial] for trial in own})
+            best[name] = next(trial for trial in own if trial.rate == rate)
             beyond = _beyond(own, best[name])
             is_wide = len(own) >= len(design.rate_factors) + MOST_WIDENINGS
             if beyond and not is_wide and (name not in settled or beyond.name in ended):

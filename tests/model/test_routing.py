@@ -8,6 +8,7 @@ import loopjax
 from loopjax.analysis.checks.findings import causality
 from loopjax.analysis.checks.subject import subject_of
 from loopjax.model.jaxpr_flops import count_flops
+from loopjax.model.output import MOTION
 from loopjax.model.spec import RunSpec, Training, objective_batch
 from loopjax.model.token_flops import forward_flops
 
@@ -71,7 +72,9 @@ def trained(batch, progress=None, running_text=False):
 def as_in_training(model, batch, running_text=False):
     output = model.output(trained(batch, 0.5, running_text), PLAN, None, None)
     loss = (model.losses(output.state, batch) * batch["weights"]).sum()
-    return loss, output.side_terms(batch["weights"]), output.side["active"][0]
+    terms = output.side_terms(batch["weights"])
+    del terms[MOTION]  # It is read at a few places of each row, whatever they hold.
+    return loss, terms, output.side["active"][0]
 
 
 def answers(rows, length):

@@ -10,6 +10,7 @@ import pytest
 import loopjax
 from loopjax import Study, UserError
 from loopjax.report.claims import compare
+from loopjax.report.rates import best_rate
 from loopjax.studies import one_run, rate_search
 from loopjax.training.trainer import Diverged
 
@@ -247,3 +248,16 @@ def test_a_sweep_in_a_users_file_has_depths_and_costs_and_can_be_extended(tmp_pa
     kept = json.loads((folder / "result.json").read_text())["earlier"]["10"]["rows"]
     assert [row["value"] for row in kept] == results.values()
     assert "1 of 1 runs were extended from 10 steps" in longer.article
+
+
+@pytest.mark.parametrize(
+    ("losses", "best"),
+    [
+        ({0.01: 2.0, 0.02: 1.9, 0.04: 1.95}, 0.02),
+        ({0.01: 1.8922, 0.02: 1.8921, 0.04: 1.892, 0.08: 2.56}, 0.02),
+        ({0.01: 1.8922, 0.02: 1.892, 0.04: math.nan}, 0.02),
+        ({0.01: math.nan, 0.02: math.nan}, 0.01),
+    ],
+)
+def test_a_search_takes_the_middle_of_the_rates_that_tie(losses, best):
+    assert best_rate(losses) == best

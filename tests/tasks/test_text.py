@@ -245,7 +245,7 @@ def test_with_no_source_it_trains_on_python_and_says_so(caplog):
         ({"train": "count.bin", "tokenizer": "bpe:300"}, "trains a new tokenizer"),
         ({"tokenizer": "bpe"}, "data.tokenizer 'bpe' needs a vocabulary size"),
         ({"weights": (1, 2)}, "data.weights .* 2 for 1"),
-        ({"weights": (0,)}, "data.weights must be above 0"),
+        ({"weights": (0,)}, "data.weights needs a weight that is greater than 0"),
         ({"weights": (float("nan"),)}, "data.weights must be a list, each item a finite"),
         ({"train": 3}, "data.train must be text"),
         ({"field": ""}, "data.field"),

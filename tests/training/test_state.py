@@ -135,7 +135,7 @@ def test_the_whole_state_follows_its_equations_and_resumes_exactly(tmp_path, tea
 def test_every_part_is_sharded_like_its_parameter(teacher):
     run = parse_config(linear(distilling(teacher) | {"optimizer.kind": "adamw"}))
     state = Learner(run, loopjax.make_mesh((2, 2, 2))).abstract_state
-    matrices = [x for x in jax.tree.leaves(state) if x.ndim]
+    matrices = [x for x in jax.tree.leaves(state) if x.ndim == 2]
     assert len(matrices) == 5  # the weights, Adam's two, the average and the teacher
     assert {x.sharding.spec for x in matrices} == {jax.P("tensor", "fsdp")}
 

@@ -92,6 +92,7 @@ class Poisoned(loopjax.Task):
 def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(tmp_path, small_run):
     small_run = {key: x for key, x in small_run.items() if not key.startswith("data.")}
     own = {"task.kind": Poisoned, "model.vocab_size": 32, "train.checkpoint_every": 2}
+    own["optimizer.max_skips"] = 0
     with pytest.raises(UserError, match=r"not finite .* at step 6"):
         loopjax.train("lm:smoke", tmp_path, small_run | own)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["2", "4"]
