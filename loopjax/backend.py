@@ -5,12 +5,19 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jaxtyping import Array, PyTree, Shaped
 
-BATCH_AXES = ("data", "fsdp")
-TENSOR_AXIS = "tensor"
-AXES = (*BATCH_AXES, TENSOR_AXIS)
+TENSOR_AXIS, EXPERT_AXIS = "tensor", "expert"
+# Every mesh has these. Only one that shares out experts has their axis too.
+AXES = ("data", "fsdp", TENSOR_AXIS)
+BATCH_AXES = ("data", "fsdp", EXPERT_AXIS)
+
+
+def batch_axes(mesh: Mesh | AbstractMesh | None = None) -> tuple[str, ...]:
+    """Those that split a batch, of this mesh or else of the current one."""
+    mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
+    return tuple(name for name in BATCH_AXES if name in mesh.axis_names)
 
 
 def platform() -> str:

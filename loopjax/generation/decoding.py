@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Int, PyTree
 
-from loopjax.backend import BATCH_AXES, TENSOR_AXIS
+from loopjax.backend import TENSOR_AXIS, batch_axes
 from loopjax.generation.depth_batching import mixed_round
 from loopjax.generation.draft_lengths import Tally
 from loopjax.generation.hooks import token_state
@@ -190,11 +190,11 @@ def _prepared(settings: DecodeSettings, plan: Plan | None) -> DecodeSettings:
 
 def layouts(state: PyTree, tensor: int) -> PyTree:
     """Caches are split by row and head. The rest is whole on each device, for any host to read."""
-    by_row = PartitionSpec(BATCH_AXES)
+    by_row = PartitionSpec(batch_axes())
 
     def of_cached(part: LayerCache | Array) -> PyTree:
         by_head = isinstance(part, LayerCache) and part.keys.shape[2] % tensor == 0
-        layout = PartitionSpec(BATCH_AXES, None, TENSOR_AXIS) if by_head else by_row
+        layout = PartitionSpec(batch_axes(), None, TENSOR_AXIS) if by_head else by_row
         return jax.tree.map(lambda _: layout, part)
 
     def of_part(part: Cache | Array) -> PyTree:

@@ -8,17 +8,17 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
-from loopjax.backend import BATCH_AXES
+from loopjax.backend import batch_axes
 
 
-def batch_spec(value: Any) -> PartitionSpec:
+def batch_spec(value: Any, mesh: Mesh) -> PartitionSpec:
     """A batch's scalars belong to all examples; every other array has one row for each."""
-    return PartitionSpec(BATCH_AXES) if np.ndim(value) else PartitionSpec()
+    return PartitionSpec(batch_axes(mesh)) if np.ndim(value) else PartitionSpec()
 
 
 def own_rows(mesh: Mesh, batch_size: int) -> Int[np.ndarray, " rows"]:
     """The rows that this host's devices work on, in order. They need not be adjacent."""
-    layout, rows = NamedSharding(mesh, PartitionSpec(BATCH_AXES)), np.arange(batch_size)
+    layout, rows = NamedSharding(mesh, PartitionSpec(batch_axes(mesh))), np.arange(batch_size)
     parts = layout.addressable_devices_indices_map((batch_size,)).values()
     return np.unique(np.concatenate([rows[part] for part in parts]))
 
@@ -27,7 +27,7 @@ def place_batch(
     batch: Mapping[str, Any], mesh: Mesh, batch_size: int | None = None
 ) -> dict[str, jax.Array]:
     """`batch` is whole, or else holds `own_rows(mesh, batch_size)`."""
-    layouts = {name: NamedSharding(mesh, batch_spec(value)) for name, value in batch.items()}
+    layouts = {name: NamedSharding(mesh, batch_spec(value, mesh)) for name, value in batch.items()}
     if not mesh.is_multi_process:
         return jax.device_put(dict(batch), layouts)
 

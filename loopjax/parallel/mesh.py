@@ -1,4 +1,4 @@
-"""Chooses a (data, fsdp, tensor) mesh that divides the batch and the model."""
+"""Chooses a mesh that divides the batch and the model."""
 
 import dataclasses
 import itertools
@@ -12,25 +12,35 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 from jaxtyping import Shaped
 
-from loopjax.backend import AXES, BATCH_AXES
+from loopjax.backend import AXES, BATCH_AXES, EXPERT_AXIS, batch_axes
 from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.settings import AtLeastOne, Settings
 
 
 class MeshShape(NamedTuple):
-    """The size of each of `AXES`. Later ones lie on faster links."""
+    """The size of each axis. Later ones lie on faster links."""
 
     data: int = 1
     fsdp: int = 1
     tensor: int = 1
+    expert: int = 1
 
     @property
     def row_shards(self) -> int:
         return math.prod(getattr(self, axis) for axis in BATCH_AXES)
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Of the axes that its mesh has."""
+        return {axis: x for axis, x in self._asdict().items() if axis in AXES or x > 1}
+
+    @property
+    def described(self) -> str:
+        return f"{' x '.join(self.sizes)} = {self}"
+
     def __str__(self) -> str:
-        return " x ".join(map(str, self))
+        return " x ".join(map(str, self.sizes.values()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +52,8 @@ class MeshConfig(Settings):
             device is used.
         gather_once: Whether weights are gathered once before the loop, and not in every iteration.
             Unless you set it, the trainer turns it off where whole weights would not fit.
+        expert: Between how many devices a layer's routed experts are shared out. Tokens then go to
+            the experts, whose weights stay where they are. This axis splits the batch too.
     """
 
     section = "mesh"
@@ -50,6 +62,7 @@ class MeshConfig(Settings):
     fsdp: AtLeastOne | None = None
     tensor: AtLeastOne | None = None
     gather_once: bool = True
+    expert: AtLeastOne = 1
 
 
 def choose_shape(
@@ -65,14 +78,18 @@ def choose_shape(
     Only the data axis crosses from one of the `slices` to another.
     """
     given = {axis: size for axis in AXES if (size := getattr(config, axis))}
+    is_whole = len(given) == len(AXES)
+    if config.expert > 1:
+        given[EXPERT_AXIS] = config.expert
     asked = " x ".join(f"mesh.{axis}={size}" for axis, size in given.items())
-    if len(given) == len(AXES):
+    if is_whole:
         needed = math.prod(given.values())
         require(needed <= devices, f"{asked} needs {needed} devices, but there are {devices}.")
         devices, slices = needed, -(-needed * slices // devices)
     divisors = [n for n in range(1, devices + 1) if devices % n == 0]
     options = itertools.product(*([given[axis]] if axis in given else divisors for axis in AXES))
-    shapes = [MeshShape(*sizes) for sizes in options if math.prod(sizes) == devices]
+    every = (MeshShape(*sizes)._replace(expert=config.expert) for sizes in options)
+    shapes = [shape for shape in every if math.prod(shape) == devices]
     shapes.sort(key=lambda shape: (shape.tensor, -shape.fsdp))
     require(shapes, f"{asked} does not divide the {devices} devices.")
     shapes = [shape for shape in shapes if shape.data % slices == 0]
@@ -94,6 +111,8 @@ def choose_shape(
 
 
 def _misfit(shape: MeshShape, model: ModelConfig | None) -> str:
+    if shape.expert > 1 and not getattr(model, "experts", 0):
+        return f"mesh.expert={shape.expert} needs model.experts to share out."
     if model is None:
         return "" if shape.tensor == 1 else "mesh.tensor must be 1 for a network of your own."
     for axis, key, value in (
@@ -101,6 +120,7 @@ def _misfit(shape: MeshShape, model: ModelConfig | None) -> str:
         ("tensor", "kv_heads", model.key_heads),
         ("tensor", "ffn_width", model.hidden_width),
         ("fsdp", "width", model.width),
+        ("expert", "experts", getattr(model, "experts", 0)),
     ):
         if value % (size := getattr(shape, axis)):
             return f"mesh.{axis}={size} does not divide model.{key}={value}. Change one of them."
@@ -126,29 +146,30 @@ def make_mesh(shape: Sequence[int], devices: Sequence[Any] | None = None) -> Mes
     """A mesh with Auto axes, so that a user's block needs no sharding annotations.
 
     Args:
-        shape: The sizes of the axes (data, fsdp, tensor).
+        shape: The sizes of the axes (data, fsdp, tensor), or of those and `expert`.
         devices: Those to lay out. None: all of them.
     """
     devices = jax.devices() if devices is None else devices
-    return Mesh(device_grid(MeshShape(*shape), devices), AXES)
+    named = MeshShape(*shape)
+    return Mesh(device_grid(named, devices), tuple(named.sizes))
 
 
-def device_grid(shape: MeshShape, devices: Sequence[Any]) -> Shaped[np.ndarray, "data fsdp tensor"]:
+def device_grid(shape: MeshShape, devices: Sequence[Any]) -> Shaped[np.ndarray, "*axes"]:
     """As many of the devices as `shape` needs, with its later axes on the faster links."""
     slice_size = len(devices) // count_slices(devices)
     if slice_size < len(devices):
         devices = sorted(devices, key=lambda device: device.slice_index)
     devices = devices[: math.prod(shape)]
-    slices = count_slices(devices)
+    slices, sizes = count_slices(devices), tuple(shape.sizes.values())
     if slices == 1 and not _form_a_box(devices):  # such as 3 of 4 chips, which JAX cannot arrange
-        return np.array(devices).reshape(shape)
+        return np.array(devices).reshape(sizes)
     if slices == 1:
-        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
     require(
         shape.data % slices == 0 and len(devices) == slices * slice_size,
         _crosses_slices(f"A mesh of {shape}", slices),
     )
-    within, across = shape._replace(data=shape.data // slices), MeshShape(data=slices)
+    within, across = (shape.data // slices, *sizes[1:]), (slices, *[1] * len(sizes[1:]))
     return mesh_utils.create_hybrid_device_mesh(
         within, across, devices, allow_split_physical_axes=True
     )
@@ -171,4 +192,4 @@ def require_auto_axes(mesh: object) -> None:
 
 def row_shards(mesh: Mesh) -> int:
     """Into how many parts it divides a batch."""
-    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+    return math.prod(mesh.shape[axis] for axis in batch_axes(mesh))

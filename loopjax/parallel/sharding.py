@@ -7,13 +7,19 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from loopjax.backend import BATCH_AXES, splits_tensors
+from loopjax.backend import EXPERT_AXIS, batch_axes, free_axes, splits_tensors
 from loopjax.errors import unknown
 from loopjax.layers.declarations import declarations
 from loopjax.layers.parameters import Axes, Parameters, named_parameters
 
 # The axis of the mesh that splits each logical axis.
-MESH_AXIS_OF = {"embed": "fsdp", "heads": "tensor", "ffn": "tensor", "vocab": "tensor"}
+MESH_AXIS_OF = {
+    "embed": "fsdp",
+    "heads": "tensor",
+    "ffn": "tensor",
+    "vocab": "tensor",
+    "experts": EXPERT_AXIS,
+}
 
 Layouts = Mapping[str, NamedSharding]
 
@@ -25,7 +31,7 @@ def _layout(axes: Axes | None, shape: tuple[int, ...], mesh: Mesh) -> NamedShard
     split_by: list[str | None] = []
     for axis, size in zip(axes, shape, strict=False):
         over = axis and MESH_AXIS_OF[axis]
-        can_split = over and over not in split_by and size % mesh.shape[over] == 0
+        can_split = over in mesh.shape and over not in split_by and size % mesh.shape[over] == 0
         split_by.append(over if can_split else None)
     return NamedSharding(mesh, PartitionSpec(*split_by))
 
@@ -57,14 +63,15 @@ def layouts_like(network: Any, tree: PyTree, mesh: Mesh) -> PyTree:
     return jax.tree.map_with_path(layout, tree)
 
 
-def _keeping(layout: NamedSharding, kept: str) -> PartitionSpec:
-    return PartitionSpec(*(axis if axis == kept else None for axis in layout.spec))
+def _keeping(layout: NamedSharding, *kept: str) -> PartitionSpec:
+    return PartitionSpec(*(axis if axis in kept else None for axis in layout.spec))
 
 
 def gathered(parameters: Parameters, layouts: Layouts) -> Parameters:
     """Parameters gathered over fsdp, for a forward pass that should do so before its loop."""
+    kept = free_axes("tensor", EXPERT_AXIS)
     return {
-        name: jax.lax.with_sharding_constraint(value, _keeping(layouts[name], "tensor"))
+        name: jax.lax.with_sharding_constraint(value, _keeping(layouts[name], *kept))
         for name, value in parameters.items()
     }
 
@@ -102,15 +109,21 @@ def on_own_rows(
 
     def local(weights: tuple[Parameters, ...], rows: PyTree, shared: Any) -> Any:
         gradients, sums, rows = gradient(jax.tree.map(gather, weights, layouts), rows, shared)
-        return jax.lax.psum(gradients, "data"), jax.lax.psum(sums, BATCH_AXES), rows
+        gradients = {name: jax.lax.psum(x, copied_over(name)) for name, x in gradients.items()}
+        return gradients, jax.lax.psum(sums, batch_axes(mesh)), rows
 
-    specs = jax.tree.map(lambda layout: _keeping(layout, "fsdp"), layouts)
-    by_row = PartitionSpec(BATCH_AXES)
+    def copied_over(name: str) -> tuple[str, ...]:
+        """A device's own experts have met the rows of the others along their axis already."""
+        split = "fsdp", *specs[0][name]
+        return tuple(axis for axis in batch_axes(mesh) if axis not in split)
+
+    specs = jax.tree.map(lambda layout: _keeping(layout, "fsdp", EXPERT_AXIS), layouts)
+    by_row = PartitionSpec(batch_axes(mesh))
     return jax.shard_map(
         local,
         mesh=mesh,
         in_specs=(specs, by_row, PartitionSpec()),
         out_specs=({name: specs[0][name] for name in trained}, PartitionSpec(), by_row),
-        axis_names=set(BATCH_AXES),
+        axis_names=set(batch_axes(mesh)),
         check_vma=False,
     )

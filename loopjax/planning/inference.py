@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from loopjax.backend import BATCH_AXES, TENSOR_AXIS
+from loopjax.backend import batch_axes, TENSOR_AXIS
 from loopjax.device_memory import held_bytes
 from loopjax.errors import require
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD, score_depths
@@ -114,7 +114,7 @@ def _scoring(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, plan:
     row = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), PackedRow(length).arrays()
     )
-    packed = _shapes(mesh, PartitionSpec(BATCH_AXES), row)
+    packed = _shapes(mesh, PartitionSpec(batch_axes(mesh)), row)
     windows = {name: x for name, x in packed.items() if name != "ends"}
     rest = _shapes(mesh, PartitionSpec(), (np.int32(1), np.ones(plan.max_loops, bool)))
     with jax.set_mesh(mesh):

@@ -32,7 +32,7 @@ def trace_step(learner: Learner, batch: Shapes) -> jax.stages.Traced:
     def placed(value: jax.ShapeDtypeStruct, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
         return value.update(sharding=NamedSharding(learner.mesh, spec))
 
-    batch = {name: placed(value, batch_spec(value)) for name, value in batch.items()}
+    batch = {name: placed(value, batch_spec(value, learner.mesh)) for name, value in batch.items()}
     seed = placed(jax.ShapeDtypeStruct((), np.int32), PartitionSpec())
     return learner.step.trace(learner.abstract_state, batch, seed)
 
@@ -41,7 +41,7 @@ def plan_on(run: RunConfig, batch: Shapes, devices: Sequence[Any], chip: Chip) -
     shape = run.mesh_shape(len(devices), count_slices(devices))
     learner = Learner(run, make_mesh(shape, devices))
     parameters = count_parameters(learner.skeleton)
-    log.info(f"Compiling {parameters:,} parameters for data x fsdp x tensor = {shape}.")
+    log.info(f"Compiling {parameters:,} parameters for {shape.described}.")
     platform, plans = devices[0].platform, dict[Learner, dict[str, Any]]()
     budget = budget_of(run, allocatable(chip, platform), on_cpu=False)
 

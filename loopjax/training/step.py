@@ -13,7 +13,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, PyTree
 
-from loopjax.backend import BATCH_AXES
+from loopjax.backend import batch_axes
 from loopjax.config.run import RunConfig
 from loopjax.errors import UserError, require
 from loopjax.layers.casts import cast_kernels, with_casts
@@ -113,7 +113,7 @@ class Learner:
         self.abstract_state: TrainState = jax.tree.map(
             lambda x, layout: x.update(sharding=layout), abstract, self.shardings
         )
-        self.by_row = by_row = NamedSharding(mesh, PartitionSpec(BATCH_AXES))
+        self.by_row = by_row = NamedSharding(mesh, PartitionSpec(batch_axes(mesh)))
         self.exchange: Exchange = "step" if config.mesh.gather_once else "iteration"
         self.step = self._compiled_step()
         self.first_carry = jax.jit(self._first_carry, out_shardings=by_row)

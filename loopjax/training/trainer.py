@@ -119,7 +119,7 @@ class Trainer:
 
     def announce(self) -> None:
         size, kind = count_parameters(self.learner.skeleton), jax.devices()[0].device_kind
-        layout = "mesh data x fsdp x tensor = " + " x ".join(map(str, self.mesh.axis_sizes))
+        layout = f"mesh {MeshShape(**self.mesh.shape).described}"
         if cores.are_cores(self.mesh):
             layout = f"{self.mesh.size} cores share each batch"
         log.info(f"{size:,} parameters on {kind}; {layout}.")
