@@ -22,9 +22,9 @@ def mesh_with_shape(shape: Sequence[int] | None, devices: Sequence[Any] | None =
     count = len(devices) if devices else device_count()
     shape = shape or MeshShape(data=count)
     require(
-        len(shape) == 3 and min(shape) >= 1 and math.prod(shape) <= count,
-        f"The mesh {','.join(map(str, shape))} must be three sizes, DATA,FSDP,TENSOR, whose "
-        f"product is from 1 to the {count} device(s).",
+        len(shape) in (3, 4) and min(shape) >= 1 and math.prod(shape) <= count,
+        f"The mesh {','.join(map(str, shape))} must be three sizes, DATA,FSDP,TENSOR, or those "
+        f"and EXPERT, whose product is from 1 to the {count} device(s).",
     )
     require_every_device(tuple(shape))
     return make_mesh(shape, devices)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from loopjax.backend import batch_axes, TENSOR_AXIS
+from loopjax.backend import TENSOR_AXIS, batch_axes
 from loopjax.device_memory import held_bytes
 from loopjax.errors import require
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD, score_depths

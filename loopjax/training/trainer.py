@@ -21,7 +21,7 @@ from loopjax.layers.parameters import count_parameters, named_parameters
 from loopjax.model.network import Batch, Network
 from loopjax.parallel import cores, hosts
 from loopjax.parallel.batches import own_rows, place_batch
-from loopjax.parallel.mesh import count_slices, make_mesh
+from loopjax.parallel.mesh import MeshShape, count_slices, make_mesh
 from loopjax.runs.best import contests_of, ranking
 from loopjax.runs.checkpoints import CheckpointWriter, restore
 from loopjax.runs.folder import RunFolder

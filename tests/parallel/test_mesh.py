@@ -16,10 +16,10 @@ MODEL = ModelConfig(width=2048, heads=32)
 @given(st.sampled_from([1, 4, 6, 8, 64, 256]), st.integers(1, 600))
 def test_a_chosen_mesh_uses_every_device_or_the_named_batch_works(devices, batch):
     try:
-        data, fsdp, tensor = choose_shape(MeshConfig(), devices, batch, 1, MODEL)
+        data, fsdp, tensor, _ = choose_shape(MeshConfig(), devices, batch, 1, MODEL)
     except UserError as error:
         batch = int(str(error).rstrip(".").split()[-1])
-        data, fsdp, tensor = choose_shape(MeshConfig(), devices, batch, 1, MODEL)
+        data, fsdp, tensor, _ = choose_shape(MeshConfig(), devices, batch, 1, MODEL)
     assert math.prod((data, fsdp, tensor)) == devices
     assert batch % (data * fsdp) == MODEL.heads % tensor == MODEL.width % fsdp == 0
 
