@@ -41,6 +41,7 @@ with epy.lazy_api_imports(globals()):
     from loopjax.layers.attention import Attention as Attention
     from loopjax.layers.block import Block as Block
     from loopjax.layers.context import Context as Context
+    from loopjax.layers.experts import Experts as Experts
     from loopjax.layers.feed_forward import FeedForward as FeedForward
     from loopjax.layers.parameters import Buffer as Buffer
     from loopjax.model.cell import Cell as Cell

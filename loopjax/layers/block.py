@@ -16,7 +16,9 @@ from loopjax.layers.attention import Attention
 from loopjax.layers.attention_keys import AttentionKeys
 from loopjax.layers.cache import LayerCache
 from loopjax.layers.context import Context
-from loopjax.layers.feed_forward import FeedForward, FeedForwardKeys
+from loopjax.layers.expert_keys import ExpertKeys
+from loopjax.layers.experts import feed_forward
+from loopjax.layers.feed_forward import FeedForward
 from loopjax.layers.linear import Hidden
 from loopjax.layers.lora import LoraKeys, with_own_adapters
 from loopjax.layers.parameters import parts_by_name
@@ -27,7 +29,7 @@ from loopjax.layers.variables import working_copy
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BlockKeys(LoraKeys, FeedForwardKeys, AttentionKeys):
+class BlockKeys(LoraKeys, ExpertKeys, AttentionKeys):
     """The keys of a block's layers."""
 
     @property
@@ -37,13 +39,16 @@ class BlockKeys(LoraKeys, FeedForwardKeys, AttentionKeys):
     @property
     def keeps_records(self) -> bool:
         """Whether its blocks or its cell may report values and change buffers."""
-        return self.own_code
+        return self.own_code or bool(self.experts)
 
     @property
     def matrix_sides(self) -> list[int]:
-        """For each matrix of a shipped block, the side that is not the width."""
+        """For each matrix that a token meets in a shipped block, the side that is not the width."""
         heads = [self.heads] * (2 + self.attention_gate) + [self.key_heads] * 2
         ffn = [self.hidden_width] * (3 if self.ffn == "swiglu" else 2)
+        if self.experts:
+            shared = [self.shared_experts * side for side in ffn if self.shared_experts]
+            ffn = [*ffn * self.experts_per_token, *shared, self.experts]
         return [count * self.head_width for count in heads] + ffn
 
 
@@ -72,23 +77,32 @@ class Block(nnx.Module):
         self.attention_norm, self.attention_post_norm = layer_norms(config, config.width)
         self.attention = type(self).attention_type(config, rngs)
         self.ffn_norm, self.ffn_post_norm = layer_norms(config, config.width)
-        self.ffn = type(self).ffn_type(config, rngs)
+        ffn_type = type(self).ffn_type
+        self.ffn = (feed_forward if ffn_type is FeedForward else ffn_type)(config, rngs)
         self.norms_sum = config.norms_sum
 
     def __call__(
         self, x: Hidden, context: Context, cache: LayerCache | None
     ) -> tuple[Hidden, LayerCache | None]:
-        attention_scales, ffn_scales = context.scales
+        residual = self._attention_residual(context)
+        update, cache = self._attention_update(residual.read(x), context, cache)
+        return self._through_ffn(residual.add(x, update), context), cache
 
+    def _attention_residual(self, context: Context) -> Residual:
         norms = self.attention_norm, self.attention_post_norm
-        residual = Residual(*norms, self.norms_sum, attention_scales)
-        update, written = self.attention(residual.read(x), context, cache)
+        return Residual(*norms, self.norms_sum, context.scales[0])
+
+    def _attention_update(
+        self, x: Hidden, context: Context, cache: LayerCache | None
+    ) -> tuple[Hidden, LayerCache | None]:
+        update, written = self.attention(x, context, cache)
         if type(self).attention_type is not Attention and not context.scope.has_attended:
             self._check_own_attention(context, cache)
         context.capture("attention_output", update)
-        x = residual.add(x, update)
+        return update, written
 
-        residual = Residual(self.ffn_norm, self.ffn_post_norm, self.norms_sum, ffn_scales)
+    def _through_ffn(self, x: Hidden, context: Context) -> Hidden:
+        residual = Residual(self.ffn_norm, self.ffn_post_norm, self.norms_sum, context.scales[1])
         takes_context = "context" in inspect.signature(self.ffn).parameters
         extras = {"context": context} if takes_context else {}
         update = self.ffn(residual.read(x), **extras)
@@ -98,7 +112,7 @@ class Block(nnx.Module):
             "and call context.report('loss', value).",
         )
         context.capture("ffn_output", update)
-        return residual.add(x, update), written
+        return residual.add(x, update)
 
     def _check_own_attention(self, context: Context, cache: LayerCache | None) -> None:
         name = type(self.attention).__name__
@@ -134,7 +148,10 @@ def apply_block(
     remat: Callable | None,
     scales: tuple[Scales, Scales] | None = None,
 ) -> tuple[Hidden, Any]:
-    """The new stream and the layer's cache. What the block records joins the context's scope."""
+    """The new stream and the layer's cache. What the block records joins the context's scope.
+
+    A cell may hand its own block further arrays, in a tuple that begins with the stream.
+    """
     outer = context.scope.inner()
 
     def apply(block: Callable, x: Hidden, cache: Any) -> tuple[Hidden, Any, Records]:
@@ -161,10 +178,10 @@ def apply_block(
         )
         for name, value in dict(*side).items():
             scope.report(name, value)
-        scope.capture("block_output", x)
+        scope.capture("block_output", jax.tree.leaves(x)[0])
         return x, cache, scope.records
 
-    x = checkpoint_name(shard_rows(x), BLOCK_INPUT)
+    x = checkpoint_name(jax.tree.map(shard_rows, x), BLOCK_INPUT)
     x, cache, records = (remat(apply) if remat else apply)(block, x, cache)
     context.scope.records += records
     return x, cache

@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 from pydantic import Field
 
 from loopjax import backend
-from loopjax.layers.matmul import matmul, only_cast
+from loopjax.layers.matmul import grouped_matmul, matmul, only_cast
 from loopjax.layers.parameters import Axes, Role
 from loopjax.layers.remat import kept
 from loopjax.settings import Settings
@@ -92,6 +92,37 @@ class Linear(nnx.Module):
             narrow = matmul("...i,ir->...r", x, self.lora_a[...], self.dtype)
             y += matmul("...r,ro->...o", kept(narrow), self.lora_b[...], self.dtype)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class ExpertLinear(Linear):
+    """A linear map for each expert."""
+
+    def __init__(
+        self,
+        config: LinearKeys,
+        experts: int,
+        inputs: int,
+        outputs: int,
+        rngs: nnx.Rngs,
+        axes: Axes,
+        scale: float = 1.0,
+    ) -> None:
+        std = inputs**-0.5 if config.init_std is None else config.init_std
+        shape = experts, inputs, outputs
+        self.kernel = normal(rngs, shape, scale * std, ("experts", *axes), "matrix")
+        zeros = jnp.zeros((experts, outputs))
+        self.bias = nnx.Param(zeros, axes=("experts", None)) if config.bias else None
+        self.dtype = config.dtype
+
+    def of_tiles(
+        self, x: Float[Array, "tiles size inputs"], owner: Int[Array, " tiles"]
+    ) -> Float[Array, "tiles size outputs"]:
+        """Each tile meets the map of its `owner`. The owners are in rising order."""
+        y = grouped_matmul(x, self.matrix, owner, self.dtype)
+        if self.lora_a is not None and self.lora_b is not None:
+            narrow = grouped_matmul(x, self.lora_a[...], owner, self.dtype)
+            y += grouped_matmul(kept(narrow), self.lora_b[...], owner, self.dtype)
+        return y if self.bias is None else y + self.bias[...][owner, None].astype(y.dtype)
 
 
 def side_by_side(

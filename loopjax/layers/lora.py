@@ -12,9 +12,15 @@ from pydantic import Field, NonNegativeInt
 
 from loopjax.errors import UserError, require
 from loopjax.layers.declarations import declarations
-from loopjax.layers.linear import Linear, normal
+from loopjax.layers.linear import ExpertLinear, Linear, normal
 from loopjax.layers.norms import Norm
-from loopjax.layers.parameters import named_parameters, parts_by_name, trainable, with_parameters
+from loopjax.layers.parameters import (
+    Axes,
+    named_parameters,
+    parts_by_name,
+    trainable,
+    with_parameters,
+)
 from loopjax.limits import MOST_BLOCKS
 from loopjax.settings import Settings, Unread
 
@@ -52,24 +58,27 @@ class LoraKeys(Settings):
 
 def _adaptable(block: nnx.Module) -> list[Any]:
     """The layers that hold their own adapters. Modulation differs between iterations already."""
-    layers = (module for _, module in nnx.iter_modules(block) if type(module) in (Linear, Norm))
+    kinds = Linear, ExpertLinear, Norm
+    layers = (module for _, module in nnx.iter_modules(block) if type(module) in kinds)
     return [layer for layer in layers if not _is_stack(layer)]
 
 
 def _is_stack(layer: Any) -> bool:
     """As `nnx.vmap` makes."""
-    return isinstance(layer, Linear) and layer.kernel.ndim > 2
+    return isinstance(layer, Linear) and layer.kernel.ndim > 2 + isinstance(layer, ExpertLinear)
 
 
-def _zeros(*shape: int) -> nnx.Param:
-    return nnx.Param(jnp.zeros(shape), role="adapter")
+def _zeros(*shape: int, axes: Axes | None = None) -> nnx.Param:
+    return nnx.Param(jnp.zeros(shape), role="adapter", axes=axes)
 
 
-def _factors(shape: tuple[int, ...], rank: int, rngs: nnx.Rngs) -> dict[str, nnx.Param]:
+def _factors(
+    shape: tuple[int, ...], rank: int, rngs: nnx.Rngs, axes: Axes | None = None
+) -> dict[str, nnx.Param]:
     *stack, inputs, outputs = shape
     rank = min(rank, inputs, outputs)
-    first = normal(rngs, (*stack, inputs, rank), inputs**-0.5, role="adapter")
-    return {"lora_a": first, "lora_b": _zeros(*stack, rank, outputs)}
+    first = normal(rngs, (*stack, inputs, rank), inputs**-0.5, axes, "adapter")
+    return {"lora_a": first, "lora_b": _zeros(*stack, rank, outputs, axes=axes)}
 
 
 def add_adapters(block: Any, config: LoraKeys, rngs: nnx.Rngs, looped: bool) -> None:
@@ -77,11 +86,14 @@ def add_adapters(block: Any, config: LoraKeys, rngs: nnx.Rngs, looped: bool) -> 
     loops = (config.lora_loops,) if looped and config.lora_loops else ()
     for layer in _adaptable(block):
         if isinstance(layer, Linear):
-            factors = _factors(loops + layer.kernel.shape, config.lora_rank, rngs)
+            # An expert's adapters lie where it does.
+            axes = ("experts", None, None) if isinstance(layer, ExpertLinear) else None
+            factors = _factors(loops + layer.kernel.shape, config.lora_rank, rngs, axes)
             layer.lora_a, layer.lora_b = map(nnx.data, factors.values())
         for name in VECTORS if loops else ():
             if (vector := getattr(layer, name, None)) is not None:
-                setattr(layer, f"lora_{name}", _zeros(*loops, *vector.shape))
+                axes = vector.get_metadata().get("axes")
+                setattr(layer, f"lora_{name}", _zeros(*loops, *vector.shape, axes=axes))
     if config.applies_to == "all" and (own := _own_adapters(block, loops, config.lora_rank, rngs)):
         block.lora_own = nnx.data(own)
     require(
@@ -139,7 +151,7 @@ def at_iteration(block: Any, number: Int[Array, ""] | int) -> Any:
 
     block = jax.tree.map(lambda x: x, block)
     for module in _adaptable(block):
-        if getattr(module, "lora_a", None) is not None and module.lora_a.ndim == 3:
+        if getattr(module, "lora_a", None) is not None and module.lora_a.ndim > module.kernel.ndim:
             module.lora_a, module.lora_b = (
                 nnx.Param(own(x)) for x in (module.lora_a, module.lora_b)
             )

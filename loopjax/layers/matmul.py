@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from loopjax.backend import compute_dtype, free_row_shards, platform, precision, shard_first_axis
 
@@ -25,6 +25,36 @@ def matmul(subscripts: str, a: Array, b: Array, dtype: str, *, exact: bool = Fal
     else:
         result = multiply(subscripts, rows, b.astype(kind))
     return result.reshape(*a.shape[:-1], result.shape[-1])
+
+
+def grouped_matmul(
+    x: Float[Array, "tiles size inputs"],
+    stack: Float[Array, "groups inputs outputs"],
+    group: Int[Array, " tiles"],
+    dtype: str,
+) -> Float[Array, "tiles size outputs"]:
+    """Each tile times the matrix of its group. The groups are in rising order."""
+    kind = compute_dtype(dtype)
+    if platform() != "tpu":  # There XLA's ragged product multiplies every row by every matrix.
+        return _einsum("tri,tio->tro", x.astype(kind), _rows_of(kind, stack, group))
+    sizes = x.shape[1] * (group[:, None] == jnp.arange(len(stack))).sum(0)
+    rows = jax.lax.collapse(x, 0, 2).astype(kind)
+    y = jax.lax.ragged_dot(rows, stack.astype(kind), sizes, precision(kind), kind)
+    return y.reshape(*x.shape[:2], -1)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _rows_of(kind: jnp.dtype, stack: Array, index: Array) -> Array:
+    return stack[index].astype(kind)
+
+
+@_rows_of.defjvp
+def _rows_tangent(
+    kind: jnp.dtype, operands: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """Transposed, this sums the gradients of one matrix's tiles in float32."""
+    stack, index = operands
+    return _rows_of(kind, stack, index), tangents[0].astype(jnp.float32)[index].astype(kind)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -32,7 +32,8 @@ class Buffer(nnx.Variable):
 
     A block or a cell may assign to it in training. Every pass of a step sees the value that the
     step began with, and the step ends with the mean of what was assigned. Make one as
-    `Buffer(first_value)`, with `axes=` if it has logical axes.
+    `Buffer(first_value)`, with `axes=` if it has logical axes. With `step_size=`, each number
+    moves by just that much in a step, in the direction of the mean.
     """
 
 

@@ -1,6 +1,7 @@
 """Counts the FLOPs of a traced function. XLA's own count sees a loop's body once."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var, jaxpr_as_fun, jaxprs_in_params
 
+from loopjax.layers.dispatch import FILLED
 from loopjax.layers.fused_attention import EVERY_TILE
 from loopjax.recurrence.expected import UNDRAWN, Expected
 
@@ -25,8 +27,14 @@ def count_flops(jaxpr: Any, expected: Expected = UNDRAWN) -> float:
     for equation in reversed(jaxpr.eqns):
         if equation.effects or needed.intersection(equation.outvars):
             needed.update(value for value in equation.invars if isinstance(value, Var))
-            total += _equation_flops(equation, expected)
+            total += _filled_share(equation) * _equation_flops(equation, expected)
     return total
+
+
+def _filled_share(equation: Any) -> float:
+    """Experts count for the tokens that are routed to them, and not for their tiles' padding."""
+    found = re.search(rf"{FILLED}([\d.]+)", str(equation.source_info.name_stack))
+    return float(found[1]) if found else 1.0
 
 
 def _equation_flops(equation: Any, expected: Expected) -> float:

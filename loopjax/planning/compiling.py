@@ -96,10 +96,10 @@ def weight_collectives_in_loop(
     """Those in the model's loops that move weights or their gradients.
 
     Examples stay on their chips, so any matrix that crosses the data or fsdp axis counts, however
-    the compiler padded it. Along the tensor axis, where activations travel, a matrix counts if it
+    the compiler padded it. Along the other axes, where activations travel, an array counts if it
     is shaped like part of a weight. Vectors are replicated, so only their gradients' sums count.
     """
-    fsdp, tensor = shape.fsdp, shape.tensor
+    fsdp, tensor, expert = shape.fsdp, shape.tensor, shape.expert
 
     def sides(shape: Iterable[float]) -> tuple[float, ...]:
         return tuple(sorted(size for size in shape if size != 1))
@@ -108,11 +108,12 @@ def weight_collectives_in_loop(
     parts = {
         sides(np.divide(weight, cut))
         for weight in whole
-        for cut in itertools.product({1, fsdp, tensor, fsdp * tensor}, repeat=len(weight))
+        for cut in itertools.product({1, fsdp, tensor, fsdp * tensor, expert}, repeat=len(weight))
     }
 
     def moves_weights(collective: Collective) -> bool:
-        crosses = any(len({place // tensor for place in group}) > 1 for group in collective.groups)
+        places = ({place // (tensor * expert) for place in group} for group in collective.groups)
+        crosses = any(len(each) > 1 for each in places)
         summed = crosses and collective.kind == "all-reduce"
         return any(
             (len(array) == 1 and summed and array in whole)

@@ -10,6 +10,7 @@ from flax import nnx
 
 from loopjax.config.init import InitConfig
 from loopjax.errors import listing, require
+from loopjax.layers.expert_keys import BALANCING
 from loopjax.layers.parameters import Parameters
 from loopjax.model.config import EXECUTION, ModelConfig
 from loopjax.pretrained.mapping import explicit_settings, incidental_keys
@@ -65,7 +66,8 @@ def derived_settings(
         )
         source = dataclasses.replace(source, gate=init.gate)
     # No weight depends on these.
-    free = (*EXECUTION, *(key for key in ("visibility", "cache_sharing") if key in chosen))
+    open_keys = "visibility", "cache_sharing", *(BALANCING if source.experts else ())
+    free = (*EXECUTION, *(key for key in open_keys if key in chosen))
     changes = {key: getattr(asked, key) for key in free} | _additions(source, asked, chosen)
     model = dataclasses.replace(source, loops=loops, context=context, **changes)
 

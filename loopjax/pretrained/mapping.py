@@ -229,7 +229,7 @@ def explicit_settings(config: ModelConfig) -> Fields:
 
 def incidental_keys() -> set[str]:
     """They choose first weights, or how the work is done, and not what given weights compute."""
-    own = {"init_std", "embedding_std", "residual_init", *EXECUTION}
+    own = {"init_std", "embedding_std", "residual_init", "router_z_loss", *EXECUTION}
     return own | (_init_keys() - registered("cell", "MECHANISMS").keys())
 
 

@@ -19,15 +19,20 @@ class Tensor:
     axis: int = -1
     transposed: bool = False
     reshaped: tuple[int, ...] | None = None
+    # If the parameter is a stack whose members are stored apart: which of them this is.
+    member: int | None = None
 
     def shape(self, parameters: Mapping[str, Any]) -> tuple[int, ...]:
-        shape = list(parameters[self.names[0]].shape)
+        shape = list(parameters[self.names[0]].shape[self.member is not None :])
         if len(self.names) > 1:
             shape[self.axis] = sum(parameters[name].shape[self.axis] for name in self.names)
         return self.reshaped or tuple(shape[::-1] if self.transposed else shape)
 
     def join(self, parameters: Mapping[str, Any]) -> Weight:
-        joined = np.concatenate([np.atleast_1d(parameters[name]) for name in self.names], self.axis)
+        parts = [parameters[name] for name in self.names]
+        if self.member is not None:
+            parts = [part[self.member] for part in parts]
+        joined = np.concatenate([np.atleast_1d(part) for part in parts], self.axis)
         # Float32 would round a buffer's large counts.
         kind = np.float64 if np.issubdtype(joined.dtype, np.integer) else np.float32
         # safetensors writes an array's memory as it lies, whatever its strides.

@@ -1,5 +1,6 @@
 """Safetensors files, single or sharded, read and written a tensor at a time."""
 
+import collections
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -95,11 +96,16 @@ class Weights:
         self, layout: Sequence[Tensor], wanted: Mapping[str, jax.ShapeDtypeStruct]
     ) -> Parameters:
         """Each device receives only its own part, already in the type that is wanted."""
-        return {
-            name: _placed(value, wanted[name])
-            for tensor in layout
-            for name, value in tensor.split(self.read(tensor.key), wanted).items()
-        }
+        placed, stacks = {}, collections.defaultdict[str, dict[int, Weight]](dict)
+        for tensor in layout:
+            for name, value in tensor.split(self.read(tensor.key), wanted).items():
+                if tensor.member is not None:
+                    stacks[name][tensor.member] = value
+                    if len(stacks[name]) < wanted[name].shape[0]:
+                        continue
+                    value = np.stack([x for _, x in sorted(stacks.pop(name).items())])
+                placed[name] = _placed(value, wanted[name])
+        return placed
 
 
 def write_weights(

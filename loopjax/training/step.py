@@ -64,6 +64,8 @@ from loopjax.training.step_inputs import Rows, Shared, batch_and_spec, draw_inpu
 Exchange = Literal["step", "micro_batch", "iteration"]
 # Under "iteration", whole gradients of this size may wait on a GPU to be summed in one collective.
 WAITING_GRADIENT_BYTES = 2**28
+# Changes that cancel leave about this much rounding, which must not count as a direction.
+NO_CHANGE = 1e-4
 
 
 class TrainState(NamedTuple):
@@ -283,11 +285,13 @@ class Learner:
         return gradient((parameters, taught, casts), rows, shared)
 
     def _changed_buffers(self, parameters: Parameters, terms: dict[str, Term]) -> Parameters:
-        changed = {}
+        changed, variables = {}, buffers(self.skeleton)
         for name in self.moving:
             if CHANGE + name in terms:
                 term, old = terms[CHANGE + name], parameters[name]
                 change = term.total / term.weight
+                if size := variables[name].get_metadata().get("step_size"):
+                    change = size * jnp.sign(change) * (abs(change) > NO_CHANGE)
                 if not jnp.issubdtype(old.dtype, jnp.floating):
                     change = change.round().astype(int)
                 changed[name] = (old + change).astype(old.dtype)

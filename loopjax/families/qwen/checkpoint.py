@@ -1,12 +1,14 @@
-"""Qwen2 and Qwen3: Llama's layers, with biases or norms on what attention compares."""
+"""Qwen: Llama's layers, with biases or norms on what attention compares, and experts."""
 
+import itertools
 from collections.abc import Iterator
 from typing import ClassVar
 
+from loopjax.errors import require
 from loopjax.families.llama.checkpoint import Llama
 from loopjax.model.config import ModelConfig
 from loopjax.pretrained.mapping import Fields, require_implemented
-from loopjax.pretrained.tensors import Tensor, norm
+from loopjax.pretrained.tensors import Tensor, linear, norm
 
 
 class Qwen2(Llama):
@@ -47,5 +49,53 @@ class Qwen3(Qwen2):
             yield from norm(f"{key}.k_norm", f"{block}.key_norm")
 
 
-CHECKPOINTS = {"qwen2": Qwen2(), "qwen3": Qwen3()}
-EXAMPLES = {"qwen2": Qwen2.fixed | {"attention_bias": "qkv"}, "qwen3": Qwen3.fixed}
+class Qwen3Moe(Qwen3):
+    model_type = "qwen3_moe"
+    architecture = "Qwen3MoeForCausalLM"
+    renamed: ClassVar = {
+        **{theirs: ours for theirs, ours in Qwen3.renamed.items() if ours != "ffn_width"},
+        "moe_intermediate_size": "ffn_width",
+        "num_experts": "experts",
+        "num_experts_per_tok": "experts_per_token",
+        "norm_topk_prob": "router_normalises",
+        "router_aux_loss_coef": "balance_loss",
+    }
+    defaults: ClassVar = Qwen3.defaults | {
+        "head_dim": None,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": False,
+        "router_aux_loss_coef": 0.001,
+    }
+    # Every layer has experts.
+    options: ClassVar = Qwen3.options | {"decoder_sparse_step": (1,), "mlp_only_layers": ([], None)}
+
+    def read(self, fields: Fields) -> ModelConfig:
+        # transformers 5 writes the number of experts under another name.
+        count = (
+            {"num_experts": fields["num_local_experts"]} if "num_local_experts" in fields else {}
+        )
+        return super().read(fields | count)
+
+    def settings(self, fields: Fields) -> Fields:
+        require(fields["num_experts"], "num_experts must be at least 1.")
+        return super().settings(fields)
+
+    def tensors(self, config: ModelConfig) -> Iterator[Tensor]:
+        yield from super().tensors(config)
+        for index in range(config.blocks):
+            key, ffn = f"model.layers.{index}.mlp", f"groups.0.blocks.{index}.ffn"
+            yield from linear(f"{key}.gate", f"{ffn}.router")
+            for part, expert in itertools.product(("gate", "up", "down"), range(config.experts)):
+                stored = f"{key}.experts.{expert}.{part}_proj.weight"
+                names = (f"{ffn}.experts.{part}.kernel",)
+                yield Tensor(stored, names, transposed=True, member=expert)
+
+
+CHECKPOINTS = {"qwen2": Qwen2(), "qwen3": Qwen3(), "qwen3_moe": Qwen3Moe()}
+EXAMPLES = {
+    "qwen2": Qwen2.fixed | {"attention_bias": "qkv"},
+    "qwen3": Qwen3.fixed,
+    "qwen3_moe": Qwen3.fixed | {"experts": 4},
+}

@@ -120,7 +120,7 @@ def with_side_losses(terms: dict[str, Term]) -> dict[str, Term]:
 def require_side_terms(model: Network, batch: Batch, terms: Terms) -> None:
     """A user's objective could leave out a reported loss, or the change to a buffer."""
     if not (
-        isinstance(model, LoopedTransformer) and (model.config.own_code or model.config.routes)
+        isinstance(model, LoopedTransformer) and (model.config.keeps_records or model.config.routes)
     ):
         return
     every = jax.eval_shape(lambda: run(model, batch, batch["plan"]).side_terms(jnp.ones(())))
