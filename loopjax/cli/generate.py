@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--loops", type=int, metavar="N", help="the depth (default: as trained)")
     accept_schedule(parser)
+    add("--contrast", type=float, metavar="W", help="add W x (last - first loop's logits); try 0.3")
     add("--temperature", type=float, metavar="T", help="sample (default: greedy)")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
@@ -102,6 +103,7 @@ def run(args: argparse.Namespace) -> None:
         threshold=args.threshold,
         delay=args.delay,
         policy=args.policy,
+        contrast=args.contrast,
         return_depths=True,
         stop=args.stop,
         **{name: getattr(args, name) for name in WRITING},

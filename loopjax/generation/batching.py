@@ -54,8 +54,8 @@ def _row_settings(settings: DecodeSettings, request: Request) -> RowSettings:
     options, is_stop = request.options, np.zeros(settings.model.config.vocab_size, bool)
     is_stop[options.stop_tokens] = True
     depth = options.depth.as_row(settings.max_loops, settings.readouts)
-    values = len(request.prompt), request.key, options.sampling, is_stop, depth, options.warm_start
-    return RowSettings(*values)  # type: ignore[arg-type]
+    values = len(request.prompt), request.key, options.sampling, is_stop, depth
+    return RowSettings(*values, options.warm_start, options.contrast)  # type: ignore[arg-type]
 
 
 def _stacked(rows: Sequence[PyTree]) -> PyTree:

@@ -14,7 +14,7 @@ from loopjax.backend import TENSOR_AXIS, batch_axes
 from loopjax.generation.depth_batching import mixed_round
 from loopjax.generation.draft_lengths import Tally
 from loopjax.generation.hooks import token_state
-from loopjax.generation.lockstep import draft, redraft, run_tokens, verify
+from loopjax.generation.lockstep import draft, redraft, run_in_full, run_tokens, verify
 from loopjax.generation.sampling import Sampler
 from loopjax.generation.state import (
     DecodeSettings,
@@ -63,6 +63,7 @@ def empty_state(settings: DecodeSettings, prompts: Prompts, capacity: int) -> De
         cache=cache,
         draft_cache=draft_caches[0] if draft_caches else None,
         draft_lengths=prompts.rows.prompt_length if draft_caches else None,
+        contrast_cache=cache._replace(prelude=None, groups=()) if settings.contrasts else None,
     )
     return _laid_out(state)
 
@@ -81,8 +82,7 @@ def prefill(
     is_causal = settings.model.config.visibility == "causal"
     live = jnp.arange(prompts.tokens.shape[1]) < lengths[:, None] - is_causal
     settings = dataclasses.replace(settings, observe=None)
-    cache = run_tokens(settings, state, batch, plan, state.cache, exit, live).cache
-    state = state._replace(cache=cache)
+    state, _, _ = run_in_full(settings, state, batch, plan, exit, live)
     if state.draft_cache and settings.draft_plan:
         cache = run_tokens(settings, state, batch, settings.draft_plan, state.draft_cache).cache
         state = state._replace(draft_cache=cache)

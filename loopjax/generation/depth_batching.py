@@ -40,7 +40,7 @@ InLoop = tuple[Tokens, LoopCache]
 
 def can_mix_depths(settings: DecodeSettings) -> bool:
     """Several loops have different weights, and a draft's tokens need one another's keys."""
-    has_hooks = settings.edit is not None or settings.observe is not None
+    has_hooks = settings.edit is not None or settings.observe is not None or settings.contrasts
     return settings.model.config.groups == 1 and not settings.lookahead and not has_hooks
 
 

@@ -22,6 +22,7 @@ from loopjax.generation.batching import (
     read_ahead,
     read_prompts,
 )
+from loopjax.generation.contrast import require_first_logits
 from loopjax.generation.decoding import (
     Until,
     admit,
@@ -82,6 +83,7 @@ class Engine:
             model's context, up to 4,096.
         max_loops: The greatest depth that a request may have, by default the trained one.
         readouts: Those that a request may choose from.
+        contrasts: Whether a request may have a `contrast`, for which the coda needs a second cache.
         speculate, lookahead, edit, observe, generation_config: As for `generate`. They hold for
             every request.
     """
@@ -95,6 +97,7 @@ class Engine:
         max_length: int | None = None,
         max_loops: int | None = None,
         readouts: Sequence[ReadoutLike] = (),
+        contrasts: bool = False,
         speculate: int | None = None,
         lookahead: int | None = None,
         edit: Edit | None = None,
@@ -112,6 +115,12 @@ class Engine:
         max_loops = model.loops if max_loops is None else max_loops
         require_counts(1, max_loops=max_loops, batch_size=1 if batch_size is None else batch_size)
         model.check({"inputs": np.zeros((1, 1), np.int32)}, max_loops)
+        require(
+            isinstance(contrasts, bool),
+            f"contrasts must be True or False, not {contrasts!r}. Give the weight to submit.",
+        )
+        if contrasts:
+            require_first_logits(model.config)
         settings = DecodeSettings(
             model,
             max_loops,
@@ -120,6 +129,7 @@ class Engine:
             _draft_plan(speculate, lookahead, max_loops),
             edit=as_pytree(edit),
             observe=as_pytree(observe),
+            contrasts=contrasts,
         )
         self.draft_lengths = None if speculate is None else DraftLengths(lookahead)
         self._observed_bytes = 0  # Of one token.
@@ -133,7 +143,7 @@ class Engine:
             self._observed_bytes = held_bytes(carry)
         self._settings = settings
         if batch_size is None:
-            free, caches = free_bytes(weights, mesh), (settings.cached_loops, settings.reads_logits)
+            free, caches = free_bytes(weights, mesh), (settings.held_loops, settings.reads_logits)
             batch_size = decoding_rows(model.config, mesh, free, self._capacity, *caches)
         self.batch_size = whole_shards(mesh, batch_size)
 
@@ -162,6 +172,7 @@ class Engine:
         readout: ReadoutLike | None = None,
         threshold: float | None = None,
         delay: int | None = None,
+        contrast: float | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -195,6 +206,7 @@ class Engine:
             think_end_token=think_end_token,
             chat_template_args=chat_template_args,
             warm_start=warm_start,
+            contrast=contrast,
         )
         require(
             seed is not None or not options.sampling.temperature,
@@ -219,6 +231,10 @@ class Engine:
         require(
             depth.readout is None or depth.readout in settings.readouts,
             "The engine was not made for this readout. Add it to the engine's readouts.",
+        )
+        require(
+            settings.contrasts or not request.options.contrast,
+            "The engine was not made for a contrast. Make it with contrasts=True.",
         )
         if settings.draft_plan is not None:
             _require_shallower(settings.draft_plan.max_loops, depth.loops)
@@ -341,7 +357,7 @@ class Engine:
 
     def _require_memory(self) -> None:
         settings, mesh, rows, capacity = self._settings, self._mesh, self.batch_size, self._capacity
-        caches = settings.cached_loops, settings.reads_logits
+        caches = settings.held_loops, settings.reads_logits
         width = prompt_width(self._waiting, capacity)
         row_bytes = decoding_row_bytes(settings.model.config, mesh, capacity, *caches, width)
         needed = rows // row_shards(mesh) * row_bytes + self._weight_bytes
@@ -350,8 +366,9 @@ class Engine:
 
     def _decode(self, rounds: int, lookahead: int = 0) -> tuple[Tally, int]:
         """What was done, and for how many rows."""
-        settings = dataclasses.replace(self._settings, lookahead=lookahead)
         state, served = self._state, self._rows
+        contrasts = any(request.options.contrast for request in served.values())
+        settings = dataclasses.replace(self._settings, lookahead=lookahead, contrasts=contrasts)
         assert state is not None
         depths = list(dict.fromkeys(request.options.depth for request in served.values()))
         differ = len(depths) > 1 or (depths[0].readout is not None and self.batch_size > 1)

@@ -60,6 +60,7 @@ def generate(
     threshold: float | None = None,
     delay: int | None = None,
     policy: str | os.PathLike | None = None,
+    contrast: float | None = None,
     return_depths: bool = False,
     return_log_probs: bool = False,
     edit: Edit | None = None,
@@ -94,6 +95,8 @@ def generate(
         readout, threshold, delay: Each token leaves the loop `delay` loops after the readout, such
             as "entropy", reaches the threshold, and after `loops` at the most.
         policy: A file from `diagnose`, which gives those three and `loops`.
+        contrast: Tokens are chosen from z + contrast * (z - z1), where z are the logits after the
+            last loop and z1 those after the first. 0 changes nothing.
         return_depths, return_log_probs: With either, each output comes inside a `Generated`. That
             has each token's `depths`, its `log_probs` under the model's own softmax, and its
             `sampling_log_probs` under the distribution that it was drawn from.
@@ -132,6 +135,7 @@ def generate(
         think_end_token=think_end_token,
         chat_template_args=chat_template_args,
         warm_start=warm_start,
+        contrast=contrast,
     )
     require_counts(1, batch_size=1 if batch_size is None else batch_size)
 
@@ -151,6 +155,7 @@ def generate(
         model,
         max_loops=depth.loops,
         readouts=[] if readout is None else [readout],
+        contrasts=bool(options.contrast),
         speculate=speculate,
         lookahead=lookahead,
         edit=edit,

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from loopjax.generation.contrast import forward_with_first
 from loopjax.generation.hooks import EachToken
 from loopjax.generation.sampling import Sampler
 from loopjax.generation.state import (
@@ -18,6 +19,7 @@ from loopjax.generation.state import (
     write_at,
 )
 from loopjax.halting.readouts import Exit
+from loopjax.layers.linear import Hidden
 from loopjax.model.cache import Cache
 from loopjax.model.output import Output
 from loopjax.model.spec import RunSpec
@@ -28,15 +30,34 @@ REDRAFTED = 16
 
 
 def run_tokens(
+    settings: DecodeSettings, state: DecodeState, batch: dict[str, Array], plan: Plan, cache: Cache
+) -> Output:
+    """A draft's pass, on whichever cache it uses."""
+    return settings.model.forward(batch, _spec(settings, state, batch, plan), cache)
+
+
+def run_in_full(
     settings: DecodeSettings,
     state: DecodeState,
     batch: dict[str, Array],
     plan: Plan,
-    cache: Cache,
-    exit: Exit | None = None,
-    live: Bool[Array, "batch count"] | None = None,
-) -> Output:
-    """One pass, from each row's first state. Tokens with `positions` go on from the cache."""
+    exit: Exit | None,
+    live: Bool[Array, "batch count"],
+) -> tuple[DecodeState, Output, Hidden | None]:
+    """A pass at full depth: the rows with their new caches, and any features of the first loop."""
+    model, spec = settings.model, _spec(settings, state, batch, plan).but(depth=exit, live=live)
+    if not settings.contrasts or exit is not None:  # No request has both.
+        output = model.forward(batch, spec, state.cache)
+        return state._replace(cache=output.cache), output, None
+    assert state.contrast_cache is not None
+    output, first, held = forward_with_first(model, batch, spec, state.cache, state.contrast_cache)
+    return state._replace(cache=output.cache, contrast_cache=held), output, first
+
+
+def _spec(
+    settings: DecodeSettings, state: DecodeState, batch: dict[str, Array], plan: Plan
+) -> RunSpec:
+    """From each row's first state. Tokens with `positions` go on from the cache."""
     rows, count = batch["inputs"].shape
     continues = "positions" in batch
     positions = batch["positions"] if continues else jnp.tile(jnp.arange(count), (rows, 1))
@@ -45,8 +66,7 @@ def run_tokens(
         for hook in (settings.edit, settings.observe)
     )
     first, restarts = state.first.of_tokens(count), state.first.restarts
-    spec = RunSpec(plan, exit, edit, observe, first, restarts, live=live, continues=continues)
-    return settings.model.forward(batch, spec, cache)
+    return RunSpec(plan, None, edit, observe, first, restarts, continues=continues)
 
 
 def tokens_at(tokens: Ids, positions: Positions) -> dict[str, Array]:
@@ -105,9 +125,8 @@ def verify(
     positions = state.lengths[:, None] + jnp.arange(-1, settings.lookahead)
     wanted = (positions + 1 < limits[:, None]) & ~state.stopped[:, None]
     batch = tokens_at(state.tokens, positions)
-    output = run_tokens(settings, state, batch, plan, state.cache, exit, wanted)
+    state, output, first = run_in_full(settings, state, batch, plan, exit, wanted)
     exits = output.exit_loops
     depths = jnp.full(wanted.shape, plan.loops, float) if exits is None else exits.mean(0)
-    chosen = choose_tokens(settings, sampler, output.features, state, limits, positions)
-    state = state._replace(cache=output.cache)
+    chosen = choose_tokens(settings, sampler, output.features, state, limits, positions, first)
     return append_tokens(state, chosen, wanted, depths, output.state, output.observed)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from loopjax.data.generation_config import Fields
 from loopjax.errors import require
+from loopjax.generation.contrast import checked_contrast
 from loopjax.generation.depth import Depth
 from loopjax.generation.hooks import require_own_start
 from loopjax.generation.language_model import tokenizer_of
@@ -28,6 +29,7 @@ class Options(NamedTuple):
     think_end: str | int | None
     template_arguments: dict[str, Any]
     warm_start: bool
+    contrast: float
 
 
 def checked_options(
@@ -46,6 +48,7 @@ def checked_options(
     think_end_token: str | int | None = None,
     chat_template_args: Mapping[str, Any] | None = None,
     warm_start: bool = False,
+    contrast: float | None = None,
 ) -> Options:
     sampling = Sampling.checked(temperature, top_k, top_p)
     fields = settings_for(model, generation_config, samples=sampling.temperature > 0)
@@ -81,4 +84,5 @@ def checked_options(
         think_end=think_end_token,
         template_arguments=template_arguments(enable_thinking, chat_template_args),
         warm_start=warm_start,
+        contrast=checked_contrast(model.config, depth, contrast),
     )

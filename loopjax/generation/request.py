@@ -34,7 +34,7 @@ class Request:
         tokens: Every new id, with any thinking and the one that stopped the output.
         depths: The loops that it took to choose each; in a model of several loops, their mean.
         log_probs: Each one's log-probability under the model at that depth: the log-softmax of the
-            logits as they are, before any rule, temperature or trimming.
+            logits as they are, before any contrast, rule, temperature or trimming.
         sampling_log_probs: Under the distribution that it was drawn from, after all of those. A
             greedy token's is 0.
         observed: Once it has finished, the observer's last carry for each, stacked.

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
+from loopjax.generation.contrast import contrasted
 from loopjax.generation.depth import RowDepths
 from loopjax.generation.rules import History, Rules
 from loopjax.generation.sampling import Sampler, Sampling, log_chance
@@ -45,6 +46,8 @@ class DecodeSettings:
     lookahead: int = _static(0)
     edit: Edit | None = None
     observe: Observer | None = None
+    # Whether a pass also gives the first loop's logits.
+    contrasts: bool = _static(False)
 
     @property
     def reads_logits(self) -> bool:
@@ -58,6 +61,11 @@ class DecodeSettings:
             return [self.max_loops]
         return [self.max_loops, self.draft_plan.max_loops]
 
+    @property
+    def held_loops(self) -> list[int]:
+        """For an estimate of memory. The coda's second cache is within one of no loops."""
+        return self.cached_loops + [0] * self.contrasts
+
 
 class RowSettings(NamedTuple):
     """Each row's own request. All are data, so that another request compiles nothing."""
@@ -68,6 +76,7 @@ class RowSettings(NamedTuple):
     is_stop: Bool[Array, "batch vocab"]
     depth: RowDepths
     warm_start: Bool[Array, " batch"]
+    contrast: Float[Array, " batch"]
 
 
 class FirstState(NamedTuple):
@@ -112,6 +121,8 @@ class DecodeState(NamedTuple):
     draft_lengths: PerRow | None = None
     # Under depth batching, each row's last token on its way through the loop.
     in_loop: Tokens | None = None
+    # For a contrast, the coda's keys and values of the states after the first loop.
+    contrast_cache: Cache | None = None
 
     def unfinished(self, limits: PerRow) -> Bool[Array, " batch"]:
         return ~self.stopped & (self.lengths < limits)
@@ -131,24 +142,28 @@ def choose_tokens(
     state: DecodeState,
     limits: PerRow,
     positions: Positions,
+    first_features: Hidden | None = None,
 ) -> Chosen:
-    """What follows the tokens at `positions`."""
+    """What follows the tokens at `positions`. A contrast needs the first loop's features too."""
 
     def of_token(
-        logits: Array, position: Array, row: RowSettings, tokens: Array, limit: Array
+        logits: Array, scores: Array, position: Array, row: RowSettings, tokens: Array, limit: Array
     ) -> Chosen:
-        allowed = logits
+        allowed = scores
         if settings.rules is not None:
             history = History(tokens, position + 1, row.prompt_length, limit)
-            allowed = settings.rules(logits, history, row.is_stop)
+            allowed = settings.rules(scores, history, row.is_stop)
         key = jax.random.fold_in(jax.random.wrap_key_data(row.seed, impl="threefry2x32"), position)
         token, sampling_log_prob = sampler(allowed, row.sampling, key)
         log_prob = log_chance(logits, token)
-        return Chosen(token, jnp.isfinite(logits).all(), log_prob, sampling_log_prob)
+        return Chosen(token, jnp.isfinite(scores).all(), log_prob, sampling_log_prob)
 
-    of_row = jax.vmap(of_token, in_axes=(0, 0, None, None, None))
-    logits = settings.model.logits(features)
-    return jax.vmap(of_row)(logits, positions, state.rows, state.tokens, limits)
+    of_row = jax.vmap(of_token, in_axes=(0, 0, 0, None, None, None))
+    scores = logits = settings.model.logits(features)
+    if first_features is not None:
+        first = settings.model.logits(first_features)
+        scores = contrasted(logits, first, state.rows.contrast[:, None, None])
+    return jax.vmap(of_row)(logits, scores, positions, state.rows, state.tokens, limits)
 
 
 def append_tokens(
