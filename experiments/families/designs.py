@@ -18,7 +18,7 @@ from loopjax.studies.baselines import ONE_LOOP, TOLERANCE
 from loopjax.training.depth import draw_depths
 from loopjax.training.example_flops import example_flops
 from loopjax_configs._recipes import SLOW_MODULATION
-from loopjax_experiments.families.untied import Untied
+from loopjax_experiments.families.untied import Untied, UntiedLoom
 
 Changes = dict[str, Any]
 DRAWS = 512
@@ -58,6 +58,19 @@ OURO = {
     "model.gate": "linear",
     "objective.kind": "gate",
 }
+LOOM = {
+    "model.cell": "loom",
+    "model.block": "loom",
+    "model.residual_scaling": 0.5,
+    "model.experts": 4,
+    "model.shared_experts": 1,
+    "model.router": "sigmoid",
+    "model.loop_routers": True,
+    "model.balance_loss": 0.0,
+    "model.balance_rate": 2e-3,
+    "model.router_z_loss": 1e-3,
+    "objective.kind": "segmented",
+}
 DESIGNS: dict[str, Condition] = {
     "transformer": ONE_LOOP,
     "loop": {},
@@ -73,6 +86,7 @@ DESIGNS: dict[str, Condition] = {
     "parcae": parcae,
     "mor_expert": {"model.cell": "mor_expert"},
     "mor_token": {"model.cell": "mor_token"},
+    "loom": LOOM,
 }
 
 
@@ -134,4 +148,4 @@ def untied(design: Condition, config: ConfigDict) -> Changes:
     """
     changes = matched(design, parameters, config)
     fixed = {key: value for key, value in changes.items() if not key.startswith("depth.")}
-    return fixed | {"model.block": Untied}
+    return fixed | {"model.block": UntiedLoom if changes.get("model.block") == "loom" else Untied}

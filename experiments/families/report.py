@@ -27,6 +27,7 @@ MEANINGS = {
     "parcae": "A decaying state, and a depth for each row, with gradients through its last loops",
     "mor_expert": "Before each loop, a router chooses the tokens that go on",
     "mor_token": "One router gives each token its depth",
+    "loom": "Two of four experts and a shared one, a router for each loop, and the rest of LOOM",
     **{name + LONG: f"As {name}, trained three times as long" for name in SLOW},
     "half": "The plain loop, trained at half depth",
     "half_long": "As half, trained three times as long",

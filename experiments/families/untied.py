@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import loopjax
+from loopjax.families.loom.cell import LoomBlock
 
 
 class Untied(loopjax.Block):
@@ -24,11 +25,31 @@ class Untied(loopjax.Block):
         )
 
     def __call__(self, x: jax.Array, context: loopjax.Context, cache: Any) -> tuple[jax.Array, Any]:
-        # The prelude and the coda have no iteration, and use the first layers.
-        number = 1 if context.iteration is None else context.iteration
-        index = jnp.minimum(number - 1, len(self.later))
         own = jax.tree.map(lambda each: each, self)
-        for name in ("attention", "ffn"):
-            layers = [getattr(self, name), *(later[name] for later in self.later)]
-            setattr(own, name, jax.tree.map(lambda *each: jnp.stack(each)[index], *layers))
+        _take_layers(self.later, context, attention=own, ffn=own)
         return loopjax.Block.__call__(own, x, context, cache)
+
+
+class UntiedLoom(LoomBlock):
+    """Each iteration has its own attention and experts, as it has its own router in any case."""
+
+    def __init__(self, config: loopjax.ModelConfig, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs)
+        others: list[Any] = [LoomBlock(config, rngs) for _ in range(config.loops - 1)]
+        self.later = nnx.List(
+            nnx.Dict(attention=other.attention, experts=other.ffn.experts, shared=other.ffn.shared)
+            for other in others
+        )
+
+    def __call__(self, x: Any, context: loopjax.Context, cache: Any) -> tuple[Any, Any]:
+        own = jax.tree.map(lambda each: each, self)
+        _take_layers(self.later, context, attention=own, experts=own.ffn, shared=own.ffn)
+        return LoomBlock.__call__(own, x, context, cache)
+
+
+def _take_layers(later: nnx.List, context: loopjax.Context, **holders: nnx.Module) -> None:
+    """Gives each holder this iteration's layer of that name. The prelude and coda keep the first."""
+    index = jnp.minimum(context.slot, len(later))
+    for name, holder in holders.items():
+        layers = [getattr(holder, name), *(each[name] for each in later)]
+        setattr(holder, name, jax.tree.map(lambda *each: jnp.stack(each)[index], *layers))
