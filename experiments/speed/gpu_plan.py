@@ -97,6 +97,8 @@ CASES = {
     "reuse": Case("reuse:paper", "h100-8"),
     "scaling": Case("scaling:paper", "h100-8"),
     "parcae": Case("parcae:paper", "h100-8"),
+    "loom": Case("loom:paper", "h100-8"),
+    "loom_expert_axis": Case("loom:paper", "h100-8", {"mesh.expert": 2}),
     "loopformer": Case("loopformer:paper", "h100-8"),
     "loopformer_256": Case("loopformer:paper", "h100-256"),
     "mor": Case("mor:paper", "h100-64"),

@@ -142,8 +142,8 @@ def accept_cache_sharing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cache-sharing",
         type=lambda text: int(text) if text.isdecimal() else text,
-        metavar="none|first|N",
-        help="all loops read the first one's keys and values, or take N slots in turn",
+        metavar="none|first|last|N",
+        help="all loops read the first or the last one's keys and values, or take N slots in turn",
     )
 
 
@@ -168,7 +168,7 @@ def accept_dtypes(parser: argparse._ActionsContainer) -> None:
 
 def accept_mesh(parser: argparse._ActionsContainer, default: str) -> None:
     parser.add_argument(
-        "--mesh", type=integers, metavar="DATA,FSDP,TENSOR", help=f"default: {default}"
+        "--mesh", type=integers, metavar="DATA,FSDP,TENSOR[,EXPERT]", help=f"default: {default}"
     )
 
 

@@ -176,6 +176,11 @@ def apply_block(
             "read `attention, ffn = context.scales`, and multiply each layer's normed input by its "
             "`input` and its output by its `update`. Or subclass loopjax.Block.",
         )
+        require(
+            context.window is None or scope.has_attended or scope.mask_taken,
+            f"{type(block).__name__} ignores model.windows. Call a loopjax.Attention, or mask its "
+            "scores with context.attention_mask().",
+        )
         for name, value in dict(*side).items():
             scope.report(name, value)
         scope.capture("block_output", jax.tree.leaves(x)[0])

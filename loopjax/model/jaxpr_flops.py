@@ -56,6 +56,8 @@ def _equation_flops(equation: Any, expected: Expected) -> float:
     if name.startswith(tuple(CUDNN_MATMULS)):
         query, key = (operand.aval for operand in equation.invars[:2])
         half = CUDNN_MATMULS[name.removesuffix("_wrapper")] * query.size * key.shape[1]
+        if window := options.get("sliding_window_length"):
+            half *= within_window(window, key.shape[1])
         return half if "CAUSAL" in options["mask_type"].name else 2 * half
     if name == "cond":
         costs = [count_flops(branch, expected) for branch in options["branches"]]
@@ -79,6 +81,11 @@ def _equation_flops(equation: Any, expected: Expected) -> float:
     elif EVERY_TILE in str(equation.source_info.name_stack):  # The kernels in this call skip none.
         repeats = 2
     return repeats * sum(count_flops(inner, expected) for inner in jaxprs_in_params(options))
+
+
+def within_window(window: int, length: int) -> float:
+    """The share of a causal row's scores that a window keeps."""
+    return 1 - (1 - min(1, window / length)) ** 2
 
 
 def _product_flops(equation: Any, dimensions: Any, groups: Sequence[int] = ()) -> float:

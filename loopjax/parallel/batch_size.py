@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 
 from loopjax.backend import TENSOR_AXIS, compute_dtype, platform
 from loopjax.device_memory import device_bytes, held_bytes, is_cpu
+from loopjax.layers.kernels import held_scores
 from loopjax.model.chunks import LOGITS_PER_CHUNK, LOGITS_PER_DEVICE
 from loopjax.model.config import ModelConfig
 from loopjax.model.cost import empty_cache
@@ -89,11 +90,11 @@ def _activation_bytes(config: ModelConfig, mesh: Mesh, length: int) -> int:
     """What one row needs inside a block, if its attention is not fused, and for its logits."""
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         size = compute_dtype(config.dtype).itemsize
-    token = 4 * 8 * config.width + size * 3 * config.hidden_width
-    # Attention goes in blocks of queries. The share that is held at once is the CPU compiler's.
-    scores = (4 + size) * config.heads * length * 3 // 8
+    layers = config.experts_per_token + config.shared_experts if config.experts else 1
+    token = 4 * (7 + layers) * config.width + size * 3 * layers * config.hidden_width
+    scores = (4 + size) * held_scores(config.heads, length)
     logits = min(LOGITS_PER_CHUNK, length * config.classes)
-    return length * (token + scores) + BYTES_PER_LOGIT * logits
+    return length * token + scores + BYTES_PER_LOGIT * logits
 
 
 def _chunk_bytes(config: ModelConfig, mesh: Mesh, tokens: int) -> int:

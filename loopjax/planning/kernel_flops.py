@@ -3,7 +3,7 @@
 import math
 import re
 
-from loopjax.model.jaxpr_flops import CUDNN_MATMULS
+from loopjax.model.jaxpr_flops import CUDNN_MATMULS, within_window
 from loopjax.parallel.hlo import Instruction, arrays_of, numbers
 
 _SCORES = re.compile(r'"intermediate_tensor_shape":.*?"dimensions": ?\[(.*?)\]')
@@ -31,7 +31,9 @@ def flops_of(each: Instruction) -> float:
     if is_attention:
         way = "bwd" if re.search(r"fmha\w*Backward", each.rest) else "fwd"
         matmuls = CUDNN_MATMULS[f"dot_product_attention_{way}"]
-        half = matmuls * math.prod(numbers(found[1])) * first[-1]
+        half: float = matmuls * math.prod(numbers(found[1])) * first[-1]
+        if window := re.search(r'"sliding_window_length": ?"?([1-9]\d*)', each.rest):
+            half *= within_window(int(window[1]), numbers(found[1])[-1])
         # With no mask, no type of mask is printed.
         return half if re.search(r'"mask_type": ?"\w*CAUSAL', each.rest) else 2 * half
     terms = math.prod(first[axis] for axis in numbers(found[1]))

@@ -38,6 +38,11 @@ def _layers(source: ModelConfig, init: InitConfig) -> Layers:
         f"init.source has {', '.join(looped)}. To train it at another depth, set init.loops alone. "
         "To regroup it, first export it with --unroll.",
     )
+    require(
+        len(set(source.windows)) < 2 and len(set(source.rotary_bases)) < 2,
+        "The layers of init.source differ in their windows or rotary bases, so they cannot be "
+        "regrouped or folded. To train it at another depth, set init.loops alone.",
+    )
     count = len(_block_names(source))
     first, last = init.loop_layers or (0, count - 1)
     require(
