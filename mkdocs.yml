@@ -37,6 +37,7 @@ nav:
       - guides/reuse.md
       - guides/loopformer.md
       - guides/memory.md
+      - guides/experts.md
       - guides/puzzles.md
       - guides/families.md
       - guides/cells.md
