@@ -108,6 +108,9 @@ class Scorer:
             self.plan = asked_plan(self.model, loops, schedule)
             loops = self.plan.max_loops
         self.depths = depths_of(self.model, loops)
+        # Under the last loop's cache a context is a prompt, and what follows is read as generated.
+        self._follows_prompts = self.model.config.cache_sharing == "last"
+        self._runs_each_depth = bool(exit or self.plan or self._follows_prompts)
         self.model.check({"inputs": np.zeros((1, 1), np.int32)}, self.depths[-1])
 
     @property
@@ -123,8 +126,12 @@ class Scorer:
             asked |= {"readout": exit.readout, "threshold": threshold, "delay": exit.delay}
         return asked | {"batch_size": self.batch_size}
 
+    @property
+    def _keeps_keys(self) -> bool:
+        return self.exit is not None or self._follows_prompts
+
     def default_rows(self, width: int) -> int:
-        free, exits = free_bytes(self.model, self.mesh), self.exit is not None
+        free, exits = free_bytes(self.model, self.mesh), self._keeps_keys
         return scoring_rows(self.model.config, self.mesh, free, width, TOKENS_PER_SHARD, exits)
 
     def requests(self, requests: Sequence[Request], name: str) -> Scores:
@@ -152,7 +159,7 @@ class Scorer:
         log_probability, misses = np.zeros((2, *shape))
         inputs, scored = (Spent(*np.zeros((2, *shape))) for _ in range(2))
         for index, row, values in self._each_window(windows, name, self._score):
-            if not (self.exit or self.plan):
+            if not self._runs_each_depth:
                 values = values[np.subtract(self.depths, 1)]
             nats, is_missed, *exits = np.moveaxis(values, -1, 0)
             log_probability[:, index] = nats[:, row.windows[index]].sum(1, dtype=np.float64)
@@ -173,6 +180,11 @@ class Scorer:
         self, groups: Sequence[Sequence[Window]], name: str, readouts: Sequence[Readout]
     ) -> list[Float[np.ndarray, "loops _scored 2+readouts"]]:
         """Each scored token's `Slots` and readouts after every loop, with no token exiting."""
+        require(
+            not self._follows_prompts,
+            "With cache_sharing='last', a token reads what earlier ones kept when they left, so "
+            "one run cannot stand for every exit. Load the model with cache_sharing='none'.",
+        )
         windows, numbers = _distinct(groups)
         plan = Plan.fixed(self.depths[-1])
 
@@ -225,11 +237,12 @@ class Scorer:
     def _batches(self, windows: list[Window]) -> Iterator[list[PackedRow]]:
         # A user's code may mix tokens without attention, where no mask keeps windows apart.
         share = not self.model.config.own_code and self.model.config.visibility == "causal"
+        share = share and not self._follows_prompts
         longest = max(len(window.tokens) - 1 for window in windows)
         width = min(bucket(max(longest * (2 if share else 1), NARROWEST_ROW)), self.length)
         size = whole_shards(self.mesh, self.batch_size or self.default_rows(width))
         # One pass keeps two numbers for each slot after every loop, until the host has read them.
-        row = scoring_row_bytes(self.model.config, self.mesh, width, self.exit is not None)
+        row = scoring_row_bytes(self.model.config, self.mesh, width, self._keeps_keys)
         row += 8 * width * self.depths[-1]
         needed = size // row_shards(self.mesh) * row + held_bytes(self.model)
         require_memory(needed, self.mesh, f"scoring {size} x {width:,} tokens", LESS_MEMORY)
@@ -250,9 +263,9 @@ class Scorer:
 
     def _score(self, batch: Batch, count: int) -> list[Passes]:
         deepest = self.depths[-1]
-        if self.exit or self.plan:
+        if self._runs_each_depth:
             plans = (self.plan or Plan.fixed(depth, deepest) for depth in self.depths)
-            return [_score_plan(self.model, batch, count, plan, self.exit) for plan in plans]
+            return [score_plan(self.model, batch, count, plan, self.exit) for plan in plans]
         wanted = np.isin(np.arange(1, deepest + 1), self.depths)
         return [score_depths(self.model, batch, count, wanted)]
 
@@ -297,10 +310,12 @@ def score_depths(
 
 
 @jax.jit
-def _score_plan(
+def score_plan(
     model: LoopedTransformer, batch: Batch, count: Int[Array, ""], plan: Plan, exit: Exit | None
 ) -> Passes:
-    output = model.forward(batch, RunSpec(plan, exit, mask=_mask(batch), live=batch["live"]))
+    prompts = batch["prefix"] if model.config.cache_sharing == "last" else None
+    spec = RunSpec(plan, exit, mask=_mask(batch), live=batch["live"], prompt_lengths=prompts)
+    output = model.forward(batch, spec)
     depths = [] if output.exit_loops is None else [output.exit_loops.mean(0)[..., None]]
     slots = _read(model, output.features, batch, count)
     slots = jnp.concatenate([slots, *depths], axis=-1)[None]

@@ -14,12 +14,13 @@ from loopjax.backend import TENSOR_AXIS, batch_axes
 from loopjax.generation.depth_batching import mixed_round
 from loopjax.generation.draft_lengths import Tally
 from loopjax.generation.hooks import token_state
-from loopjax.generation.lockstep import draft, redraft, run_in_full, run_tokens, verify
+from loopjax.generation.lockstep import draft, extended, redraft, run_in_full, run_tokens, verify
 from loopjax.generation.sampling import Sampler
 from loopjax.generation.state import (
     DecodeSettings,
     DecodeState,
     FirstState,
+    PassResult,
     PerRow,
     RowSettings,
     TokenRecord,
@@ -28,6 +29,7 @@ from loopjax.halting.readouts import Exit
 from loopjax.layers.cache import LayerCache
 from loopjax.model.cache import Cache
 from loopjax.model.cost import empty_cache
+from loopjax.model.readout_scores import take_columns
 from loopjax.recurrence.loop import first_carry
 from loopjax.recurrence.plan import Plan
 
@@ -45,7 +47,7 @@ def empty_state(settings: DecodeSettings, prompts: Prompts, capacity: int) -> De
     """Rows that hold these prompts, none of which has been read."""
     model, (rows, width) = settings.model, prompts.tokens.shape
     cache, *draft_caches = (
-        empty_cache(model.config, rows, capacity, loops, settings.reads_logits)
+        empty_cache(model.config, rows, capacity, loops, settings.reads_logits, settings.ahead)
         for loops in settings.cached_loops
     )
     token = jax.tree.map(jnp.zeros_like, token_state(model))
@@ -65,6 +67,10 @@ def empty_state(settings: DecodeSettings, prompts: Prompts, capacity: int) -> De
         draft_lengths=prompts.rows.prompt_length if draft_caches else None,
         contrast_cache=cache._replace(prelude=None, groups=()) if settings.contrasts else None,
     )
+    if settings.reads_whole_prompts:
+        features = jnp.zeros(model.config.width)
+        end = PassResult(features, features if settings.contrasts else None, zero, token, observed)
+        state = state._replace(prompt_end=_zeros_for_each(end, rows, 1))
     return _laid_out(state)
 
 
@@ -78,14 +84,31 @@ def prefill(
 ) -> DecodeState:
     state, lengths = empty_state(settings, prompts, capacity), prompts.rows.prompt_length
     batch = {"inputs": prompts.tokens, "prefix": lengths}
-    # The last token is fed when decoding starts, so it runs here only if the others can see it.
-    is_causal = settings.model.config.visibility == "causal"
-    live = jnp.arange(prompts.tokens.shape[1]) < lengths[:, None] - is_causal
-    settings = dataclasses.replace(settings, observe=None)
-    state, _, _ = run_in_full(settings, state, batch, plan, exit, live)
+    # Mostly the last token is fed when decoding starts, and runs here only if others can see it.
+    is_whole = settings.reads_whole_prompts
+    waits = settings.model.config.visibility == "causal" and not is_whole
+    live = jnp.arange(prompts.tokens.shape[1]) < lengths[:, None] - waits
+    settings = settings if is_whole else dataclasses.replace(settings, observe=None)
+    state, result = run_in_full(settings, state, batch, plan, exit, live)
+    if is_whole:
+        if settings.contrasts and result.first_features is None:  # Its rows have a weight of 0.
+            result = result._replace(first_features=result.features)
+        state = state._replace(prompt_end=take_columns(result, lengths[:, None] - 1))
     if state.draft_cache and settings.draft_plan:
-        cache = run_tokens(settings, state, batch, settings.draft_plan, state.draft_cache).cache
-        state = state._replace(draft_cache=cache)
+        drafted = run_tokens(settings, state, batch, settings.draft_plan, state.draft_cache, live)
+        state = state._replace(draft_cache=drafted.cache)
+    return _laid_out(state)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def add_first_tokens(
+    settings: DecodeSettings, sampler: Sampler, state: DecodeState, limits: PerRow
+) -> DecodeState:
+    """To the rows that hold only a prompt, of which every token has been read."""
+    assert state.prompt_end is not None
+    wanted = state.unfinished(limits) & (state.lengths == state.rows.prompt_length)
+    at = state.lengths[:, None] - 1
+    state = extended(settings, sampler, state, state.prompt_end, limits, at, wanted[:, None])
     return _laid_out(state)
 
 
@@ -98,7 +121,10 @@ def admit(state: DecodeState, row: int, prefilled: DecodeState, its_row: int) ->
         return jax.lax.dynamic_update_slice_in_dim(into, part, row, 0)
 
     in_loop = _zeroed(state.in_loop, row)
-    state = jax.tree.map(copy, state._replace(in_loop=None), prefilled)
+    # By leaves, since a cache too short to be a ring is the start of one.
+    leaves, structure = jax.tree.flatten(state._replace(in_loop=None))
+    pairs = zip(leaves, jax.tree.leaves(prefilled), strict=True)
+    state = jax.tree.unflatten(structure, [copy(*pair) for pair in pairs])
     return _laid_out(state._replace(in_loop=in_loop))
 
 

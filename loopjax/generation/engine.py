@@ -25,6 +25,7 @@ from loopjax.generation.batching import (
 from loopjax.generation.contrast import require_first_logits
 from loopjax.generation.decoding import (
     Until,
+    add_first_tokens,
     admit,
     catch_up,
     clear_row,
@@ -34,9 +35,10 @@ from loopjax.generation.decoding import (
 )
 from loopjax.generation.depth import Depth
 from loopjax.generation.depth_batching import can_mix_depths, nothing_in_loop
-from loopjax.generation.draft_lengths import DraftLengths, Tally
+from loopjax.generation.draft_lengths import LONGEST, DraftLengths, Tally
 from loopjax.generation.hooks import checked_carry, first_states
 from loopjax.generation.language_model import language_model, window_length
+from loopjax.generation.lockstep import REDRAFTED
 from loopjax.generation.options import checked_options
 from loopjax.generation.policy import with_policy
 from loopjax.generation.prompting import Prompt
@@ -131,6 +133,15 @@ class Engine:
             observe=as_pytree(observe),
             contrasts=contrasts,
         )
+        if speculate is not None:
+            require(
+                not settings.reads_whole_prompts,
+                "With cache_sharing='last' a token needs the last loop of the one before, so no "
+                "draft can be checked in one pass. Leave out speculate, or use "
+                "cache_sharing='none'.",
+            )
+            ahead = math.ceil((lookahead or LONGEST) / REDRAFTED) * REDRAFTED
+            settings = dataclasses.replace(settings, ahead=ahead)
         self.draft_lengths = None if speculate is None else DraftLengths(lookahead)
         self._observed_bytes = 0  # Of one token.
         if edit is not None or observe is not None:
@@ -284,9 +295,13 @@ class Engine:
             f"seconds must be 0 or more, not {seconds!r}.",
         )
         with jax.set_mesh(self._mesh):
+            running = len(self._rows)
             self._fill_rows()
             if not self._rows:
                 return []
+            if self._settings.reads_whole_prompts and len(self._rows) > running:
+                sampler, limits = self._sampler(self._rows), self._limits(self._rows)
+                self._state = add_first_tokens(self._settings, sampler, self._state, limits)
             if self.draft_lengths is None:
                 self._decode_plainly(seconds)
             else:
@@ -378,13 +393,10 @@ class Engine:
             depth = depths[self._turn % len(depths)]
             served = {row: each for row, each in served.items() if each.options.depth == depth}
 
-        limits = np.zeros(self.batch_size, np.int32)
-        limits[list(served)] = [request.limit for request in served.values()]
         refill = max(1, int(REFILL_SHARE * self.batch_size))
         busy = max(0, len(served) - refill) if self._waiting or self._read else 0
-        until = Until(limits, rounds, busy)  # type: ignore[arg-type]
-        samplings = (request.options.sampling for request in served.values())
-        sampler = Sampler.serving(samplings, settings.model.config.vocab_size)
+        until = Until(self._limits(served), rounds, busy)  # type: ignore[arg-type]
+        sampler = self._sampler(served)
         if mixes:
             state = state._replace(in_loop=state.in_loop or nothing_in_loop(settings, state))
             self._state, tally = decode_at_own_depths(settings, sampler, state, until)
@@ -394,6 +406,15 @@ class Engine:
                 settings, sampler, plan, depth.exit, state, until
             )
         return tally, len(served)
+
+    def _limits(self, served: Mapping[int, Request]) -> np.ndarray:
+        limits = np.zeros(self.batch_size, np.int32)
+        limits[list(served)] = [request.limit for request in served.values()]
+        return limits
+
+    def _sampler(self, served: Mapping[int, Request]) -> Sampler:
+        samplings = (request.options.sampling for request in served.values())
+        return Sampler.serving(samplings, self._settings.model.config.vocab_size)
 
     def _collect(self) -> list[Request]:
         state = self._state

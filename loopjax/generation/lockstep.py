@@ -11,6 +11,7 @@ from loopjax.generation.state import (
     DecodeSettings,
     DecodeState,
     Ids,
+    PassResult,
     PerRow,
     Positions,
     append_tokens,
@@ -19,7 +20,6 @@ from loopjax.generation.state import (
     write_at,
 )
 from loopjax.halting.readouts import Exit
-from loopjax.layers.linear import Hidden
 from loopjax.model.cache import Cache
 from loopjax.model.output import Output
 from loopjax.model.spec import RunSpec
@@ -30,10 +30,15 @@ REDRAFTED = 16
 
 
 def run_tokens(
-    settings: DecodeSettings, state: DecodeState, batch: dict[str, Array], plan: Plan, cache: Cache
+    settings: DecodeSettings,
+    state: DecodeState,
+    batch: dict[str, Array],
+    plan: Plan,
+    cache: Cache,
+    live: Bool[Array, "batch count"] | None = None,
 ) -> Output:
     """A draft's pass, on whichever cache it uses."""
-    return settings.model.forward(batch, _spec(settings, state, batch, plan), cache)
+    return settings.model.forward(batch, _spec(settings, state, batch, plan).but(live=live), cache)
 
 
 def run_in_full(
@@ -43,15 +48,19 @@ def run_in_full(
     plan: Plan,
     exit: Exit | None,
     live: Bool[Array, "batch count"],
-) -> tuple[DecodeState, Output, Hidden | None]:
-    """A pass at full depth: the rows with their new caches, and any features of the first loop."""
+) -> tuple[DecodeState, PassResult]:
+    """A pass at full depth, and the rows with their new caches."""
     model, spec = settings.model, _spec(settings, state, batch, plan).but(depth=exit, live=live)
     if not settings.contrasts or exit is not None:  # No request has both.
-        output = model.forward(batch, spec, state.cache)
-        return state._replace(cache=output.cache), output, None
-    assert state.contrast_cache is not None
-    output, first, held = forward_with_first(model, batch, spec, state.cache, state.contrast_cache)
-    return state._replace(cache=output.cache, contrast_cache=held), output, first
+        output, first, held = model.forward(batch, spec, state.cache), None, state.contrast_cache
+    else:
+        assert state.contrast_cache is not None
+        caches = state.cache, state.contrast_cache
+        output, first, held = forward_with_first(model, batch, spec, *caches)
+    exits = output.exit_loops
+    depths = jnp.full(live.shape, plan.loops, float) if exits is None else exits.mean(0)
+    result = PassResult(output.features, first, depths, output.state, output.observed)
+    return state._replace(cache=output.cache, contrast_cache=held), result
 
 
 def _spec(
@@ -106,7 +115,9 @@ def redraft(settings: DecodeSettings, state: DecodeState) -> DecodeState:
 
     def read(part: Int[Array, ""], cache: Cache) -> Cache:
         positions = first[:, None] + part * REDRAFTED + jnp.arange(REDRAFTED)
-        return run_tokens(settings, state, tokens_at(state.tokens, positions), plan, cache).cache
+        # A row that has caught up would otherwise go on, and overwrite what its window holds.
+        batch, live = tokens_at(state.tokens, positions), positions < state.lengths[:, None]
+        return run_tokens(settings, state, batch, plan, cache, live).cache
 
     parts = -(-(state.lengths - 1 - first).max() // REDRAFTED)
     cache = jax.lax.fori_loop(0, parts, read, state.draft_cache)
@@ -125,8 +136,20 @@ def verify(
     positions = state.lengths[:, None] + jnp.arange(-1, settings.lookahead)
     wanted = (positions + 1 < limits[:, None]) & ~state.stopped[:, None]
     batch = tokens_at(state.tokens, positions)
-    state, output, first = run_in_full(settings, state, batch, plan, exit, wanted)
-    exits = output.exit_loops
-    depths = jnp.full(wanted.shape, plan.loops, float) if exits is None else exits.mean(0)
-    chosen = choose_tokens(settings, sampler, output.features, state, limits, positions, first)
-    return append_tokens(state, chosen, wanted, depths, output.state, output.observed)
+    state, result = run_in_full(settings, state, batch, plan, exit, wanted)
+    return extended(settings, sampler, state, result, limits, positions, wanted)
+
+
+def extended(
+    settings: DecodeSettings,
+    sampler: Sampler,
+    state: DecodeState,
+    result: PassResult,
+    limits: PerRow,
+    positions: Positions,
+    wanted: Bool[Array, "batch count"],
+) -> DecodeState:
+    """With the tokens that follow the `wanted` ones at `positions`."""
+    features, first = result.features, result.first_features
+    chosen = choose_tokens(settings, sampler, features, state, limits, positions, first)
+    return append_tokens(state, chosen, wanted, result.depths, result.state, result.observed)

@@ -48,6 +48,13 @@ class DecodeSettings:
     observe: Observer | None = None
     # Whether a pass also gives the first loop's logits.
     contrasts: bool = _static(False)
+    # The room that a layer with a window needs for tokens that are not yet final.
+    ahead: int = _static(0)
+
+    @property
+    def reads_whole_prompts(self) -> bool:
+        """Whether a prompt's last token needs keys of the others that the cache does not keep."""
+        return self.model.config.cache_sharing == "last"
 
     @property
     def reads_logits(self) -> bool:
@@ -98,6 +105,17 @@ class TokenRecord(NamedTuple):
     observed: PyTree = None
 
 
+class PassResult(NamedTuple):
+    """What a full pass leaves of each token, for choosing the next. Arrays begin [batch, count]."""
+
+    features: Hidden
+    # Those after the first loop, for a contrast.
+    first_features: Hidden | None
+    depths: Float[Array, "batch count"]
+    state: PyTree
+    observed: PyTree
+
+
 class DecodeState(NamedTuple):
     """A row's first `lengths` tokens are final, and the caches are right for all but the last.
 
@@ -123,6 +141,8 @@ class DecodeState(NamedTuple):
     in_loop: Tokens | None = None
     # For a contrast, the coda's keys and values of the states after the first loop.
     contrast_cache: Cache | None = None
+    # Of each prompt's last token, if that was read with the others. It must then not be fed again.
+    prompt_end: PassResult | None = None
 
     def unfinished(self, limits: PerRow) -> Bool[Array, " batch"]:
         return ~self.stopped & (self.lengths < limits)

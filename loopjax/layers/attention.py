@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from loopjax.layers.attention_keys import AttentionKeys
-from loopjax.layers.cache import LayerCache, TrainingKV
+from loopjax.layers.cache import LayerCache, RingCache, TrainingKV
 from loopjax.layers.cached_attention import cached_attention
 from loopjax.layers.context import Context
 from loopjax.layers.kernels import (
@@ -28,7 +28,7 @@ Heads = Float[Array, "batch length _heads head"]
 class Attention(nnx.Module):
     """Call it as `mixed, cache = attention(x, context, cache)`, with what a block is given.
 
-    A subclass may override `project`, and keep the cache and the kernels.
+    A subclass may override `project` or `gated`, and keep the cache and the kernels.
 
     Args:
         config: The model's settings.
@@ -65,10 +65,7 @@ class Attention(nnx.Module):
             context.capture(name, value)
         q = q * self.config.head_width**-0.5
         mixed, cache = self._attend(q.astype(v.dtype), k.astype(v.dtype), v, context, cache)
-        mixed = mixed.reshape(*x.shape[:2], -1)
-        if self.gate is not None:
-            mixed *= jax.nn.sigmoid(kept(self.gate(x)))
-        return kept(self.out(mixed)), cache
+        return kept(self.out(self.gated(mixed.reshape(*x.shape[:2], -1), x))), cache
 
     def project(self, x: Hidden, context: Context) -> tuple[Heads, Heads, Heads]:
         """The queries, keys and values, each as [batch, length, heads, head size].
@@ -89,6 +86,17 @@ class Attention(nnx.Module):
             q, k = self._normed(q, k)
         return q, k, v
 
+    def gated(
+        self, mixed: Float[Array, "batch length inner"], x: Hidden
+    ) -> Float[Array, "batch length inner"]:
+        """What the last matrix reads.
+
+        Args:
+            mixed: The results of all heads, side by side.
+            x: The layer's input.
+        """
+        return mixed if self.gate is None else mixed * jax.nn.sigmoid(kept(self.gate(x)))
+
     def _products(self, x: Hidden) -> list[Array]:
         linears = self.query, self.key, self.value
         # A fused kernel takes three arrays, into which one product would have to be copied.
@@ -105,20 +113,34 @@ class Attention(nnx.Module):
             assert context.writes is not None
             k, v = cache = cache.write(context.columns, k, v, context.writes)
         elif cache is not None:
-            cache = cache.write(context.slot, context.places, k, v, context.writes, context.rows)
+            places = context.places
+            if isinstance(cache, RingCache):
+                places = cache.places(places, context.live)
+            cache = cache.write(context.slot, places, k, v, context.writes, context.rows)
+            if isinstance(cache, RingCache) and not context.continues:
+                # Nothing here reads it, so the compiler could put off the write, and hold every
+                # layer's keys of the whole prompt until then.
+                q, cache = jax.lax.optimization_barrier((q, cache))
 
         if context.scope.wants("attention_map"):  # The kernels never hold it whole.
             visible = context.with_columns().visible(k.shape[1])
             context.capture("attention_map", attention_weights(q, k, visible))
 
         if isinstance(cache, LayerCache) and context.continues:
-            visible = context.visible(cache.keys.shape[3])
+            if isinstance(cache, RingCache):
+                assert context.window and context.mask is None
+                visible = cache.visible(context.places, context.window)
+            else:
+                visible = context.visible(cache.keys.shape[3])
             slot = cache.slot_of(context.slot)
             return cached_attention(q, cache, slot, visible, context.rows), cache
         if isinstance(cache, TrainingKV) and context.columns is not None:
             return masked_attention(q, k, v, context.visible(k.shape[1])), cache
-        seen = context.segments, context.mask
-        return parallel_attention(q, k, v, *seen, self.config.attention, context.reach), cache
+        mask, window = context.mask, context.window
+        if window and context.window_starts:  # The kernels count columns, and here not all count.
+            mask, window = context.with_columns().visible(k.shape[1]), None
+        seen = context.segments, mask, self.config.attention, context.reach, window
+        return parallel_attention(q, k, v, *seen), cache
 
     def _normed(self, q: Heads, k: Heads) -> tuple[Heads, Heads]:
         if self.query_norm is None or self.key_norm is None:

@@ -9,6 +9,7 @@ from pydantic import Field
 from loopjax.errors import require
 from loopjax.layers.norms import NormKeys
 from loopjax.layers.rotary import RotaryKeys
+from loopjax.limits import MOST_POSITIONS
 from loopjax.settings import Unread
 
 Heads = Annotated[int, Field(ge=1, le=2**12)]
@@ -23,6 +24,9 @@ class AttentionKeys(RotaryKeys, NormKeys):
         kv_heads: By default there are as many as `heads`. Fewer give grouped queries.
         head_size: By default it is `width / heads`.
         visibility: Which other tokens a token attends to.
+        windows: How many tokens each distinct layer sees, a token's own included, or 0 for all.
+            The list repeats from the prelude's first layer to the coda's last, so `(1024, 0)`
+            gives every other layer a sliding window.
         qk_bias: Whether the queries and keys have biases.
         attention_bias: Biases in attention alone: on queries, keys and values, or on its output
             too.
@@ -37,6 +41,7 @@ class AttentionKeys(RotaryKeys, NormKeys):
     kv_heads: Heads | None = None
     head_size: Heads | None = None
     visibility: Literal["causal", "bidirectional", "prefix"] = "causal"
+    windows: tuple[Annotated[int, Field(ge=0, le=MOST_POSITIONS)], ...] = ()
     qk_bias: bool = False
     attention_bias: Literal["none", "qkv", "all"] = "none"
     attention_gate: bool = False
@@ -70,6 +75,10 @@ class AttentionKeys(RotaryKeys, NormKeys):
             self.positions != "rotary" or self.head_width % 2 == 0,
             f"Rotary positions need an even head size, not {self.head_width}: "
             "change model.width, model.heads or model.head_size.",
+        )
+        require(
+            not any(self.windows) or self.visibility == "causal",
+            "model.windows count back from each token, so they need model.visibility='causal'.",
         )
 
     @property

@@ -1,11 +1,13 @@
 """The keys and values that one layer keeps."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from loopjax.backend import compute_dtype, within_shards
+from loopjax.errors import require
 from loopjax.layers.attention_keys import AttentionKeys
 from loopjax.recurrence.observers import choose
 
@@ -44,11 +46,52 @@ class LayerCache(NamedTuple):
 
         pairs = (self.keys, keys), (self.values, values)
         if rows is not None:
-            return LayerCache(*(within_shards(put, x, rows, positions, new) for x, new in pairs))
+            return type(self)(*(within_shards(put, x, rows, positions, new) for x, new in pairs))
         # A single row gets a second, also dropped: for a lone write XLA copies the whole cache.
         is_lone = positions.size == jnp.size(slot) == 1
         rows = jnp.arange(max(2, len(keys)) if is_lone else len(keys))
-        return LayerCache(*(put(x, rows, positions, new) for x, new in pairs))
+        return type(self)(*(put(x, rows, positions, new) for x, new in pairs))
+
+
+class RingCache(LayerCache):
+    """That of a layer with a window. A token is stored at its position modulo the ring's size.
+
+    What the ring has beyond the window is room for tokens that lie ahead of a query, as drafts do.
+    """
+
+    @property
+    def size(self) -> int:
+        return self.keys.shape[3]
+
+    def places(
+        self, positions: Int[Array, "#batch length"], live: Bool[Array, "batch length"] | None
+    ) -> Int[Array, "#batch length"]:
+        """Padding, and a token that a later one would overwrite, lie past the end."""
+        positions = positions if live is None else jnp.where(live, positions, -1)
+        is_kept = (positions >= 0) & (positions > positions.max(1, keepdims=True) - self.size)
+        return jnp.where(is_kept, positions % self.size, self.size)
+
+    def visible(
+        self, positions: Int[Array, "#batch length"], window: int
+    ) -> Bool[Array, "#batch length size"]:
+        require(
+            window + positions.shape[1] - 1 <= self.size,
+            f"{positions.shape[1]} tokens at once would overwrite keys that the first of them "
+            f"sees, in a cache of {self.size} for a window of {window}. Feed fewer at a time.",
+        )
+        ages = (positions[..., None] - jnp.arange(self.size)) % self.size
+        return (ages < window) & (ages <= positions[..., None])
+
+    def unwound(self, capacity: int) -> LayerCache:
+        """An empty cache of the same layer, with a place for every position."""
+        shape = (*self.keys.shape[:3], capacity, self.keys.shape[4])
+        return LayerCache(*(jnp.zeros(shape, x.dtype) for x in self))
+
+    def wound(self, whole: LayerCache, last: Int[Array, " batch"]) -> "RingCache":
+        """The tokens of `whole` that end at each row's position `last`."""
+        positions = last[:, None] - (last[:, None] - jnp.arange(self.size)) % self.size
+        at = jnp.maximum(positions, 0)[:, None, None, :, None]
+        return RingCache(*(jnp.take_along_axis(x, at, 3) for x in whole))
 
 
 class TrainingKV(NamedTuple):
@@ -78,13 +121,22 @@ StackCache = tuple[Any, ...] | None
 
 
 def empty_layers(
-    config: AttentionKeys, layers: int, slots: int, batch: int, capacity: int
+    config: AttentionKeys,
+    windows: Sequence[int],
+    slots: int,
+    batch: int,
+    capacity: int,
+    ahead: int = 0,
 ) -> tuple[LayerCache, ...]:
-    shape = (batch, slots, config.key_heads, capacity, config.head_width)
-    dtype = compute_dtype(config.dtype)
-    return tuple(
-        LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(layers)
-    )
+    """One for each of `windows`. A ring has room for so many tokens `ahead` of a query."""
+
+    def empty(window: int) -> LayerCache:
+        is_ring = 0 < window < capacity - ahead
+        kind, size = (RingCache, window + ahead) if is_ring else (LayerCache, capacity)
+        shape = (batch, slots, config.key_heads, size, config.head_width)
+        return kind(*(jnp.zeros(shape, compute_dtype(config.dtype)) for _ in "kv"))
+
+    return tuple(map(empty, windows))
 
 
 def no_keys_yet(

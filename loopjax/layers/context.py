@@ -43,6 +43,9 @@ class Context:
         mask: Further narrows what each query may see. Fused kernels are not used with it.
         reach: The last column that each token sees, if not its own. In a bidirectional model that
             array is `reach.last`.
+        window: How many tokens this layer sees, a token's own included, if not all.
+        window_starts: By the size of a window, the first column within it for each token, where
+            a `mask` hides columns that do not count.
         columns: Where in the cache each token lies, if not at its position.
         rows: Where a row's cache lies among those of its device, if not at the row's own place.
         writes: The tokens whose keys and values are stored, if not all. Others serve their last.
@@ -63,6 +66,8 @@ class Context:
     iteration: Int[Array, ""] | None = None
     tokens: Int[Array, "batch length"] | None = None
     progress: Float[Array, ""] | None = None
+    window_starts: dict[int, Int[Array, "batch length"]] | None = None
+    window: int | None = dataclasses.field(default=None, metadata={"static": True})
     causal_routing: bool = dataclasses.field(default=True, metadata={"static": True})
     continues: bool = dataclasses.field(default=False, metadata={"static": True})
     scope: Scope = dataclasses.field(default_factory=Scope, metadata={"static": True})
@@ -100,7 +105,7 @@ class Context:
         return self.scope.take_scales()
 
     def attention_mask(self) -> Bool[Array, "#batch length length"]:
-        """For attention of your own: which keys each query may see, by visibility and segment."""
+        """For attention of your own: the keys in a query's visibility, segment and window."""
         self.scope.mask_taken = True
         return self.with_columns().visible(self.positions.shape[1])
 
@@ -114,8 +119,12 @@ class Context:
 
     def visible(self, capacity: int) -> Bool[Array, "#batch length capacity"]:
         """The columns of a cache that each token sees."""
-        last = last_columns(self.reach)
-        visible = jnp.arange(capacity) <= (self.places if last is None else last)[..., None]
+        columns, last = jnp.arange(capacity), last_columns(self.reach)
+        visible = columns <= (self.places if last is None else last)[..., None]
+        if self.window:
+            starts = self.window_starts
+            first = starts[self.window] if starts else self.places - self.window + 1
+            visible &= columns >= first[..., None]
         return visible if self.mask is None else visible & self.mask
 
     def with_columns(self, decodes: bool = False) -> "Context":

@@ -17,6 +17,8 @@ from loopjax.layers.cache import LayerCache
 MOST_QUERIES = 16
 # Values are summed a block of keys at a time, or one row would give the GPU too few sums to share.
 KEY_BLOCK = 64
+# With as many blocks as a head has channels, the compiler would transpose the values.
+MOST_BLOCKS = 32
 
 
 def attend_in_place(
@@ -26,7 +28,7 @@ def attend_in_place(
     visible: Bool[Array, "#batch length capacity"],
 ) -> Float[Array, "batch heads length head"]:
     rows, slots, kv_heads, capacity, head = cache.keys.shape
-    size = math.gcd(capacity, KEY_BLOCK)
+    size = math.gcd(capacity, max(KEY_BLOCK, 1 << ((capacity - 1) // MOST_BLOCKS).bit_length()))
     # Axes are [batch, 1, kv_heads, query, block, key, head]. Dropping the slot's axis of 1 would
     # have the compiler transpose whole caches.
     k, v = (

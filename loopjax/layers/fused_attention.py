@@ -45,8 +45,11 @@ def fused_attention(
     last: Last,
     *,
     causal: bool,
+    window: int | None = None,
 ) -> Queries:
-    fused = functools.partial(_splash if kernel == "splash" else _cudnn, causal=causal)
+    fused = functools.partial(
+        _splash if kernel == "splash" else _cudnn, causal=causal, window=window
+    )
     by_row = (segments,) if last is None else (segments, jnp.broadcast_to(last, q.shape[:2]))
     # Each kernel keeps its own result, which a mark here would store a second time.
     return _on_each_shard(fused, kept(q), kept(k), kept(v), *by_row)
@@ -79,7 +82,14 @@ def _on_each_shard(kernel: Callable, q: Queries, k: Keys, v: Keys, *by_row: Segm
 
 
 def _splash(
-    q: Queries, k: Keys, v: Keys, segments: Segments, last: Last = None, *, causal: bool
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    segments: Segments,
+    last: Last = None,
+    *,
+    causal: bool,
+    window: int | None,
 ) -> Queries:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -90,6 +100,8 @@ def _splash(
         real = jnp.zeros((len(q), padded), jnp.int32) if segments is None else segments
         segments = jnp.where(jnp.arange(padded) < length, real, real.min() - 1)
     mask = (splash.CausalMask if causal else splash.FullMask)((padded, padded))
+    if window:
+        mask = splash.LocalMask((padded, padded), (window - 1, 0), offset=0)
     tile = next(size for size in (512, 256, SPLASH_TILE) if padded % size == 0)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
@@ -132,6 +144,7 @@ def _cudnn(
     last: Last = None,
     *,
     causal: bool,
+    window: int | None,
 ) -> Queries:
     require(
         backend.platform() == "gpu" and q.dtype == jnp.bfloat16,
@@ -148,11 +161,15 @@ def _cudnn(
             visible &= segments[:, :, None] == segments[:, None]
         if last is not None:
             visible &= columns <= last[..., None]
+        if window:
+            visible, window = visible & (columns > columns[:, None] - window), None
         # The padding itself sees everything, since a softmax needs a key.
         mask = (visible | (columns[:, None] >= length))[:, None]
     elif not causal and q.shape[1] > length:
         real_keys = jnp.full(len(q), length, jnp.int32)
     attend = functools.partial(jax.nn.dot_product_attention, scale=1.0, implementation="cudnn")
+    if window:
+        attend = functools.partial(attend, local_window_size=(window - 1, 0))
     return attend(q, k, v, mask=mask, is_causal=causal, key_value_seq_lengths=real_keys)[:, :length]
 
 

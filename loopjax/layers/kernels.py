@@ -1,10 +1,11 @@
 """Attention in each backend's fastest form. All take queries that are already scaled."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from loopjax import backend
 from loopjax.layers.context import Reach, WholeRow, last_columns
@@ -14,6 +15,8 @@ from loopjax.layers.remat import kept
 
 QUERY_BLOCK = 64
 MAX_QUERY_BLOCKS = 8
+# For one row. A block of queries that has more is taken in parts, one after another.
+MOST_BLOCK_SCORES = 2**26
 HIDDEN = -1e30
 
 
@@ -45,16 +48,19 @@ def parallel_attention(
     mask: Bool[Array, "batch length length"] | None = None,
     kernel: str = "auto",
     reach: Reach = None,
+    window: int | None = None,
 ) -> Queries:
-    """Each query sees the keys up to its own, or else up to its `reach`."""
+    """Each query sees the keys up to its `reach` or else its own, as far back as `window`."""
+    if window and window >= q.shape[1]:
+        window = None
     if kernel == "auto":
         kernel = fastest_kernel(q)
     last = None
     if reach is not None and not isinstance(reach, WholeRow):
         last = reach
     if kernel == "xla" or mask is not None:
-        return _blocked(q, k, v, segments, mask, last_columns(reach))
-    return fused_attention(kernel, q, k, v, segments, last, causal=reach is None)
+        return _blocked(q, k, v, segments, mask, last_columns(reach), window)
+    return fused_attention(kernel, q, k, v, segments, last, causal=reach is None, window=window)
 
 
 def masked_attention(
@@ -92,11 +98,19 @@ def attend(
 
 
 def _blocked(
-    q: Queries, k: Keys, v: Keys, segments: Segments, mask: Array | None, reach: Array | None
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    segments: Segments,
+    mask: Array | None,
+    reach: Array | None,
+    window: int | None,
 ) -> Queries:
-    """A causal block of queries reads only the keys up to its end, and skips most masked scores."""
+    """A causal block of queries reads only the keys that it may see, and so skips most others."""
     length, columns = q.shape[1], jnp.arange(q.shape[1])
     visible = columns <= (columns[None] if reach is None else reach)[..., None]
+    if window:
+        visible &= columns > columns[:, None] - window
     if segments is not None:
         visible &= segments[:, :, None] == segments[:, None]
     if mask is not None:
@@ -105,7 +119,38 @@ def _blocked(
     size = -(-length // min(max(1, length // QUERY_BLOCK), MAX_QUERY_BLOCKS))
     blocks = []
     for start in range(0, length, size):
-        rows, end = slice(start, start + size), start + size if reach is None else length
-        mix = attend(q[:, :, rows], k[:, :, :end], v[:, :, :end], visible[:, rows, :end])
-        blocks.append(mix.mean(q[:, :, rows]))
+        first = max(0, start - window + 1) if window else 0
+        rows = slice(start, start + size)
+        keys = slice(first, start + size if reach is None else length)
+        seen = visible[:, rows, keys]
+        blocks.append(_in_parts(q[:, :, rows], k[:, :, keys], v[:, :, keys], seen))
     return jnp.concatenate(blocks, axis=2).swapaxes(1, 2)
+
+
+def held_scores(heads: int, length: int) -> int:
+    """About how many `_blocked` holds at once for one row. The share is the CPU compiler's."""
+    return 3 * min(heads * length * length // MAX_QUERY_BLOCKS, MOST_BLOCK_SCORES)
+
+
+def _in_parts(
+    q: Float[Array, "batch heads length head"],
+    k: Float[Array, "batch kv_heads keys head"],
+    v: Float[Array, "batch kv_heads keys head"],
+    visible: Bool[Array, "#batch length keys"],
+) -> Float[Array, "batch heads length head"]:
+    """A long row's scores would otherwise take more memory than its model and its cache."""
+    _, heads, length, _ = q.shape
+    parts = min(length, -(-heads * length * k.shape[2] // MOST_BLOCK_SCORES))
+    if parts == 1:
+        return attend(q, k, v, visible).mean(q)
+    size = -(-length // parts)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def add_part(mixed: Array, start: Int[Array, ""]) -> tuple[Array, None]:
+        own = jax.lax.dynamic_slice_in_dim(q, start, size, 2)
+        mix = attend(own, k, v, jax.lax.dynamic_slice_in_dim(visible, start, size, 1))
+        return jax.lax.dynamic_update_slice_in_dim(mixed, mix.mean(own), start, 2), None
+
+    # The last part may overlap the one before.
+    starts = jnp.minimum(jnp.arange(0, length, size), length - size)
+    return jax.lax.scan(add_part, jnp.zeros_like(q), starts)[0]

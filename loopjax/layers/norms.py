@@ -1,4 +1,4 @@
-"""RMS and layer norms."""
+"""RMS norms, layer norms, and scaling to a length of 1."""
 
 import dataclasses
 from typing import Annotated, Literal
@@ -18,13 +18,13 @@ class NormKeys(LinearKeys):
     """The norms of the residual stream.
 
     Args:
-        norm, norm_eps, norm_gains: The norms of the residual stream. Without gains, they have no
-            weights.
+        norm, norm_eps, norm_gains: The norms of the residual stream. `unit` scales to a length
+            of 1, where `rms` scales to sqrt(width). Without gains, they have no weights.
         norm_placement: `sandwich` also normalises each update, and `sandwich_sum` each sum. `post`
             normalises the sums alone, and has no final norm.
     """
 
-    norm: Literal["rms", "layer"] = "rms"
+    norm: Literal["rms", "layer", "unit"] = "rms"
     norm_eps: Annotated[float, Field(ge=0)] = 1e-6
     norm_gains: bool = True
     norm_placement: Literal["pre", "sandwich", "sandwich_sum", "post"] = "pre"
@@ -55,6 +55,23 @@ class Norm(nnx.Module):
         return (x if self.bias is None else x + self.bias[...]).reshape(shape)
 
 
+class UnitNorm(Norm):
+    """Divides by the square root of the sum of squares and `eps`, and not of their mean."""
+
+    def __call__(
+        self, x: Float[Array, "*rows width"], *, replaces_stream: bool = False
+    ) -> Float[Array, "*rows width"]:
+        x = unit_length(x, self.eps, replaces_stream=replaces_stream)
+        return x if self.gain is None else x * self.gain[...]
+
+
+def unit_length(
+    x: Float[Array, "*rows width"], eps: float, *, replaces_stream: bool = False
+) -> Float[Array, "*rows width"]:
+    width = x.shape[-1]
+    return width**-0.5 * Norm(width, eps / width, gain=False)(x, replaces_stream=replaces_stream)
+
+
 def _plain_unit(x: Float[Array, "*rows width"], eps: float) -> Float[Array, "*rows width"]:
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
 
@@ -72,5 +89,5 @@ def _unit_tangent(eps: float, primals: tuple[Array], tangents: tuple[Array]) -> 
 
 
 def stream_norm(config: NormKeys, width: int | None = None) -> Norm:
-    centre = config.norm == "layer"
-    return Norm(width or config.width, config.norm_eps, centre=centre, gain=config.norm_gains)
+    kind, centre = UnitNorm if config.norm == "unit" else Norm, config.norm == "layer"
+    return kind(width or config.width, config.norm_eps, centre=centre, gain=config.norm_gains)

@@ -22,6 +22,8 @@ class RotaryKeys(Settings):
         positions: How a token knows its place.
         rotary_base, rotary_pairs: The base of the rotary frequencies, and which channels form a
             pair.
+        rotary_bases: A base for each distinct layer, in place of `rotary_base`. It repeats as
+            `windows` does.
         rotary_scaling: Stretches the context, as (factor, low, high, original context). A pair that
             turns fewer than `low` times in the original context is slowed by `factor`, one that
             turns more than `high` times is unchanged, and those between are blended.
@@ -31,6 +33,7 @@ class RotaryKeys(Settings):
 
     positions: Literal["rotary", "learned", "none"] = "rotary"
     rotary_base: Annotated[float, Field(ge=1)] = 10000.0
+    rotary_bases: tuple[Annotated[float, Field(ge=1)], ...] = ()
     rotary_pairs: Literal["halves", "adjacent"] = "halves"
     rotary_scaling: tuple[float, ...] = ()
 
@@ -39,7 +42,9 @@ class RotaryKeys(Settings):
         yield from super().unread(values)
         if values["model.positions"] != "rotary":
             keys = ["model.rotary_base", "model.rotary_pairs", "model.rotary_scaling"]
-            yield keys, "without rotary positions"
+            yield [*keys, "model.rotary_bases"], "without rotary positions"
+        elif values["model.rotary_bases"]:
+            yield ["model.rotary_base"], "with model.rotary_bases"
 
     def check(self) -> None:
         super().check()
@@ -51,8 +56,10 @@ class RotaryKeys(Settings):
             )
 
 
-def rotary_table(config: RotaryKeys, head: int, positions: Int[Array, "batch length"]) -> Rotary:
-    rates = config.rotary_base ** -(jnp.arange(0, head, 2) / head)
+def rotary_table(
+    config: RotaryKeys, head: int, positions: Int[Array, "batch length"], base: float | None = None
+) -> Rotary:
+    rates = (base or config.rotary_base) ** -(jnp.arange(0, head, 2) / head)
     if config.rotary_scaling:
         # Pairs that turn few times in the original context are slowed, and others blended.
         factor, low, high, context = config.rotary_scaling

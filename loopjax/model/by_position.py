@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden
 from loopjax.layers.scope import Records
-from loopjax.model.cache import LoopCache, empty_loop_cache
+from loopjax.model.cache import LoopCache, cache_of_whole_rows
 from loopjax.model.output import Output
 from loopjax.model.spec import RunSpec
 from loopjax.model.step import trace_cell
@@ -35,7 +35,7 @@ def by_position(
     held, decodes = cache, cache.layers is not None
     if not decodes:
         passes = trace_cell(model, model.groups[index], start.state, source, context).block_passes
-        held = empty_loop_cache(model.config, passes, spec.plan.max_loops, rows, length, True)
+        held = cache_of_whole_rows(model.config, passes, spec.plan.max_loops, rows, length, True)
 
     def one_position(held: LoopCache, inputs: PyTree) -> tuple[LoopCache, PyTree]:
         start, source, context = jax.tree.map(lambda x: x[:, None], inputs)

@@ -1,5 +1,6 @@
 """A model's cache for decoding: a slot for each loop, iteration and layer, unless they share."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -27,12 +28,29 @@ class Cache(NamedTuple):
 
 
 def empty_loop_cache(
-    config: ModelConfig, passes: int, loops: int, batch: int, capacity: int, reads_logits: bool
+    config: ModelConfig,
+    windows: Sequence[int],
+    readout_windows: Sequence[int] | None,
+    loops: int,
+    batch: int,
+    capacity: int,
+    ahead: int = 0,
 ) -> LoopCache:
-    slots = 1 if config.cache_sharing == "first" else min(loops, config.cache_budget or loops)
+    """`windows` has one for each pass of a block, and `readout_windows` for the coda's layers."""
+    has_one = config.cache_sharing in ("first", "last")
+    slots = 1 if has_one else min(loops, config.cache_budget or loops)
     types = config.cell_type.remembered(config) if config.cell else {}
+    sizes = batch, capacity, ahead
     return LoopCache(
-        empty_layers(config, passes, slots, batch, capacity),
+        empty_layers(config, windows, slots, *sizes),
         {name: jnp.zeros((batch, capacity), dtype) for name, dtype in types.items()},
-        empty_layers(config, config.coda, loops, batch, capacity) if reads_logits else None,
+        None if readout_windows is None else empty_layers(config, readout_windows, loops, *sizes),
     )
+
+
+def cache_of_whole_rows(
+    config: ModelConfig, passes: int, loops: int, batch: int, length: int, reads_logits: bool
+) -> LoopCache:
+    """For a pass that is given none. It has a place for every token, whatever the windows."""
+    readout = [0] * config.coda if reads_logits else None
+    return empty_loop_cache(config, [0] * passes, readout, loops, batch, length)

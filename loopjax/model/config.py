@@ -39,7 +39,8 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         block: What the loop, prelude and coda are made of: a shipped name, or your own class.
         options: The keys that the cell or the block declares, set as `model.options.NAME`.
         cache_sharing: Whether an iteration reads its own keys and values, the first iteration's, or
-            those of one of N slots that the iterations take in turn.
+            those of one of N slots that the iterations take in turn. With `last`, a prompt reads
+            its own, and each later token reads those of the last iteration.
         value_tables: The distinct layers that add a vector for each token's id to their values.
             True means every other one, the last included.
         loop_norm, coda_norm: Whether the final norm is also applied after each iteration, or before
@@ -47,12 +48,15 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         injection: How the loop's input enters each iteration. It is added (`add`), or joined to the
             state by a matrix (`adapter`), or added as the state decays (`decay`). `orthogonal` is
             `decay` with the state's part along the input removed first. With any of these, the
-            state starts at zero.
+            state starts at zero. `unit_sum` adds the two at a length of 1 each, and its state
+            starts as the input.
         state_std: If this is above 0, training draws the first state with this deviation.
         gate: `linear` and `mlp` give an exit logit after each iteration. `router` also returns the
             sum of the states, weighted by the chance of stopping at each.
         embedding_scale, tie_head: What multiplies the embeddings, and whether the head shares them.
         embedding_std: The deviation of the first embeddings.
+        logit_scale: If set, each logit has a learned factor. That is a weight which starts at this
+            value and is divided by it, so a smaller value learns faster.
         outputs: The shape of the logits, if they are not over the vocabulary.
         softmax: `stablemax` makes probabilities proportional to 1 + v for a logit v from 0, and to
             1 / (1 - v) below. Losses, readouts and sampling follow it. A call's `logits` are v.
@@ -81,7 +85,7 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
     cell: Callable | str | None = None
     block: Callable | str | None = None
     options: Any = None
-    cache_sharing: Literal["none", "first"] | int = "none"
+    cache_sharing: Literal["none", "first", "last"] | int = "none"
     value_tables: bool | tuple[int, ...] = False
     loop_norm: bool = False
     coda_norm: bool = False
@@ -91,6 +95,7 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
     embedding_scale: float = 1.0
     embedding_std: NonNegativeFloat = 0.02
     tie_head: bool = True
+    logit_scale: Annotated[float | None, Field(gt=0)] = None
     outputs: tuple[Annotated[Positions, Field(ge=1)], ...] = ()
     softmax: Literal["softmax", "stablemax"] = "softmax"
     registers: Annotated[NonNegativeInt, Field(le=2**16)] = 0
@@ -136,6 +141,7 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         if not getattr(block, "attends", True):
             names = AttentionKeys.__annotations__.keys() - {"visibility"} | {"value_tables"}
             yield [f"model.{name}" for name in names], "on a block that has no attention"
+        yield [f"model.{name}" for name in getattr(block, "unread_keys", ())], "on this block"
 
     def check(self) -> None:
         object.__setattr__(self, "options", with_defaults(self.options, self.declared_options))
@@ -170,7 +176,18 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
             "coda_norm each need one.",
         )
         require(
-            not self.routes or (self.groups == 1 and causal and budget is None),
+            self.cache_sharing != "last" or self.visibility != "bidirectional",
+            "model.cache_sharing='last' is for tokens that follow a prompt, and under "
+            "bidirectional visibility none do. Leave it out.",
+        )
+        require(
+            not (self.routes and any(self.windows)),
+            "In a cell that routes its tokens, a token sees only those that were chosen with it, "
+            "which a window cannot count. Leave out model.windows.",
+        )
+        has_own_or_first = self.cache_sharing in ("none", "first")
+        require(
+            not self.routes or (self.groups == 1 and causal and has_own_or_first),
             "A cell that routes its tokens needs model.groups=1, causal visibility, and "
             "model.cache_sharing 'none' or 'first'.",
         )
@@ -285,7 +302,12 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         """Whether a pass that starts from another's last state is the rest of that pass."""
         counts = any(mechanism.counts_iterations for mechanism in self.mechanisms)
         are_alike = not (counts or self.routes or self.lora_loops)
-        return self.shares_prefix and self.cache_sharing == "none" and are_alike
+        return self.shares_prefix and self.reads_own_keys and are_alike
+
+    @property
+    def reads_own_keys(self) -> bool:
+        """Whether each iteration does, among tokens that are read together."""
+        return self.cache_sharing in ("none", "last")
 
     @property
     def cache_budget(self) -> int | None:
@@ -315,7 +337,8 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
             return 0.0
         if self.norm_placement == "post":  # The stream cannot grow.
             return 1.0
-        if any(mechanism.sizes_updates for mechanism in self.mechanisms):
+        parts = self.block_type, *self.mechanisms
+        if any(getattr(part, "sizes_updates", False) for part in parts):
             return 1.0
         each_once = self.loop_norm or self.residual_init == "blocks"
         return (2 * self.block_passes(1 if each_once else self.loops)) ** -0.5

@@ -13,6 +13,7 @@ from loopjax.layers.context import Context, Reach, WholeRow
 from loopjax.layers.rotary import rotary_table
 from loopjax.layers.scope import Scope
 from loopjax.model.config import ModelConfig
+from loopjax.model.layer_kinds import window_starts
 from loopjax.model.padding import not_padding
 from loopjax.model.spec import Batch, RunSpec, Training
 from loopjax.recurrence.plan import Plan
@@ -53,6 +54,7 @@ def context_of(model: Any, batch: Batch, spec: RunSpec) -> Context:
         examples=examples,
         tokens=jnp.asarray(tokens) if config.value_tables else None,
         progress=spec.training.progress if spec.training else None,
+        window_starts=window_starts(config, spec.mask),
         causal_routing=spec.causal_routing,
         continues=spec.continues,
         scope=_scope(model, (len(tokens), columns.size), spec),
@@ -71,7 +73,8 @@ def _scope(model: Any, rows: tuple[int, int], spec: RunSpec) -> Scope:
     )
     if not config.own_code:
         return scope
-    is_whole_pass = config.cache_budget is None and not isinstance(spec.depth, Exit)
+    is_parallel = config.cache_budget is None and spec.prompt_lengths is None
+    is_whole_pass = is_parallel and not isinstance(spec.depth, Exit)
     if spec.keys is not None and is_whole_pass and not model.is_teacher:
         # One key for the batch, whose numbers do not depend on how the rows are sharded.
         scope.key = jax.random.fold_in(spec.keys[0], STREAM)

@@ -29,7 +29,7 @@ def converged_loop(
 ) -> Output:
     config = model.config
     require(
-        not (config.routes or config.mixes_states) and config.cache_sharing == "none",
+        not (config.routes or config.mixes_states) and config.reads_own_keys,
         "This model has no fixed point, as it routes its tokens, mixes its states or shares keys "
         "between iterations. Give it a depth.",
     )

@@ -17,7 +17,7 @@ from loopjax.halting.readouts import Exit, Readout, Score
 from loopjax.layers.context import Context
 from loopjax.layers.linear import Hidden
 from loopjax.layers.scope import Scope
-from loopjax.model.cache import LoopCache, empty_loop_cache
+from loopjax.model.cache import LoopCache, cache_of_whole_rows
 from loopjax.model.cell import Cell
 from loopjax.model.output import Output
 from loopjax.model.readout_scores import Reading, score_readings, take_columns
@@ -67,7 +67,7 @@ def exit_loop(
     held, decodes, by_row = cache, cache.layers is not None, exit.decide_at is not None
     if not decodes and (not by_row or config.cache_sharing == "first"):
         passes = trace_cell(model, cell, start.state, source, context).block_passes
-        held = empty_loop_cache(config, passes, 1, shape[0], shape[1], exit.readout.reads_logits)
+        held = cache_of_whole_rows(config, passes, 1, shape[0], shape[1], exit.readout.reads_logits)
     live = jnp.ones(shape, bool) if context.live is None else context.live
     tokens, held = run_until_exit(
         functools.partial(exit_step, model, cell, exit.readout, plan),

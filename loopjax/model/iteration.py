@@ -19,6 +19,7 @@ from loopjax.layers.linear import Hidden
 from loopjax.layers.lora import at_iteration
 from loopjax.layers.scope import Scales
 from loopjax.model.cache import LoopCache
+from loopjax.model.layer_kinds import for_block
 from loopjax.recurrence.loop import Tick
 
 
@@ -92,12 +93,13 @@ class Iteration:
         if config.applies_to == "all" or (self.has_opened and holds_shipped_block(block)):
             scales = block_scales(self.cell, block, self._tick)
         layer = self.given.layers[len(self.written)] if self.given.layers else None
+        context = for_block(config, self.context, block)
         if config.lora_loops:
             block = at_iteration(block, self.number)
         if config.narrow_stream:  # The iteration's last state is widened again.
             x = jax.tree.map(lambda x: x.astype(compute_dtype(config.dtype)), x)
         remat = jax.checkpoint if config.remat == "block" else None
-        x, layer = apply_block(block, x, self.context, layer, remat, scales)
+        x, layer = apply_block(block, x, context, layer, remat, scales)
         self.written.append(layer)
         self.owes_norm = config.loop_norm
         return x

@@ -125,6 +125,7 @@ class Network(nnx.Module):
             delay: How many loops after that the token leaves.
             decide_at: One position in each row, whose readout stops the whole row.
             prefix: Under prefix visibility, how many tokens open each row and see one another.
+                Under `cache_sharing="last"`, how many are the prompt, which by default is all.
             identifiers: In a model that has them, the learned vector that opens each row.
             causal_routing: With False, a cell that routes its tokens does so as in training, where
                 later tokens may change earlier logits.
@@ -176,14 +177,17 @@ class Network(nnx.Module):
                     "A run that halts, and a teacher, always route causally. Leave "
                     "causal_routing=False out.",
                 )
+            prompts = None
             if prefix is not None:
                 batch["prefix"] = _prefix_lengths(self, prefix, *inputs.shape[:2])
+                if getattr(config, "cache_sharing", None) == "last":
+                    prompts = batch["prefix"]
             if key is not None:
                 require(not isinstance(key, int), "key is a JAX key, such as jax.random.key(0).")
                 batch["keys"] = jax.random.split(key, len(inputs))
             # A network of one's own finds `state` and `keys` in its batch.
             spec = RunSpec(plan, exit, edit, observe, batch.get("state"), keys=batch.get("keys"))
-            spec = spec.but(capture=capture, causal_routing=causal_routing)
+            spec = spec.but(capture=capture, causal_routing=causal_routing, prompt_lengths=prompts)
             return _compiled_output(self, batch, spec).up_to(loops)
 
 
@@ -204,8 +208,12 @@ def as_teacher(network: Network) -> Network:
 
 
 def _prefix_lengths(network: Any, given: ArrayLike, rows: int, length: int) -> Int[Array, " rows"]:
-    visibility = getattr(getattr(network, "config", None), "visibility", None)
-    require(visibility == "prefix", "prefix has no effect unless model.visibility is 'prefix'.")
+    config = getattr(network, "config", None)
+    require(
+        getattr(config, "visibility", None) == "prefix"
+        or getattr(config, "cache_sharing", None) == "last",
+        "prefix has no effect unless model.visibility is 'prefix', or cache_sharing is 'last'.",
+    )
     counts = given if isinstance(given, jax.core.Tracer) else np.asarray(given)
     require(
         counts.shape in ((), (rows,))

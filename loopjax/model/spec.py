@@ -64,6 +64,9 @@ class RunSpec:
     training: Training | None = None
     # The names of the values to keep from every iteration and layer.
     capture: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    # Under the last loop's cache, the tokens after these are read one at a time. By default a pass
+    # with no cache reads all of them as a prompt.
+    prompt_lengths: Int[Array, " batch"] | None = None
     # As in a `Context`.
     mask: Bool[Array, "batch length keys"] | None = None
     live: Bool[Array, "batch length"] | None = None

@@ -16,6 +16,7 @@ from loopjax.layers.variables import working_copy
 from loopjax.model.cache import LoopCache
 from loopjax.model.cell import Cell
 from loopjax.model.iteration import Iteration
+from loopjax.model.layer_kinds import Layer, layer_of
 from loopjax.model.mechanism import Mechanism
 from loopjax.recurrence.loop import Tick
 
@@ -98,15 +99,27 @@ class CellTrace(NamedTuple):
     # With shapes in place of arrays.
     records: Records
     jaxpr: Any
+    # The block of each pass.
+    layers: tuple[Layer, ...]
+
+
+def has_known_cost(block_type: Any) -> bool:
+    """Whether a family's block has just the matmuls of `loopjax.Block`, and records nothing.
+
+    A subclass may have more, so it does not inherit that.
+    """
+    return vars(block_type).get("has_usual_matmuls", False)
 
 
 class _Skipping(Iteration):
     """Tracing blocks is slow, and what the shipped one does is known."""
 
     only_traces, skipped = True, 0
+    layers: tuple[Layer, ...] = ()
 
     def apply(self, block: Any, x: Hidden) -> Hidden:
-        if not is_shipped(block) or self.context.scope.wanted:
+        self.layers += (layer_of(block),)
+        if not (is_shipped(block) or has_known_cost(type(block))) or self.context.scope.wanted:
             return super().apply(block, x)
         self.written.append(None)
         self.skipped += 1
@@ -126,4 +139,4 @@ def trace_cell(
         return _advance(state, steps[0]), told.scope.records
 
     jaxpr, (_, records) = jax.make_jaxpr(run, return_shape=True)(state)
-    return CellTrace(len(steps[0].written), steps[0].skipped, records, jaxpr)
+    return CellTrace(len(steps[0].written), steps[0].skipped, records, jaxpr, steps[0].layers)

@@ -4,6 +4,8 @@ from loopjax.halting.readouts import Readout
 from loopjax.model.cell import cell_class
 from loopjax.model.config import ModelConfig
 from loopjax.model.cost import iteration_cost
+from loopjax.model.layer_kinds import coda_windows, loop_windows, prelude_windows
+from loopjax.model.step import has_known_cost
 
 
 def block_weights(config: ModelConfig) -> int:
@@ -31,12 +33,21 @@ def flops_at_depth(config: ModelConfig, length: int, loops: float) -> float:
     cell = iteration_cost(config, length)
     iteration = 2 * (block + adapter_weights(config)) * cell.shipped_passes + cell.flops
     block += adapter_weights(config) * (config.lora_blocks == "all")
-    if config.block and config.prelude + config.coda:
+    if config.block and config.prelude + config.coda and not has_known_cost(config.block_type):
         alone = config.changed(**config.plain_settings, blocks=1, value_tables=False)
         block = iteration_cost(alone, length).flops / 2
     loop = iteration * loops + cell.read_flops
     stacks = 2 * block * (config.prelude + config.coda) + loop * config.groups
+    once, looped = prelude_windows(config) + coda_windows(config), list[int]()
+    for group in range(config.groups):
+        looped += loop_windows(config, group, cell.layers)
+    stacks -= 4 * inner * (_keys_spared(once, length) + _keys_spared(looped, length) * loops)
     return stacks * (positions / length) + 2 * width * config.classes
+
+
+def _keys_spared(windows: list[int], length: int) -> float:
+    """For the mean token. What lies before a window is a triangle, as what is causal is."""
+    return sum((length - window) ** 2 for window in windows if 0 < window < length) / (2 * length)
 
 
 def training_flops(
@@ -55,6 +66,8 @@ def exit_flops(config: ModelConfig, length: int, depth: float, readout: Readout 
     each: float = gate.flops(config) * config.groups if gate else 0
     if readout.reads_logits:
         # Logits are not kept, so a readout that compares two loops runs the head for both.
-        each += forward_flops(config.changed(prelude=0, value_tables=False), length, 0)
+        windows = (0,) * config.groups * config.blocks + tuple(coda_windows(config))
+        ending = config.changed(prelude=0, value_tables=False, windows=config.windows and windows)
+        each += forward_flops(ending, length, 0)
         each += readout.compares * 2 * config.width * config.classes
     return flops_at_depth(config, length, depth) + each * depth

@@ -22,6 +22,7 @@ from loopjax.layers.norms import stream_norm
 from loopjax.layers.remat import REMAT_ONCE, keeping_products
 from loopjax.layers.value_tables import ValueTable
 from loopjax.layers.variables import adopt
+from loopjax.model.after_prompt import after_prompt
 from loopjax.model.by_position import by_position
 from loopjax.model.cache import Cache, LoopCache
 from loopjax.model.cell import make_blocks, make_cell, make_shared, prepared
@@ -40,12 +41,14 @@ from loopjax.model.cross_entropy import cross_entropy
 from loopjax.model.exit_loop import exit_loop
 from loopjax.model.full_loop import full_loop
 from loopjax.model.inputs import are_embeddings, check_batch
+from loopjax.model.layer_kinds import for_block, number_layers, numbered_blocks
 from loopjax.model.network import Network
 from loopjax.model.output import Output
 from loopjax.model.readout_scores import refusal
 from loopjax.model.records import of_loops, of_stack, require_captured
 from loopjax.model.registers import first_registers, with_registers
 from loopjax.model.spec import Batch, RunSpec, Span, spec_of
+from loopjax.model.unwound import with_rings_unwound
 from loopjax.recurrence.fixed_point import worst_of
 from loopjax.recurrence.loop import Edit, Observer, Outcome, first_carry
 from loopjax.recurrence.observers import choose
@@ -66,6 +69,7 @@ class LoopedTransformer(Network):
 
     # Only the copy that `for_chunks` makes has one.
     cast_head: Float[Array, "_ _"] | None = None
+    logit_scale: nnx.Param | None = None
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         require(config.vocab_size > 0, "model.vocab_size must be set: no tokenizer supplies it.")
@@ -86,18 +90,22 @@ class LoopedTransformer(Network):
         self.groups = nnx.List([make_cell(config, rngs) for _ in range(config.groups)])
         self.coda = make_blocks(config, config.coda, rngs, looped=False)
         self._add_value_tables(rngs)
+        if config.windows or config.rotary_bases:
+            number_layers(self)
         for name, weights in make_shared(config, rngs).items():
             setattr(self, name, weights)
         self.final_norm: Any = None if config.norm_placement == "post" else stream_norm(config)
         head = functools.partial(Linear, axes=("embed", "vocab"), role="readout")
         self.head = None if config.tie_head else head(config, width, config.classes, rngs)
+        if config.logit_scale:
+            first = jnp.full(config.classes, config.logit_scale, jnp.float32)
+            self.logit_scale = nnx.data(nnx.Param(first))
         if config.keeps_records:
             adopt(self)
 
     def _add_value_tables(self, rngs: nnx.Rngs) -> None:
         config = self.config
-        looped = (block for group in self.groups for block in group.blocks)
-        blocks = [*self.prelude, *looped, *self.coda] if config.value_tables else []
+        blocks = numbered_blocks(self) if config.value_tables else []
         for layer in config.layers_with_value_tables:
             require(
                 hasattr(getattr(blocks[layer], "attention", None), "value_table"),
@@ -150,7 +158,8 @@ class LoopedTransformer(Network):
                 x = self.groups[index - 1].read(outcome.state)
                 outcome = outcome._replace(state=cell.start(x, None))
             told = within(context, FIRST_LOOP + index)
-            loops.append(self._loop(spec)(self, index, spec, outcome, x, told, cache.groups[index]))
+            run = self._loop(spec, x.shape[1])
+            loops.append(run(self, index, spec, outcome, x, told, cache.groups[index]))
             outcome = Outcome(loops[-1].state, loops[-1].observed, loops[-1].edited)
         depths = jax.tree.map(lambda *x: jnp.stack(x), *(each.exit_loops for each in loops))
         return dataclasses.replace(
@@ -204,7 +213,8 @@ class LoopedTransformer(Network):
     ) -> tuple[Hidden, StackCache]:
         written, remat = [], REMAT_ONCE[self.config.remat]
         for index, block in enumerate(blocks):
-            x, layer = apply_block(block, x, context, cache and cache[index], remat)
+            told = for_block(self.config, context, block)
+            x, layer = apply_block(block, x, told, cache and cache[index], remat)
             written.append(layer)
         return x, None if cache is None else tuple(written)
 
@@ -220,9 +230,10 @@ class LoopedTransformer(Network):
         if self.cast_head is not None:
             # Casting back tells `matmul` the type in which to sum gradients. XLA removes that cast.
             weights = already_cast(weights, self.cast_head).astype(weights.dtype)
-        if self.head is None:
-            return matmul("...d,vd->...v", features, weights, dtype, exact=True)
-        logits = matmul("...d,dv->...v", features, weights, dtype, exact=True)
+        product = "...d,vd->...v" if self.head is None else "...d,dv->...v"
+        logits = matmul(product, features, weights, dtype, exact=True)
+        if self.logit_scale is not None and self.config.logit_scale:
+            logits *= self.logit_scale[...] / self.config.logit_scale
         return logits.reshape(*logits.shape[:-1], *(self.config.outputs or (-1,)))
 
     def for_chunks(self) -> "LoopedTransformer":
@@ -252,23 +263,29 @@ class LoopedTransformer(Network):
             depth = dataclasses.replace(depth, last=with_registers(self.config, depth.last))
         return spec.but(depth=depth)
 
-    def _loop(self, spec: RunSpec) -> Callable[..., Output]:
+    def _loop(self, spec: RunSpec, length: int) -> Callable[..., Output]:
         """The form of loop that the spec and the cache policy call for."""
+        sharing, follows_prompt = self.config.cache_sharing, spec.prompt_lengths is not None
         if spec.plan.seeks_fixed_point:
+            require(not follows_prompt, "A loop that runs until it converges has no last cache.")
             return converged_loop
         looks_inside = spec.edit is not None or spec.observe is not None or spec.capture
         run, by_row = full_loop, isinstance(spec.depth, Span)
         if isinstance(spec.depth, Exit):
             require(not looks_inside, "A run that halts takes no edit or observer, and no capture.")
             run, by_row = exit_loop, spec.depth.decide_at is not None
-        if self.config.cache_budget is None:
+        are_new_tokens = sharing == "last" and spec.continues and length > 1
+        if not (self.config.cache_budget or are_new_tokens or follows_prompt):
+            reads_cache = run is exit_loop or sharing == "first"
+            if reads_cache and any(self.config.windows) and not spec.continues:
+                return functools.partial(with_rings_unwound, run)
             return run
         require(
             not (looks_inside or by_row),
-            f"With cache_sharing={self.config.cache_budget}, tokens run one after another, so no "
+            f"With cache_sharing={sharing!r}, tokens run one after another, so no "
             "edit, observer, capture or diagnosis can see a whole state. Leave cache_sharing out.",
         )
-        return functools.partial(by_position, run)
+        return functools.partial(after_prompt if follows_prompt else by_position, run)
 
     def prepared(self, plan: Plan) -> "LoopedTransformer":
         """A copy for decoding under one plan, which computes once what all tokens share."""

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from loopjax.backend import TENSOR_AXIS, batch_axes
 from loopjax.device_memory import held_bytes
 from loopjax.errors import require
-from loopjax.evaluation.scoring import TOKENS_PER_SHARD, score_depths
+from loopjax.evaluation.scoring import TOKENS_PER_SHARD, score_depths, score_plan
 from loopjax.evaluation.windows import PackedRow
 from loopjax.generation.batching import as_prompts, cache_capacity
 from loopjax.generation.decoding import Until, decode_in_lockstep, layouts, prefill
@@ -118,7 +118,11 @@ def _scoring(model: LoopedTransformer, mesh: Mesh, rows: int, length: int, plan:
     windows = {name: x for name, x in packed.items() if name != "ends"}
     rest = _shapes(mesh, PartitionSpec(), (np.int32(1), np.ones(plan.max_loops, bool)))
     with jax.set_mesh(mesh):
-        programs = [score_depths.lower(model, batch, *rest) for batch in (packed, windows)]
+        if model.config.cache_sharing == "last":  # Then each window has a row to itself.
+            count, shapes = rest[0], _shapes(mesh, PartitionSpec(), plan)
+            programs = [score_plan.lower(model, windows, count, shapes, None)]
+        else:
+            programs = [score_depths.lower(model, batch, *rest) for batch in (packed, windows)]
     return Job(mesh, model, programs, flops)
 
 

@@ -27,6 +27,7 @@ from loopjax.model.weights_mesh import without_mesh
 from loopjax.pretrained.files import ModelFiles
 from loopjax.pretrained.mapping import CheckpointMapping, Fields, Shapes, mapping_that, mappings
 from loopjax.pretrained.native import Native
+from loopjax.pretrained.spellings import as_stored
 from loopjax.pretrained.tensors import Tensor
 from loopjax.pretrained.weights import Weights
 from loopjax.runs.code import require_same_code
@@ -46,7 +47,7 @@ def load(
     param_dtype: Any = None,
     step: int | Literal["best"] | None = None,
     averaged: bool = False,
-    cache_sharing: Literal["none", "first"] | int | None = None,
+    cache_sharing: Literal["none", "first", "last"] | int | None = None,
 ) -> Network:
     """Reads a trained model, with its tokenizer.
 
@@ -61,7 +62,8 @@ def load(
             `"best"` for the weights, plain or averaged, that scored best on `train.keep_best`.
         averaged: Whether to read the weight average of a run with `optimizer.average_decay`.
         cache_sharing: Which keys and values each iteration reads, if not as in training: its own
-            (`"none"`), the `"first"` one's, or those of a slot modulo this number.
+            (`"none"`), the `"first"` one's, after the prompt the `"last"` one's, or those of a slot
+            modulo this number.
 
     Returns:
         The model.
@@ -195,7 +197,7 @@ def _checked_layout(
     mapping: CheckpointMapping, skeleton: LoopedTransformer, weights: Weights
 ) -> list[Tensor]:
     shapes, prefix = named_parameters(skeleton), mapping.optional_prefix
-    layout = mapping.layout(skeleton.config, shapes)
+    layout = [as_stored(each, weights.headers) for each in mapping.layout(skeleton.config, shapes)]
     if not any(key.startswith(prefix) for key in weights.headers):
         layout = [dataclasses.replace(t, key=t.key.removeprefix(prefix)) for t in layout]
     spare = [key for key in weights.headers if re.fullmatch(mapping.recomputed, key)]

@@ -18,6 +18,7 @@ from loopjax.limits import MOST_BLOCKS
 from loopjax.model.cell import prepared
 from loopjax.model.config import ModelConfig, plain_loop
 from loopjax.model.iteration import block_scales
+from loopjax.model.layer_kinds import rotary_base_of, window_of
 from loopjax.model.network import hand_on
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.pretrained.mapping import mappings
@@ -58,6 +59,7 @@ def _plain_settings(config: ModelConfig, loops: int) -> ModelConfig:
         f"{loops} loops make {layers:,} layers, past the limit of {MOST_BLOCKS:,}. Lower them.",
     )
     plain = config.changed(**plain_loop(), prelude=0, coda=0, blocks=layers, lora_rank=0)
+    plain = plain.changed(**_by_pass(config, loops))
     targets = (mapping for mapping in mappings() if mapping.is_plain)
     nearest = min(targets, key=lambda mapping: (len(mapping.misfits(plain)), mapping.model_type))
     if misfits := nearest.misfits(plain):
@@ -67,6 +69,17 @@ def _plain_settings(config: ModelConfig, loops: int) -> ModelConfig:
             "unrolling."
         )
     return plain
+
+
+def _by_pass(config: ModelConfig, loops: int) -> dict[str, tuple]:
+    """The settings that have a value for each distinct layer, with one for each pass."""
+    layers, coda = list(range(config.prelude)), int(config.block_passes(1)) - config.coda
+    for first in range(config.prelude, coda, config.blocks):
+        layers += [*range(first, first + config.blocks)] * loops
+    layers += range(coda, coda + config.coda)
+    of_layer = {"windows": window_of, "rotary_bases": rotary_base_of}
+    given = (key for key in of_layer if getattr(config, key))
+    return {key: tuple(of_layer[key](config, layer) for layer in layers) for key in given}
 
 
 def unrolled(model: LoopedTransformer, loops: int) -> LoopedTransformer:

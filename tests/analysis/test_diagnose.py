@@ -55,6 +55,14 @@ def test_every_figure_equals_that_of_plain_calls_of_the_model(tmp_path):
         found = [values(results, form, "loss")[delay] for form in ("frozen", "cached")]
         assert found == pytest.approx([frozen, cached], rel=1e-4)
 
+    # After a prompt of one token, the last loop's cache is a single slot.
+    one_slot = losses(loopjax.load(REFERENCE / "huginn", cache_sharing=1)(inputs).logits).mean()
+    cost = one_slot / by_loop[3].mean() - 1
+    assert values(results, "last_cache", "cost") == pytest.approx([cost], abs=1e-5)
+    config = model.config
+    share = config.block_passes(1) / config.block_passes(4)
+    assert values(results, "last_cache", "cache_share") == pytest.approx([share])
+
     states = np.asarray(model(inputs, loops=16, observe=loopjax.Trace()).observed)
     steps = np.linalg.norm(np.diff(states, axis=0), axis=-1).mean((1, 2))
     np.testing.assert_allclose(values(results, "plain", "step_length")[1:], steps, atol=1e-4)

@@ -19,6 +19,7 @@ import loopjax
 from loopjax.halting.readouts import Exit, find_readout
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.cost import empty_cache
+from loopjax.model.dtypes import reconfigured
 from loopjax.model.spec import RunSpec, Training
 from loopjax.model.token_flops import flops_at_depth
 from loopjax.pretrained.mapping import function_of
@@ -138,6 +139,28 @@ def test_cached_decoding_equals_the_full_pass_or_is_refused(name):
         return
     for found in (passes(name, False), passes(name, True)):
         np.testing.assert_allclose(found["decoded"], found["full"], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if EXAMPLES[name].get("loops") != 1])
+def test_the_last_loops_cache_decodes_as_one_pass_reads_it_or_is_refused(name):
+    config = model_of(name).config
+    if config.routes or config.visibility == "bidirectional":
+        with pytest.raises(loopjax.UserError, match="cache_sharing"):
+            config.changed(cache_sharing="last")
+        return
+
+    @jax.jit
+    def both(model):
+        batch = batch_for(config) | {"inputs": jnp.asarray(TOKENS)}
+        plan = loopjax.Plan.fixed(model.loops)
+        spec = RunSpec(plan, prompt_lengths=jnp.full(len(TOKENS), PROMPT))
+        return decoded(model, batch, plan), model.forward(batch, spec).features
+
+    found, expected = jax.device_get(both(reconfigured(model_of(name), cache_sharing="last")))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    np.testing.assert_allclose(
+        found[:, :PROMPT], passes(name, False)["full"][:, :PROMPT], atol=1e-4
+    )
 
 
 @every_example

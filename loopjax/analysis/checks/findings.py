@@ -67,8 +67,8 @@ def cache(subject: Subject) -> Finding:
     model, batch, plan = subject.model, subject.batch, subject.plan
     start = max(batch["inputs"].shape[1] // 3, _prefix(model, batch), 1)
     unpacked = {name: x for name, x in batch.items() if name not in ("segments", "positions")}
-    full = _outputs(model, unpacked, plan)[0]
     try:
+        full = _as_generated(model, unpacked, plan, start)
         decoded = _decoded(model, unpacked, plan, start)
     except NoCache:
         return Finding(None, "Attention of your own has no cache, so the model cannot generate.")
@@ -140,6 +140,15 @@ def _outputs(model: Network, batch: Batch, plan: Plan) -> tuple[Array, Array | N
     """Logits and gate logits, by row and position."""
     output = model.output(batch, plan, None, None)
     return output.logits, jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), output.gate_logits)
+
+
+def _as_generated(model: Any, batch: Batch, plan: Plan, start: int) -> Array:
+    """Under the last loop's cache, logits depend on where the prompt ends."""
+    if model.config.cache_sharing == "last":
+        batch = objective_batch(
+            batch, RunSpec(plan, prompt_lengths=jnp.full(len(batch["inputs"]), start))
+        )
+    return _outputs(model, batch, plan)[0]
 
 
 @functools.partial(jax.jit, static_argnames="start")

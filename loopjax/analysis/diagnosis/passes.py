@@ -14,6 +14,7 @@ from loopjax.device_memory import held_bytes, require_memory
 from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import READOUTS, Exit, Readout
 from loopjax.model.by_depth import read_by_depth
+from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Batch, Network
 from loopjax.model.predictions import Prediction, predict
 from loopjax.model.readout_scores import refusal, trace_readouts
@@ -66,6 +67,10 @@ class Passes:
         """With routers that compare each token with later ones, as they did in training."""
         return self._call(_with_hindsight, batch, self._plan)
 
+    def with_last_cache(self, batch: Batch) -> Prediction:
+        """As if each token after a row's first answer had been generated under that cache."""
+        return self._call(_with_last_cache, batch, self._plan)
+
     def scores(self, batch: Batch) -> Float[np.ndarray, "loops batch length readouts"]:
         return self._call(functools.partial(_scores, readouts=self.readouts), batch, self._plan)
 
@@ -105,6 +110,14 @@ def _under(model: Network, batch: Batch, plan: Plan, exit: Exit | None) -> tuple
 @jax.jit
 def _with_hindsight(model: Network, batch: Batch, plan: Plan) -> Prediction:
     return predict(model, model.forward(batch, RunSpec(plan, causal_routing=False)).state, batch)
+
+
+@jax.jit
+def _with_last_cache(model: Network, batch: Batch, plan: Plan) -> Prediction:
+    model, is_scored = reconfigured(model, cache_sharing="last"), batch["weights"] > 0
+    prompts = jnp.where(is_scored.any(1), is_scored.argmax(1) + 1, is_scored.shape[1])
+    spec = RunSpec(plan, live=batch["live"], prompt_lengths=prompts)
+    return predict(model, model.forward(batch, spec).state, batch)
 
 
 @functools.partial(jax.jit, static_argnames="readouts")

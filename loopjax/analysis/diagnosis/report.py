@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from loopjax.analysis.diagnosis.advice import FASTER, Advice, Timed
+from loopjax.analysis.diagnosis.last_cache import LastCache
 from loopjax.analysis.diagnosis.lens import Lens
 from loopjax.analysis.diagnosis.motion import MEASURES
 from loopjax.analysis.diagnosis.survey import CACHED, EXITED, FROZEN, PLAIN, Survey
@@ -20,7 +21,7 @@ class Report:
     ) -> None:
         self.page, self.results, self.survey, self.is_text = page, results, survey, is_text
         self.plain, self.loops = self._part(results.where(condition=PLAIN).rows), survey.loops
-        self.allowed = self._cost(tolerance).lstrip("+-")
+        self.tolerance, self.allowed = tolerance, self._cost(tolerance).lstrip("+-")
         self.marks = {"trained": self.loops} if survey.deepest > self.loops else None
 
     def compute(self, lens: Lens | None) -> None:
@@ -129,6 +130,26 @@ class Report:
             "means over positions.",
             marks=self.marks,
         )
+
+    def cache(self, last: LastCache) -> None:
+        if last.reason:
+            return self._answer("Cache", f"this has no meaning here, since {last.reason}.")
+        cost, error = last.metrics.cost, last.metrics.error
+        verdict = "not safe"
+        if cost <= self.tolerance:
+            verdict = "safe" if cost + 2 * error <= self.tolerance else "not surely safe"
+        self._answer(
+            "Cache",
+            f"keeping only the last loop's keys and values (--cache-sharing last) gives "
+            f"{self._cost(cost)}, with a standard error of {self._cost(error).lstrip('+-')} over "
+            f"{last.metrics.rows} rows. That is {verdict}. At {last.length:,} tokens the cache "
+            f"shrinks to {last.share:.0%} of its size.",
+        )
+        config = self.survey.passes.config
+        if config and config.cache_sharing == "last":
+            self.page.text(
+                "This model generates with that cache. The other answers read each row as a prompt."
+            )
 
     def what_to_run(self, advice: Advice) -> None:
         none = "no policy is both safe and faster, so policy.json runs every loop."

@@ -1,0 +1,1 @@
+"""Dory: a looped transformer whose stream stays near the unit sphere."""
