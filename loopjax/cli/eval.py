@@ -35,7 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--loops", type=integers, metavar="1,2,4", help="the depths (default: as trained)")
     accept_schedule(parser)
     add("--examples", default=[], help="a file whose first rows are a task's examples", **NAMED)
-    add("--seed", type=int, metavar="N", help="for drawing examples (default: 0)")
+    add("--seed", type=int, metavar="N", help="for drawing examples and samples (default: 0)")
+    add(
+        "--samples", type=int, metavar="K", help="draw K answers to each item, for pass@k and votes"
+    )
+    add("--temperature", type=float, metavar="T", help="of samples (default: the model's, or 1)")
+    add("--top-k", type=int, metavar="K", help="draw samples from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="draw from the likeliest that add up to P")
+    add("--noise", type=float, metavar="S", help="by which a puzzle's samples differ, as in solve")
+    add("--contrast", type=float, metavar="W", help="for written answers, as in generate")
     accept_readout(parser)
     add("--batch-size", type=int, metavar="N", help="rows at once (default: what memory allows)")
     add("--max-new-tokens", type=int, metavar="N", help="the most that a written answer may have")
@@ -107,6 +115,7 @@ def run(args: argparse.Namespace) -> None:
     depth = picked(args, "loops", "schedule", "readout", "threshold", "delay", "policy")
     prompts = picked(args, "format", "shots", "examples", "seed", "limit", "max_length")
     answers = picked(args, "batch_size", "max_new_tokens", "outputs", *WRITING)
+    answers |= picked(args, "samples", "temperature", "top_k", "top_p", "noise", "contrast")
     rows = loopjax.evaluate(**model, tasks=args.task, **depth, **prompts, **answers)
     if is_first():
         print(json.dumps(rows, indent=1, allow_nan=False) if args.json else printable(_table(rows)))
@@ -120,9 +129,10 @@ def _table(rows: list[dict[str, Any]]) -> str:
             return f"{value:.4f}"
         return "-" if value is None else str(value)
 
-    names = [n for n in rows[0] if not n.startswith("cut_") or any(row[n] for row in rows)]
-    lines = [names, *([cell(row[name]) for name in names] for row in rows)]
+    every = dict.fromkeys(name for row in rows for name in row)
+    names = [n for n in every if not n.startswith("cut_") or any(row[n] for row in rows)]
+    lines = [names, *([cell(row.get(name)) for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    aligns = ["<" if isinstance(rows[0][name], str) else ">" for name in names]
+    aligns = ["<" if isinstance(rows[0].get(name), str) else ">" for name in names]
     layout = "  ".join(f"{{:{align}{width}}}" for align, width in zip(aligns, widths, strict=True))
     return "\n".join(layout.format(*line) for line in lines)

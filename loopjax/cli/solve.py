@@ -22,6 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("puzzles", metavar="FILE", help="a file of puzzles, with or without their answers")
     add("--kind", metavar="NAME", help="sudoku, pairs, maze or arc_agi (default: as trained)")
     add("--loops", type=int, metavar="N", help="the most segments (default: as trained)")
+    add("--samples", type=int, metavar="K", help="run K noisy copies, each for up to --loops")
+    add("--noise", type=float, metavar="S", help="its deviation, before each segment; try 0.5")
+    add("--choose", metavar="RULE", help="among the copies: by halting (default) or by vote")
+    add("--seed", type=int, metavar="N", help="for the noise (default: 0)")
     add(
         "--draw",
         type=int,
@@ -40,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = picked(args, "puzzles", "kind", "loops", "draw", "limit", "batch_size", "submission")
+    options |= picked(args, "samples", "noise", "choose", "seed")
     results = loopjax.solve(**model_and_task_of(args), **options)
     if args.json:
         print(json.dumps(results, indent=1))
@@ -70,8 +75,9 @@ def _side_by_side(drawings: Sequence[str]) -> Iterator[str]:
 def _summary(results: Sequence[dict[str, Any]]) -> str:
     count, segments = len(results), sum(result["segments"] for result in results)
     known = [result["correct"] for result in results if result["correct"] is not None]
+    in_all = ", over all its copies" if "votes" in results[0] else ""
     return (
         f"{sum(result['halted'] for result in results):,} of {count:,} halted, and a puzzle took "
-        f"{segments / count:.1f} segments on average."
+        f"{segments / count:.1f} segments on average{in_all}."
         + (f" Correct: {sum(known):,} of {len(known):,}." if known else "")
     )

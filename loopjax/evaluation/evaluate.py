@@ -15,7 +15,6 @@ from loopjax.data.config import DataConfig
 from loopjax.data.formats import DEFAULT_FIELD
 from loopjax.errors import require
 from loopjax.evaluation.benchmarks import FORMATS, measure
-from loopjax.evaluation.benchmarks.metrics import Estimate
 from loopjax.evaluation.exact_match import (
     ANSWERS,
     Writing,
@@ -24,6 +23,7 @@ from loopjax.evaluation.exact_match import (
     require_free,
     write_outputs,
 )
+from loopjax.evaluation.noisy_copies import Copies, measure_copies
 from loopjax.evaluation.perplexity import measure_text
 from loopjax.evaluation.puzzles import (
     measure_puzzles,
@@ -32,6 +32,7 @@ from loopjax.evaluation.puzzles import (
     puzzle_task,
     puzzles_in,
 )
+from loopjax.evaluation.samples import Measured
 from loopjax.evaluation.scoring import Scorer, depths_of
 from loopjax.evaluation.tasks import (
     TEXT,
@@ -45,7 +46,6 @@ from loopjax.generation.language_model import language_model
 from loopjax.generation.policy import with_policy
 from loopjax.generation.settings import SettingsLike
 from loopjax.halting.readouts import ReadoutLike, make_exit
-from loopjax.limits import require_counts
 from loopjax.model.dtypes import dtypes_of, with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.readout_scores import own_exit
@@ -92,6 +92,12 @@ def evaluate(
     think_end_token: str | int | None = None,
     chat_template_args: Mapping[str, Any] | None = None,
     generation_config: SettingsLike = True,
+    samples: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    noise: float | None = None,
+    contrast: float | None = None,
 ) -> list[Result]:
     """Scores a model on text, on benchmarks or on puzzles, at each of several depths.
 
@@ -115,13 +121,19 @@ def evaluate(
         outputs: A JSON Lines file, to which those answers are written.
         enable_thinking, chat_template_args: For `answers`, variables for the chat template.
         think_end_token: The text or id that ends a model's thinking, if it is not "</think>".
-        generation_config: As for `generate`.
+        generation_config, contrast: As for `generate`.
+        samples: How many answers to draw for each question or puzzle, by `seed`. It adds the
+            metrics `pass@k` and `majority@k`, and for a model with a halting head `halting@k`.
+        temperature, top_k, top_p: How written answers are drawn: by default as the model's
+            generation_config.json says, or else at a temperature of 1.
+        noise: How the samples of a puzzle differ, as for `solve`.
 
     Returns:
         Rows of `task`, `format`, `shots`, `loops`, `metric`, `value`, `stderr` and `items`, with
         the dtypes and `max_length`, where those apply. A number too large for a float is None.
         `cut_prompts` counts the items whose prompt or shots did not fit, and `cut_answers` the
-        written answers that ran out of room.
+        written answers that ran out of room. With samples, a row says how many `samples` of an
+        item its metric takes, and their `flops`.
     """
     given = (loops, readout, threshold, delay)
     loops, readout, threshold, delay = with_policy(policy, given, schedule)
@@ -130,19 +142,24 @@ def evaluate(
     writing = Writing(
         max_new_tokens, enable_thinking, think_end_token, chat_template_args, generation_config
     )
-    options |= writing.given | {"outputs": outputs}
+    sampling: Result = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    writing = writing._replace(contrast=contrast, samples=samples, **sampling)
+    options |= writing.given | {"outputs": outputs, "noise": noise}
     require_used(tasks, {**options, "schedule": schedule, "readout": exit})
     paths = named_paths(tasks)
     if all(name in PUZZLES for name, _ in paths):
         require(not examples, "examples has no effect on puzzles. Leave it out.")
+        is_sampled = any(value is not None for value in (samples, noise, seed))
+        copies = Copies.checked(samples, noise, seed) if is_sampled else None
         config = None if config is None else load_config(config)
         network = puzzle_model(loaded(model, mesh, config, dtype, param_dtype, for_task=True))
         kinds = {(name, path): puzzle_task(network, name, model, config) for name, path in paths}
-        return list(_puzzle_results(network, kinds, depths_of(network, loops), limit, batch_size))
+        depths = depths_of(network, loops)
+        return list(_puzzle_results(network, kinds, depths, limit, batch_size, copies))
     field = run_field(model, config, tasks)
     data = DataConfig(field=field) if field else None
-    read = read_tasks(tasks, format, shots, examples, limit, seed, data)
-    require_counts(1, max_new_tokens=1 if max_new_tokens is None else max_new_tokens)
+    writing.check()
+    read = read_tasks(tasks, format, shots, examples, limit, seed, data, samples is not None)
     if path := None if outputs is None else as_path(outputs):
         require_free(path)
     names_field = bool(field) and not isinstance(model, str | os.PathLike)
@@ -251,14 +268,16 @@ def _results(
             documents = task.text.documents(scorer.tokenizer, scorer.length)
             by_depth, windows = measure_text(scorer, documents, limit)
             for loops, metrics in zip(scorer.depths, by_depth, strict=True):
-                yield from _rows(about, loops, metrics, windows, _cuts())
+                yield from _rows(about, loops, Measured(metrics), windows, _cuts())
         elif questions := task.questions:
             about["shots"] = questions.shot_count
-            for loops, metrics, answers in measure_answers(scorer, questions, writing):
-                cuts = _cuts(
-                    *(sum(x[key] for x in answers) for key in ("cut_prompt", "cut_answer"))
+            for loops, measured, answers in measure_answers(scorer, questions, writing):
+                firsts = answers[:: writing.samples or 1]
+                more = _cuts(
+                    sum(x["cut_prompt"] for x in firsts), sum(x["cut_answer"] for x in answers)
                 )
-                yield from _rows(about, loops, metrics, len(questions.items), cuts)
+                more |= writing.choosing(scorer.model)
+                yield from _rows(about, loops, measured, len(questions.items), more)
                 written += ({"task": about["task"]} | answer for answer in answers)
         else:
             yield from _benchmark_results(scorer, task)
@@ -279,7 +298,7 @@ def _benchmark_results(scorer: Scorer, task: EvalTask) -> Iterator[Result]:
         cuts = _cuts(benchmark.items_among(cut))
         for at, loops in enumerate(scorer.depths):
             metrics = measure(benchmark, by_depth[at]) | scores.mean_depths(at, items)
-            yield from _rows(about, loops, metrics, len(items), cuts)
+            yield from _rows(about, loops, Measured(metrics), len(items), cuts)
 
 
 def _puzzle_results(
@@ -288,6 +307,7 @@ def _puzzle_results(
     depths: Sequence[int],
     limit: int | None,
     batch_size: int | None,
+    copies: Copies | None,
 ) -> Iterator[Result]:
     """`tasks` are by name and path. All their files are read before any is scored."""
     read = [
@@ -296,9 +316,16 @@ def _puzzle_results(
     ]
     for ((name, path), task), puzzles in zip(tasks.items(), read, strict=True):
         about = {"task": f"{name}/{path}" if len(tasks) > 1 else name}
-        by_depth = measure_puzzles(model, task, puzzles, depths, batch_size)
-        for loops, metrics in zip(depths, by_depth, strict=True):
-            yield from _rows(about, loops, metrics, puzzles.size, dtypes_of(model))
+        more: Result = dtypes_of(model)
+        if copies is None:
+            by_depth = list(
+                map(Measured, measure_puzzles(model, task, puzzles, depths, batch_size))
+            )
+        else:
+            by_depth = list(measure_copies(model, task, puzzles, copies, depths, batch_size))
+            more = more | ({"noise": copies.noise, "seed": copies.seed} if copies.noise else {})
+        for loops, measured in zip(depths, by_depth, strict=True):
+            yield from _rows(about, loops, measured, puzzles.size, more)
 
 
 def _cuts(prompts: int = 0, answers: int = 0) -> Result:
@@ -306,11 +333,11 @@ def _cuts(prompts: int = 0, answers: int = 0) -> Result:
 
 
 def _rows(
-    about: Result, loops: int, metrics: Mapping[str, Estimate], items: int, more: Result
+    about: Result, loops: int, measured: Measured, items: int, more: Result
 ) -> Iterator[Result]:
-    for metric, (value, error) in metrics.items():
+    for metric, (value, error) in measured.metrics.items():
         estimate = {"value": _finite(value), "stderr": _finite(error), "items": items}
-        yield about | {"loops": loops, "metric": metric} | estimate | more
+        yield about | {"loops": loops, "metric": metric} | estimate | measured.cost(metric) | more
 
 
 def _finite(value: float | None) -> float | None:

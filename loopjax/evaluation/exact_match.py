@@ -25,10 +25,15 @@ from loopjax.errors import require
 from loopjax.evaluation.benchmarks import read_benchmark
 from loopjax.evaluation.benchmarks.metrics import Estimate, mean, ratio
 from loopjax.evaluation.numbers import GSM8K_NEW_TOKENS, GSM8K_STOPS, harness_matches
-from loopjax.evaluation.replies import ReplyReader
+from loopjax.evaluation.replies import Answer, ReplyReader
+from loopjax.evaluation.samples import Measured, Samples, item_scores, require_samples
 from loopjax.evaluation.scoring import Scorer
+from loopjax.generation.contrast import checked_contrast
+from loopjax.generation.depth import Depth
 from loopjax.generation.generate import NotFinite, generate
 from loopjax.generation.prompting import prompt_ids
+from loopjax.generation.result import Generated
+from loopjax.generation.sampling import Sampling
 from loopjax.generation.settings import LENGTHS, SettingsLike, require_given_once, settings_for
 from loopjax.generation.thinking import (
     end_of_thinking,
@@ -37,6 +42,8 @@ from loopjax.generation.thinking import (
     templates_of,
 )
 from loopjax.limits import require_counts
+from loopjax.model.token_flops import exit_flops, forward_flops
+from loopjax.model.transformer import LoopedTransformer
 from loopjax.storage.formats import Format
 from loopjax.storage.paths import write_whole
 
@@ -71,6 +78,13 @@ class Writing(NamedTuple):
     think_end_token: str | int | None = None
     chat_template_args: Mapping[str, Any] | None = None
     generation_config: SettingsLike = True
+    contrast: float | None = None
+    # Without samples, each answer is written once, greedily.
+    samples: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -79,6 +93,36 @@ class Writing(NamedTuple):
     @property
     def fields(self) -> Mapping[str, Any]:
         return self.generation_config if isinstance(self.generation_config, Mapping) else {}
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
+
+    def check(self) -> None:
+        """As far as that needs no model."""
+        require_counts(1, max_new_tokens=1 if self.max_new_tokens is None else self.max_new_tokens)
+        if self.samples is None:
+            for name, value in self.sampling.items():
+                require(value is None, f"{name} is for sampled answers. Give samples (--samples).")
+            return
+        require_samples(self.samples)
+        require(
+            self.temperature != 0,
+            "At temperature 0, all the samples would be the same. Raise it, or leave out samples.",
+        )
+        Sampling.checked(**self.sampling)
+
+    def choosing(self, model: LoopedTransformer) -> dict[str, Any]:
+        """The arguments by which `generate` chooses tokens. The model's settings fill them in."""
+        asked: dict[str, Any] = {} if self.contrast is None else {"contrast": self.contrast}
+        if self.samples is None:
+            return asked
+        require_given_once(self.fields, max_new_tokens=None, **self.sampling)
+        fields = settings_for(model, self.generation_config, samples=True)
+        used = Sampling.filled_in(fields, **self.sampling)
+        asked |= {"temperature": used.temperature, "seed": self.seed or 0}
+        asked |= {"top_k": used.top_k} if used.top_k else {}
+        return asked | ({"top_p": used.top_p} if used.top_p < 1 else {})
 
     @property
     def given(self) -> dict[str, Any]:
@@ -201,8 +245,14 @@ def _room(scorer: Scorer, questions: Questions, writing: Writing, longest_prompt
 def fitted_prompts(scorer: Scorer, questions: Questions, writing: Writing) -> Prompts:
     """Also refuses any part of `writing` that this model cannot follow."""
     end_of_thinking(scorer.tokenizer, writing.think_end_token)
-    fields = settings_for(scorer.model, writing.generation_config)
-    require("do_sample" not in fields, "Answers are written greedily. Leave out do_sample.")
+    fields = settings_for(scorer.model, writing.generation_config, writing.samples is not None)
+    require(
+        writing.samples or "do_sample" not in fields,
+        "Answers are written greedily. Leave out do_sample, or give samples (--samples).",
+    )
+    for loops in scorer.depths if writing.contrast is not None else ():
+        depth = Depth(loops, readout=scorer.exit.readout if scorer.exit else None)
+        checked_contrast(scorer.model.config, depth, writing.contrast)
     prompts, stops = _prompts(scorer, questions, writing.arguments)
     stops += as_list(fields.get("stop_strings"))
     require(
@@ -224,7 +274,7 @@ def fitted_prompts(scorer: Scorer, questions: Questions, writing: Writing) -> Pr
 
 def measure_answers(
     scorer: Scorer, questions: Questions, writing: Writing
-) -> Iterator[tuple[int, dict[str, Estimate], list[dict[str, Any]]]]:
+) -> Iterator[tuple[int, Measured, list[dict[str, Any]]]]:
     """Each of the scorer's depths, with its metrics and a row for each output."""
     prompts = fitted_prompts(scorer, questions, writing)
     model, tokenizer, references = scorer.model, scorer.tokenizer, questions.references
@@ -235,26 +285,31 @@ def measure_answers(
     ]
     commonest = max(Counter(x for x in wanted if x is not None).values(), default=0)
     names_end = writing.think_end_token is not None
-    settings = writing.generation_config
+    settings, options = writing.generation_config, writing.choosing(model)
     if isinstance(settings, Mapping):  # Its length is in `prompts.room`.
-        settings = {name: x for name, x in settings.items() if name not in LENGTHS}
-    options: dict[str, Any] = {"generation_config": settings, "return_depths": True}
+        settings = {name: x for name, x in settings.items() if name not in (*LENGTHS, *options)}
+    options |= {"generation_config": settings, "return_depths": True}
+    count = writing.samples or 1
+    copies = [ids for ids in prompts.ids for _ in range(count)]
     options["stop"] = None if names_end else prompts.stops  # Thinking may hold a stop string.
 
     for loops in scorer.depths:
-        log.info(f"Writing {len(prompts.ids):,} answers at {loops} loop(s).")
+        log.info(f"Writing {len(copies):,} answers at {loops} loop(s).")
         try:
-            written = generate(model, prompts.ids, prompts.room, **options | scorer.decoding(loops))
+            written = generate(model, copies, prompts.room, **options | scorer.decoding(loops))
         except NotFinite:
             if not scorer.lenient:
                 raise
-            yield loops, {"exact_match": Estimate(np.nan)}, []
+            yield loops, Measured({"exact_match": Estimate(np.nan)}), []
             continue
         rows, published = list[dict[str, Any]](), defaultdict[str, list[bool]](list)
-        for index, new in enumerate(each.output for each in written):
+        answers = []
+        for place, new in enumerate(each.output for each in written):
+            index, sample = divmod(place, count)
             ids, reference = prompts.ids[index], references[index]
             ended = len(new) < prompts.room or new[-1] in ends
             reply = reader.reply(ids, new, prompts.stops, ended)
+            answers.append(reader.answer(reply, wanted[index]))
             matches = {}
             if questions.is_harness_gsm8k:  # It sets thinking aside only if it is told the end.
                 matches = harness_matches(reply.text if names_end else reply.whole, reference)
@@ -263,6 +318,7 @@ def measure_answers(
             rows.append(
                 {
                     "loops": loops,
+                    **({"sample": sample} if writing.samples else {}),
                     "right": reader.is_right(reply, wanted[index]),
                     **matches,
                     "output": reply.whole,
@@ -272,15 +328,49 @@ def measure_answers(
                     "cut_answer": reply.ran_out,
                 }
             )
-        metrics = {"exact_match": mean([row["right"] for row in rows])}
-        metrics |= {name: mean(matched) for name, matched in published.items()}
+        right = [row["right"] for row in rows]
+        # Errors are over items, since the samples of one are not independent.
+        metrics = {
+            name: mean(np.reshape(matched, (-1, count)).mean(1).tolist())
+            for name, matched in {"exact_match": right, **published}.items()
+        }
         metrics["commonest_answer"] = Estimate(commonest / len(wanted))
         if questions.unscored:
             metrics["unscored_items"] = Estimate(questions.unscored)
         if scorer.exit:
             spent = np.array([(sum(each.depths), len(each.depths)) for each in written], float)
-            metrics["mean_depth"] = ratio(*spent.T)
-        yield loops, metrics, rows
+            metrics["mean_depth"] = ratio(*spent.reshape(-1, count, 2).sum(1).T)
+        flops = None
+        if writing.samples:
+            metrics |= _of_samples(answers, right, count)
+            depth = metrics["mean_depth"].value if scorer.exit else loops
+            flops = _mean_flops(scorer, copies, written, depth, bool(writing.contrast))
+        yield loops, Measured(metrics, flops), rows
+
+
+def _of_samples(answers: list[Answer], right: list[bool], count: int) -> dict[str, Estimate]:
+    items = (slice(start, start + count) for start in range(0, len(right), count))
+    scores = [item_scores(Samples(answers[own]), np.array(right[own])) for own in items]
+    return {name: mean([own[name] for own in scores]) for name in scores[0]}
+
+
+def _mean_flops(
+    scorer: Scorer,
+    prompts: Sequence[Sequence[int]],
+    written: Sequence[Generated],
+    depth: float,
+    contrasts: bool,
+) -> float:
+    """Of one sample, which reads its prompt for itself. The head runs only to choose a token."""
+    config, new = scorer.model.config, np.array([len(each.output) for each in written])
+    lengths = np.array(list(map(len, prompts))) + new - 1
+    # A token's cost is linear in the length of its text, so the mean over tokens stands for all.
+    length = round((lengths**2).sum() / lengths.sum())
+    token = exit_flops(config, length, depth, scorer.exit.readout if scorer.exit else None)
+    if contrasts:
+        token += forward_flops(config.changed(prelude=0, value_tables=False), length, 0)
+    heads = 2 * config.width * config.classes * (1 + contrasts)
+    return float(lengths.mean() * (token - heads) + new.mean() * heads)
 
 
 def require_free(path: Path) -> None:

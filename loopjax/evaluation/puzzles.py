@@ -21,12 +21,15 @@ from loopjax.evaluation.benchmarks.metrics import Estimate, mean
 from loopjax.evaluation.scoring import TOKENS_PER_SHARD
 from loopjax.limits import require_counts
 from loopjax.model.by_depth import read_by_depth
+from loopjax.model.contexts import PRELUDE, within
 from loopjax.model.network import Batch, Network
 from loopjax.model.predictions import predict
+from loopjax.model.spec import RunSpec
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.mesh import row_shards
 from loopjax.parallel.placement import bucket, mesh_of, whole_shards
+from loopjax.recurrence.plan import Plan
 from loopjax.runs.saved import for_model, saved_task_config
 from loopjax.tasks.puzzles import PUZZLES, ArcTask, PairsTask
 from loopjax.tasks.puzzles.origins import InMemory, Origin, names_or_puzzles
@@ -93,14 +96,51 @@ def puzzles_in(
     return puzzles
 
 
-def rows_at_once(model: LoopedTransformer, puzzles: Puzzles, asked: int | None) -> int:
+def rows_at_once(
+    model: LoopedTransformer, puzzles: Puzzles, asked: int | None, copies: int = 1
+) -> int:
     mesh = mesh_of(model)
     shards = row_shards(mesh)
     if asked is not None:
         require_counts(1, batch_size=asked)
         return whole_shards(mesh, asked)
     most = (TOKENS_PER_SHARD if is_cpu(mesh) else ACCELERATOR_TOKENS) / puzzles.inputs.shape[1]
-    return shards * min(bucket(math.ceil(most)), bucket(math.ceil(puzzles.size / shards)))
+    return shards * min(bucket(math.ceil(most)), bucket(math.ceil(puzzles.size * copies / shards)))
+
+
+def require_resumes(model: LoopedTransformer) -> None:
+    require(
+        model.config.resumes,
+        "This model cannot go on from a segment's state, as its loops differ. Use loopjax eval, "
+        "without samples.",
+    )
+
+
+def has_halting_head(model: LoopedTransformer) -> bool:
+    return model.config.has_gate and model.config.halts_by_row
+
+
+def first_state(model: LoopedTransformer, batch: Batch) -> PyTree:
+    spec = RunSpec(Plan.fixed(1))
+    context = within(model.context(batch, spec), PRELUDE)
+    source, _ = model.begin(batch["inputs"], context, None, batch.get("identifiers"))
+    return model.first_state(source, spec)
+
+
+def segment(
+    model: LoopedTransformer,
+    batch: Batch,
+    state: PyTree,
+    numbers: Int[Array, " batch"],
+    noise: float | None,
+) -> PyTree:
+    """A row's noise follows from its entry of `noise_keys`, and from the number of its segment."""
+    if noise is not None:
+        keys = jax.random.wrap_key_data(batch["noise_keys"], impl="threefry2x32")
+        state = model.groups[0].with_noise(
+            state, jax.vmap(jax.random.fold_in)(keys, numbers), noise
+        )
+    return model.forward(batch, RunSpec(Plan.fixed(1), state=state)).state
 
 
 def read_state(model: LoopedTransformer, batch: Batch, state: PyTree) -> tuple[Array, Array]:
@@ -176,6 +216,18 @@ def verdicts_of(
     return [{name: np.asarray(value) for name, value in own.items()} for own in each]
 
 
+def values_of(
+    task: PuzzleTask, puzzles: Puzzles, tokens: Int[np.ndarray, "puzzles attempts length"]
+) -> dict[str, np.ndarray]:
+    """Each metric, for each puzzle."""
+    first, *later = verdicts_of(task, puzzles, tokens)
+    wrong = (~cells_right(tokens, puzzles)[:, 0]).sum(1)
+    values = first | {"cell_accuracy": 1 - wrong / (puzzles.targets != PADDING).sum(1)}
+    if later:
+        values["solved_in_two"] = first["solved"] | later[0]["solved"]
+    return values
+
+
 def measure_puzzles(
     model: LoopedTransformer,
     task: PuzzleTask,
@@ -184,15 +236,9 @@ def measure_puzzles(
     batch_size: int | None = None,
 ) -> Iterator[dict[str, Estimate]]:
     answer = functools.partial(answers_at, model, depths, batch_size)
-    scored = (puzzles.require_answers().targets != PADDING).sum(1)
-    groups = task.groups(puzzles)
+    groups = task.groups(puzzles.require_answers())
     for tokens in attempts(task, puzzles, answer):
-        first, *later = verdicts_of(task, puzzles, tokens)
-        wrong = (~cells_right(tokens, puzzles)[:, 0]).sum(1)
-        values = first | {"cell_accuracy": 1 - wrong / scored}
-        if later:
-            values["solved_in_two"] = first["solved"] | later[0]["solved"]
         yield {
             name: mean((np.bincount(groups, value) / np.bincount(groups)).tolist())
-            for name, value in values.items()
+            for name, value in values_of(task, puzzles, tokens).items()
         }

@@ -61,14 +61,19 @@ class ReplyReader:
             is_thinking |= self._must_think and ran_out
         return Reply(read.thought + read.text, read.text, is_thinking, ran_out)
 
-    def is_right(self, reply: Reply, wanted: Answer) -> bool:
+    def answer(self, reply: Reply, wanted: Answer) -> Answer:
+        """What the reply gives, read as the same kind of answer as `wanted`."""
+        # A reference may speak of the opening mark.
+        is_quoted = isinstance(wanted, str) and self._opening and self._opening in wanted
+        if wanted is None or (reply.is_thinking and not is_quoted):
+            return None
         if isinstance(wanted, Decimal):
             found = _NUMERAL.fullmatch(reply.text.strip())
-            return found is not None and not reply.is_thinking and Decimal(found[0]) == wanted
-        if isinstance(wanted, str):  # It may speak of the opening mark.
-            is_quoted = bool(self._opening and self._opening in wanted)
-            return reply.text.strip() == wanted and (is_quoted or not reply.is_thinking)
-        return wanted is not None and not reply.is_thinking and final_number(reply.text) == wanted
+            return Decimal(found[0]) if found else None
+        return reply.text.strip() if isinstance(wanted, str) else final_number(reply.text)
+
+    def is_right(self, reply: Reply, wanted: Answer) -> bool:
+        return wanted is not None and self.answer(reply, wanted) == wanted
 
     def _spelt(self, ids: list[int]) -> str:
         return self._tokenizer.decode_verbatim(ids, special=True)

@@ -21,7 +21,11 @@ _WORDED = {*TASKS, GSM8K} - {OLMES}
 _WRITTEN = frozenset((ANSWERS, GSM8K))
 _USERS = {
     "format": _WORDED,
-    **dict.fromkeys(("shots", "seed"), _WORDED | {ANSWERS}),
+    "shots": _WORDED | {ANSWERS},
+    "seed": _WORDED | {ANSWERS, *PUZZLES},
+    "samples": _WRITTEN | {*PUZZLES},
+    "noise": {*PUZZLES},
+    **dict.fromkeys(("temperature", "top_k", "top_p", "contrast"), _WRITTEN),
     **dict.fromkeys(("max_new_tokens", "outputs"), _WRITTEN),
     **dict.fromkeys(("think_end_token", "generation_config"), _WRITTEN),
     **dict.fromkeys(("enable_thinking", "chat_template_args"), frozenset([ANSWERS])),
@@ -74,15 +78,16 @@ def read_tasks(
     limit: int | None = None,
     seed: int | None = None,
     data: DataConfig | None = None,
+    draws_answers: bool = False,
 ) -> list[EvalTask]:
-    """`data` is that of the run whose own tasks these are."""
+    """`data` is that of the run whose own tasks these are. A seed may be for `draws_answers`."""
     paths, data = named_paths(tasks), data or DataConfig()
     names = [name for name, _ in paths]
     pools = _example_paths(examples, names)
     require(
-        seed is None or (shots and _USERS["shots"] & set(names) - set(pools)),
-        "seed has no effect: it draws few-shot examples, for shots that no file of examples gives. "
-        "Leave it out.",
+        seed is None or draws_answers or (shots and _USERS["shots"] & set(names) - set(pools)),
+        "seed has no effect: it draws samples, and few-shot examples for shots that no file of "
+        "examples gives. Leave it out.",
     )
     format = FORMATS[0] if format is None else format
     shots, seed = (0 if count is None else count for count in (shots, seed))

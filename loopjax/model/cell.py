@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
@@ -79,6 +80,21 @@ class Cell(nnx.Module):
     def read(self, state: PyTree) -> Hidden:
         """What the next loop, the coda and the readouts see of a state."""
         return state
+
+    def with_noise(self, state: PyTree, keys: PRNGKeyArray, deviation: float) -> PyTree:
+        """The state with normal noise, from a key for each row, by which a puzzle's samples differ.
+
+        As it stands, every array of floats gets it. A cell of several states may pass on only one.
+        """
+
+        def noisy(index: int, x: Array) -> Array:
+            if not jnp.issubdtype(x.dtype, jnp.floating):
+                return x
+            draw = jax.vmap(lambda k: jax.random.normal(jax.random.fold_in(k, index), x.shape[1:]))
+            return (x + deviation * draw(keys)).astype(x.dtype)
+
+        arrays, structure = jax.tree.flatten(state)
+        return jax.tree.unflatten(structure, [noisy(index, x) for index, x in enumerate(arrays)])
 
     def gate_logit(
         self, state: PyTree, iteration: Int[Array, ""], loops: Int[Array, ""]

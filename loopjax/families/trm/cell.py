@@ -87,6 +87,9 @@ class TinyRecursive(Cell):
     def read(self, state: States) -> Hidden:
         return state.answer
 
+    def with_noise(self, state: States, keys: PRNGKeyArray, deviation: float) -> States:
+        return state._replace(latent=super().with_noise(state.latent, keys, deviation))
+
     def halt_logits(self, state: States) -> Float[Array, "batch 2"]:
         """Of halting and of going on."""
         return self.halt(state.answer[:, 0]).astype(jnp.float32)
