@@ -65,6 +65,7 @@ nav:
       - results/loopformer.md
       - results/memory.md
       - results/puzzles.md
+      - results/contrast.md
       - results/families.md
       - results/convert.md
       - results/reuse.md

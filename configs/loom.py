@@ -1,4 +1,4 @@
-"""LOOM (arXiv 2610.01153). `loom:paper` is its model of 329 million parameters, with 9 loops.
+"""LOOM (arXiv 2610.01153). `loom:paper` is the model that it calls 350M, with 9 loops.
 
 The authors step the optimizer after each segment of loops, and drop tokens past an expert's
 capacity. Here a batch gives one step, and no token is dropped. It has not been trained at this

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from loopjax.analysis.diagnosis import examples as sources
 from loopjax.analysis.diagnosis.advice import advise
 from loopjax.analysis.diagnosis.examples import CHOOSING, Examples
+from loopjax.analysis.diagnosis.expert_use import ExpertUse
 from loopjax.analysis.diagnosis.last_cache import LastCache
 from loopjax.analysis.diagnosis.lens import Lens
 from loopjax.analysis.diagnosis.passes import LESS_MEMORY, Passes
@@ -109,12 +110,15 @@ def diagnose(
         _require_replaceable(folder)  # Another command may have come and gone since.
         survey, sample, lens = Survey(passes, first, examples.is_text), list[Any](), None
         last_cache = LastCache(passes, first, examples.is_text)
+        experts = ExpertUse(passes) if passes.config and passes.config.experts else None
         batches = examples.batches(passes.shards)
         count = sum(1 for _ in examples.batches(passes.shards))  # far quicker than running them
         bar = tqdm(batches, "Reading", count, leave=False, disable=None, unit="batch")
         for half, batch in bar:
             every = survey.add(batch)
             last_cache.add(batch, at_depth(every, loops))
+            if experts:
+                experts.add(batch)
             if not sample and batch["weights"].ndim == 2:
                 lens = Lens(batch, every, loops)
             if half == CHOOSING and len(sample) < CHOOSING_BATCHES:
@@ -128,7 +132,7 @@ def diagnose(
         advice = advise(passes, examples, finalists, tolerance)
 
         rows = [*survey.rows(tolerance), *last_cache.rows(), *advice.rows()]
-        rows += lens.rows() if lens else ()
+        rows += [row for part in (lens, experts) if part for row in part.rows()]
         rows = [{**row, **settings} for row in rows]
         hardware = hardware_of(passes.mesh)
         conditions = dict.fromkeys(row["condition"] for row in rows)
@@ -141,6 +145,8 @@ def diagnose(
         report.retain()
         report.reuse()
         report.geometry()
+        if experts:
+            report.experts(experts)
         report.cache(last_cache)
         report.what_to_run(advice)
         if settings:

@@ -13,6 +13,7 @@ from loopjax.analysis.diagnosis.motion import Motion, Sums
 from loopjax.device_memory import held_bytes, require_memory
 from loopjax.generation.policy import Policy
 from loopjax.halting.readouts import READOUTS, Exit, Readout
+from loopjax.layers.experts import CHOSEN
 from loopjax.model.by_depth import read_by_depth
 from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Batch, Network
@@ -71,6 +72,9 @@ class Passes:
         """As if each token after a row's first answer had been generated under that cache."""
         return self._call(_with_last_cache, batch, self._plan)
 
+    def experts(self, batch: Batch) -> Int[np.ndarray, "loops layers batch positions chosen"]:
+        return self._call(_experts, batch, self._plan)
+
     def scores(self, batch: Batch) -> Float[np.ndarray, "loops batch length readouts"]:
         return self._call(functools.partial(_scores, readouts=self.readouts), batch, self._plan)
 
@@ -118,6 +122,11 @@ def _with_last_cache(model: Network, batch: Batch, plan: Plan) -> Prediction:
     prompts = jnp.where(is_scored.any(1), is_scored.argmax(1) + 1, is_scored.shape[1])
     spec = RunSpec(plan, live=batch["live"], prompt_lengths=prompts)
     return predict(model, model.forward(batch, spec).state, batch)
+
+
+@jax.jit
+def _experts(model: Network, batch: Batch, plan: Plan) -> Array:
+    return model.forward(batch, RunSpec(plan, capture=(CHOSEN,))).captured[CHOSEN]
 
 
 @functools.partial(jax.jit, static_argnames="readouts")

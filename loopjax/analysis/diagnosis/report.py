@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from loopjax.analysis.diagnosis import expert_use
 from loopjax.analysis.diagnosis.advice import FASTER, Advice, Timed
+from loopjax.analysis.diagnosis.expert_use import BY_CHANCE, ROUTED, ExpertUse
 from loopjax.analysis.diagnosis.last_cache import LastCache
 from loopjax.analysis.diagnosis.lens import Lens
 from loopjax.analysis.diagnosis.motion import MEASURES
@@ -129,6 +131,25 @@ class Report:
             "cosine between one step and the one before, so it is 1 on a straight path. All are "
             "means over positions.",
             marks=self.marks,
+        )
+
+    def experts(self, use: ExpertUse) -> None:
+        if use.reason:
+            return self._answer("Experts", f"this has no meaning here, since {use.reason}.")
+        met, changed = (self._part(self.results.where(metric=x).rows) for x in expert_use.MEASURES)
+        ours, by_chance = (met.where(condition=x).values()[-1] for x in (ROUTED, BY_CHANCE))
+        self._answer(
+            "Experts",
+            f"in {self.loops} loops, a token meets {ours:.1f} of a layer's {use.experts} experts. "
+            f"It would meet {use.chosen} if it always kept its first ones, and {by_chance:.1f} if "
+            f"each loop chose at random. From one loop to the next, "
+            f"{changed.where(condition=ROUTED).mean():.0%} of its experts change.",
+        )
+        self.page.curves(
+            "experts",
+            {"experts met so far": met, "share that changed": changed},
+            "loop",
+            caption="These are means over the tokens and over the layers of the loop.",
         )
 
     def cache(self, last: LastCache) -> None:
