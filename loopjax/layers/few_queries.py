@@ -17,8 +17,8 @@ from loopjax.layers.cache import LayerCache
 MOST_QUERIES = 16
 # Values are summed a block of keys at a time, or one row would give the GPU too few sums to share.
 KEY_BLOCK = 64
-# With as many blocks as a head has channels, the compiler would transpose the values.
-MOST_BLOCKS = 32
+# To sum more, the compiler may want the blocks' axis last, and transpose all values for that.
+MOST_BLOCKS = 16
 
 
 def attend_in_place(

@@ -16,7 +16,7 @@ from loopjax.layers.remat import kept
 QUERY_BLOCK = 64
 MAX_QUERY_BLOCKS = 8
 # For one row. A block of queries that has more is taken in parts, one after another.
-MOST_BLOCK_SCORES = 2**26
+MOST_BLOCK_SCORES = 2**25
 HIDDEN = -1e30
 
 

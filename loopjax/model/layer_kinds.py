@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Bool, Int
 
 from loopjax.errors import require
@@ -17,14 +18,15 @@ Value = TypeVar("Value")
 Layer = int | None
 
 
-def numbered_blocks(model: Any) -> list[Any]:
-    looped = (block for group in model.groups for block in group.blocks)
-    return [*model.prelude, *looped, *model.coda]
-
-
 def number_layers(model: Any) -> None:
-    for number, block in enumerate(numbered_blocks(model)):
-        block.layer_number = number
+    """By the config's counts, since a user's cell may have put anything in place of its blocks."""
+    config = model.config
+    looped = (getattr(group, "blocks", None) for group in model.groups)
+    firsts = (config.prelude + group * config.blocks for group in range(config.groups + 1))
+    for first, stack in zip((0, *firsts), (model.prelude, *looped, model.coda), strict=True):
+        for number, block in enumerate(stack if isinstance(stack, nnx.List) else (), first):
+            if isinstance(block, nnx.Module):
+                block.layer_number = number  # type: ignore[attr-defined]
 
 
 def layer_of(block: Any) -> Layer:

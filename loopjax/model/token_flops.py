@@ -66,8 +66,9 @@ def exit_flops(config: ModelConfig, length: int, depth: float, readout: Readout 
     each: float = gate.flops(config) * config.groups if gate else 0
     if readout.reads_logits:
         # Logits are not kept, so a readout that compares two loops runs the head for both.
-        windows = (0,) * config.groups * config.blocks + tuple(coda_windows(config))
-        ending = config.changed(prelude=0, value_tables=False, windows=config.windows and windows)
+        shift = config.prelude % (len(config.windows) or 1)
+        windows = config.windows[shift:] + config.windows[:shift]
+        ending = config.changed(prelude=0, value_tables=False, windows=windows)
         each += forward_flops(ending, length, 0)
         each += readout.compares * 2 * config.width * config.classes
     return flops_at_depth(config, length, depth) + each * depth

@@ -41,7 +41,7 @@ from loopjax.model.cross_entropy import cross_entropy
 from loopjax.model.exit_loop import exit_loop
 from loopjax.model.full_loop import full_loop
 from loopjax.model.inputs import are_embeddings, check_batch
-from loopjax.model.layer_kinds import for_block, number_layers, numbered_blocks
+from loopjax.model.layer_kinds import for_block, number_layers
 from loopjax.model.network import Network
 from loopjax.model.output import Output
 from loopjax.model.readout_scores import refusal
@@ -105,7 +105,8 @@ class LoopedTransformer(Network):
 
     def _add_value_tables(self, rngs: nnx.Rngs) -> None:
         config = self.config
-        blocks = numbered_blocks(self) if config.value_tables else []
+        looped = (block for group in self.groups for block in group.blocks)
+        blocks = [*self.prelude, *looped, *self.coda] if config.value_tables else []
         for layer in config.layers_with_value_tables:
             require(
                 hasattr(getattr(blocks[layer], "attention", None), "value_table"),

@@ -132,7 +132,7 @@ def test_it_trains_generates_is_exported_and_is_diagnosed(small_run, corpus, tmp
     results = loopjax.diagnose(model, corpus, tmp_path / "diagnosis", limit=8)
     assert np.isfinite(results.where(condition="last_cache", metric="cost").values()).all()
 
-    source = {"init.source": str(tmp_path / "out"), "train.steps": 2, "model.lora_rank": 2}
+    source = {"init.source": str(tmp_path / "out"), "train.steps": 2, "train.batch_size": 8}
     given = {key: x for key, x in small_run.items() if not key.startswith("model.")}
-    loopjax.train("finetune:smoke", tmp_path / "tuned", given | source)
+    loopjax.train("finetune:lora", tmp_path / "tuned", given | source)
     assert loopjax.read_metrics(tmp_path / "tuned")[0]["loss"] < 0.6 * first["loss"]
