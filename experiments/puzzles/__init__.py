@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 import loopjax
 from loopjax.config import Condition, override, pick_variant
 from loopjax_configs.hrm import hierarchical
+from loopjax_experiments.puzzles import wide
 from loopjax_experiments.puzzles.measure import check, measure
 from loopjax_experiments.puzzles.report import report
 
@@ -31,14 +32,18 @@ SIZES: dict[str, tuple[int, tuple[str, ...], str, dict, dict]] = {
     "demo": (1, ("trm", "one_pass"), "demo", {}, {}),
     "small": (3, ("trm", "one_pass", "unshared"), "demo", {}, {}),
     "paper": (3, (), "paper", {}, {"puzzles": 2048, "graded_puzzles": 1024}),
+    "wide": (3, ("trm",), "demo", {}, {}),
 }
 
 
 def get_study(size: str = "demo") -> loopjax.Study:
     seeds, chosen, model, changes, options = pick_variant(SIZES, size)
+    config = loopjax.load_config(f"trm:{model}", changes)
+    if size == "wide":  # It asks another question of the same model.
+        return wide.study_of(config, seeds)
     return loopjax.Study(
         title=f"Recursive reasoners (puzzles:{size})",
-        config=loopjax.load_config(f"trm:{model}", changes),
+        config=config,
         conditions=CONDITIONS,
         default_conditions=chosen,
         seeds=seeds,
