@@ -79,6 +79,7 @@ def _inference(model: str, job: str, memory: int, rows: int | None, **expected: 
 
 
 NOT_FUSED, MOVES_WEIGHTS = {"fused_attention": False}, {"weight_collectives_in_loop": True}
+FLOAT32_ROUTERS = {"float32_matmuls_in_loop": True}
 CASES = {
     "mealy": Case("mealy:paper", "h100-8"),
     "maze": Case("maze:paper", "h100-8", expected=NOT_FUSED | MOVES_WEIGHTS),
@@ -97,8 +98,8 @@ CASES = {
     "reuse": Case("reuse:paper", "h100-8"),
     "scaling": Case("scaling:paper", "h100-8"),
     "parcae": Case("parcae:paper", "h100-8"),
-    "loom": Case("loom:paper", "h100-8"),
-    "loom_expert_axis": Case("loom:paper", "h100-8", {"mesh.expert": 2}),
+    "loom": Case("loom:paper", "h100-8", expected=FLOAT32_ROUTERS),
+    "loom_expert_axis": Case("loom:paper", "h100-8", {"mesh.expert": 2}, expected=FLOAT32_ROUTERS),
     "loopformer": Case("loopformer:paper", "h100-8"),
     "loopformer_256": Case("loopformer:paper", "h100-256"),
     "mor": Case("mor:paper", "h100-64"),

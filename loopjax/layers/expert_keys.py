@@ -63,5 +63,10 @@ class ExpertKeys(FeedForwardKeys):
             "not learn. Set model.router_normalises=False.",
         )
 
+    @property
+    def ffn_layers(self) -> int:
+        """How many of `hidden_width` a token goes through in a block."""
+        return self.experts_per_token + self.shared_experts if self.experts else 1
+
     def block_passes(self, loops: float) -> float:
         return loops

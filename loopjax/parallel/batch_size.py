@@ -90,7 +90,7 @@ def _activation_bytes(config: ModelConfig, mesh: Mesh, length: int) -> int:
     """What one row needs inside a block, if its attention is not fused, and for its logits."""
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         size = compute_dtype(config.dtype).itemsize
-    layers = config.experts_per_token + config.shared_experts if config.experts else 1
+    layers = config.ffn_layers
     token = 4 * (7 + layers) * config.width + size * 3 * layers * config.hidden_width
     scores = (4 + size) * held_scores(config.heads, length)
     logits = min(LOGITS_PER_CHUNK, length * config.classes)

@@ -148,11 +148,14 @@ def _rows_and_length(learner: Learner, batch: Batch) -> tuple[int, int]:
 def _least_bytes(learner: Learner, batch: Batch, choice: StepSplit) -> float:
     """What a step must hold, which spares compiling many that cannot fit."""
     held, model = held_bytes(learner.abstract_state), learner.config.transformer
-    if model is None or model.block or not (loops := _kept_loops(learner)):
+    if model is None or callable(model.block) or not model.attends:
+        return held
+    if not (loops := _kept_loops(learner)):
         return held
     rows, length = _rows_and_length(learner, batch)
     # What enters the last matrix is computed again.
-    numbers = (sum(model.matrix_sides) - model.hidden_width) / learner.mesh.shape[TENSOR_AXIS]
+    last = model.ffn_layers * model.hidden_width
+    numbers = (sum(model.matrix_sides) - last) / learner.mesh.shape[TENSOR_AXIS]
     tokens, passes = rows // choice.micro_batches * length, model.block_passes(loops)
     if learner.config.optimizer.only:
         passes -= model.prelude
