@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from ml_collections import ConfigDict
 from scipy import stats
 
 import loopjax
@@ -20,6 +21,7 @@ from loopjax.evaluation.samples import Samples, item_scores
 from loopjax.generation.result import Generated
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.token_flops import forward_flops
+from loopjax_experiments.puzzles import wide
 
 pytestmark = pytest.mark.interpreted
 
@@ -203,3 +205,10 @@ def test_the_commands_take_samples(sudoku, monkeypatch, tmp_path, capsys):
     assert capsys.readouterr().out.split() == [result["answer"] for result in expected]
     main(["eval", "run", f"--task=sudoku={path}", "--loops=1,3", *flags])
     assert "majority@4" in capsys.readouterr().out
+
+
+def test_the_study_spends_equal_segments_in_each_way(sudoku, tmp_path):
+    options = ConfigDict({"puzzles": 24, "clues": 6, "segments": 2, "copies": 2, "noise": 0.5})
+    run = loopjax.Run("trm", 0, loopjax.load_config("trm:smoke"), options, tmp_path)
+    rows = [row for row in wide.measure(sudoku[0], run) if row["metric"] == "by_vote"]
+    assert [(row["copies"], row["loop"]) for row in rows] == [(1, 2), (1, 2), (2, 1)]

@@ -1,11 +1,14 @@
 """The contrast between loops, against two full passes for each new token."""
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 from scipy import special
 
 import loopjax
 from loopjax import UserError, generate
+from loopjax.layers.parameters import named_parameters, with_parameters
 
 pytestmark = pytest.mark.interpreted
 
@@ -86,3 +89,22 @@ def test_what_has_no_first_loop_is_refused(random_model, family, options, messag
 def test_an_engine_must_be_made_for_it(random_model):
     with pytest.raises(UserError, match="contrasts=True"):
         loopjax.Engine(random_model("ouro")).submit([5], NEW, contrast=0.3)
+
+
+def test_under_the_last_loops_cache_the_first_loop_is_that_of_the_same_pass(random_model):
+    plain = random_model("ouro")
+    config = plain.config.changed(cache_sharing="last")
+    skeleton = jax.eval_shape(lambda: loopjax.LoopedTransformer(config, nnx.Rngs(0)))
+    model = with_parameters(skeleton, named_parameters(plain))
+    for written in generate(model, PROMPTS, NEW, contrast=4.0, observe=loopjax.Trace()):
+        # With a norm in the loop and no coda, the head reads the states as they are.
+        logits = written.observed @ np.asarray(model.head.kernel[...])
+        assert written.output == (5 * logits[:, -1] - 4 * logits[:, 0]).argmax(-1).tolist()
+
+
+@pytest.mark.slow
+def test_the_study_scores_no_contrast_as_validation_does(tmp_path, small_run):
+    results = loopjax.study("contrast:smoke", tmp_path, small_run)
+    [run] = tmp_path.glob("runs/*/seed_0")
+    loss = results.where(metric="loss", contrast=0).mean()
+    assert loss == pytest.approx(loopjax.read_metrics(run)[-1]["valid/loss"], abs=1e-4)
