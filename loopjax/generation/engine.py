@@ -155,7 +155,7 @@ class Engine:
         self._settings = settings
         if batch_size is None:
             free, caches = free_bytes(weights, mesh), (settings.held_loops, settings.reads_logits)
-            batch_size = decoding_rows(model.config, mesh, free, self._capacity, *caches)
+            batch_size = decoding_rows(settings.held_config, mesh, free, self._capacity, *caches)
         self.batch_size = whole_shards(mesh, batch_size)
 
         # A request waits, then has its prompt read, and then takes a row.
@@ -374,7 +374,7 @@ class Engine:
         settings, mesh, rows, capacity = self._settings, self._mesh, self.batch_size, self._capacity
         caches = settings.held_loops, settings.reads_logits
         width = prompt_width(self._waiting, capacity)
-        row_bytes = decoding_row_bytes(settings.model.config, mesh, capacity, *caches, width)
+        row_bytes = decoding_row_bytes(settings.held_config, mesh, capacity, *caches, width)
         needed = rows // row_shards(mesh) * row_bytes + self._weight_bytes
         needed += rows * capacity * self._observed_bytes
         require_memory(needed, mesh, f"decoding {rows} x {capacity:,} tokens", LESS_MEMORY)

@@ -19,6 +19,7 @@ from loopjax.halting.early_exit import Tokens
 from loopjax.halting.readouts import Readout
 from loopjax.layers.linear import Hidden
 from loopjax.model.cache import Cache
+from loopjax.model.config import ModelConfig
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.recurrence.loop import Edit, Observer
 from loopjax.recurrence.observers import choose
@@ -72,6 +73,14 @@ class DecodeSettings:
     def held_loops(self) -> list[int]:
         """For an estimate of memory. The coda's second cache is within one of no loops."""
         return self.cached_loops + [0] * self.contrasts
+
+    @property
+    def held_config(self) -> ModelConfig:
+        """For the same estimate. A prompt that is read through the cache cannot use its rings."""
+        config = self.model.config
+        is_unwound = self.readouts or config.cache_sharing == "first"
+        windows = () if is_unwound else tuple(n and n + self.ahead for n in config.windows)
+        return config if windows == config.windows else config.changed(windows=windows)
 
 
 class RowSettings(NamedTuple):

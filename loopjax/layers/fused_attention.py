@@ -99,7 +99,7 @@ def _splash(
     if not causal and padded > length:  # The padding becomes a segment of its own.
         real = jnp.zeros((len(q), padded), jnp.int32) if segments is None else segments
         segments = jnp.where(jnp.arange(padded) < length, real, real.min() - 1)
-    mask = (splash.CausalMask if causal else splash.FullMask)((padded, padded))
+    mask: Any = (splash.CausalMask if causal else splash.FullMask)((padded, padded))
     if window:
         mask = splash.LocalMask((padded, padded), (window - 1, 0), offset=0)
     tile = next(size for size in (512, 256, SPLASH_TILE) if padded % size == 0)

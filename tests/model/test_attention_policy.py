@@ -126,7 +126,7 @@ def test_a_saved_model_takes_a_budget_as_it_is_loaded(make_model, tokens, tmp_pa
     [
         ({"model.cache_sharing": 2}, "inference only"),
         ({"model.cache_sharing": 0}, "at least 1"),
-        ({"model.cache_sharing": "last"}, "one of 'none', 'first' or a whole number"),
+        ({"model.cache_sharing": "latest"}, "one of 'none', 'first', 'last' or a whole number"),
         ({"model.visibility": "bidirectional"}, "would let it see"),
     ],
 )

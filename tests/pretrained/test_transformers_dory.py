@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 import loopjax
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.interpreted
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 FIXTURE = {
@@ -123,7 +124,6 @@ def saved(request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.interpreted
 @pytest.mark.parametrize("layout", ["released", "paired", "inner"])
 def test_logits_match_at_several_depths(saved, layout, record_property):
     ours = loopjax.load(saved / layout)
@@ -150,7 +150,6 @@ def test_generation_matches_in_both_cache_modes(saved, mode, record_property):
         np.testing.assert_allclose(found, chances, rtol=0, atol=1e-4)
 
 
-@pytest.mark.interpreted
 def test_transformers_loads_an_export_with_its_cache_mode(saved, tmp_path):
     ours = loopjax.load(saved / "paired", cache_sharing="last")
     loopjax.export(ours, tmp_path)

@@ -162,7 +162,7 @@ def _inner_key(key: str) -> str:
 
 def _by_pairs(fields: Fields) -> Fields:
     """With attention and feed-forward counted as one layer, and every layer's type listed."""
-    counts = {name: fields.get(name) for name in ("num_hidden_layers", *STACKS)}
+    counts: Fields = {name: fields.get(name) for name in ("num_hidden_layers", *STACKS)}
     for name, count in counts.items():
         is_valid = type(count) is int or (count is None and name == "n_recurrent_layers")
         require(is_valid, f"the field {name} must be a whole number, not {json.dumps(count)}.")
