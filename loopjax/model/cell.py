@@ -11,8 +11,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from loopjax.errors import require
 from loopjax.layers.block import Block, holds_shipped_block
+from loopjax.layers.experts import Experts
 from loopjax.layers.linear import Hidden
 from loopjax.layers.lora import add_adapters
+from loopjax.layers.parameters import parts_by_name
 from loopjax.model.config import ModelConfig
 from loopjax.model.iteration import Iteration
 from loopjax.model.mechanism import Injection, Weights
@@ -190,6 +192,11 @@ def _complete(
     """Gives new blocks what the config adds to each."""
     completed = []
     for block in blocks:
+        require(
+            not config.experts or parts_by_name(block, Experts),
+            f"{type(block).__name__} ignores model.experts. Keep the feed-forward layer of "
+            "loopjax.Block, or give it a loopjax.Experts.",
+        )
         if looped and (config.applies_to == "all" or holds_shipped_block(block)):
             for mechanism in config.mechanisms:
                 mechanism.join_block(block, config, rngs)

@@ -13,6 +13,7 @@ from loopjax.families.loom.objective import Segmented
 from loopjax.layers.context import Context
 from loopjax.layers.dispatch import Routes, through_experts
 from loopjax.layers.parameters import named_parameters, with_parameters
+from loopjax.model.spec import RunSpec, Training
 from loopjax.model.token_flops import forward_flops
 
 pytestmark = pytest.mark.interpreted
@@ -167,3 +168,35 @@ def test_flops_are_those_of_the_tokens_routed(cell):
 def test_settings_that_cannot_work_are_refused(options, message, make_model):
     with pytest.raises(loopjax.UserError, match=message):
         make_model(**options)
+
+
+class OwnLayer(loopjax.Block):
+    ffn_type = staticmethod(lambda config, rngs: loopjax.FeedForward(config, rngs))
+
+
+def test_a_block_that_would_ignore_its_experts_is_refused(make_model):
+    with pytest.raises(loopjax.UserError, match=r"OwnLayer ignores model\.experts"):
+        make_model(experts=4, block=OwnLayer)
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        {"cell": "mor_expert"},
+        {"cell": "trm", "block": "mixer", "positions": "none", "visibility": "bidirectional"},
+        {"groups": 2, "gate": "router", "step_scale": 0.0, "prelude": 1},
+    ],
+    ids=["routed_depth", "mixer", "layers_that_loop"],
+)
+def test_other_designs_take_experts_and_train_their_balance(design, make_model, tokens):
+    model = make_model(**design, context=8, experts=4, balance_rate=0.01)
+    spec = RunSpec(loopjax.Plan.fixed(3), training=Training(0.5), causal_routing=False)
+
+    @jax.jit
+    def terms(model):
+        return model.forward({"inputs": tokens}, spec).side_terms(jnp.ones(tokens.shape))
+
+    found = terms(model)
+    biases = [name for name in named_parameters(model) if name.endswith("router_bias")]
+    assert biases and all(abs(found[f"change/{name}"][0]).max() > 0 for name in biases)
+    assert found["cell/loss"][0] > 0

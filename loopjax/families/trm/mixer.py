@@ -6,6 +6,7 @@ from flax import nnx
 
 from loopjax.errors import require
 from loopjax.layers.context import Context
+from loopjax.layers.experts import Experts, feed_forward
 from loopjax.layers.feed_forward import FeedForward
 from loopjax.layers.linear import Hidden
 from loopjax.layers.residual import Residual, layer_norms
@@ -27,7 +28,7 @@ class MixerBlock(nnx.Module):
         self.mixer_norm, self.mixer_post_norm = layer_norms(config, positions)
         self.mixer = FeedForward(config, rngs, positions, inner)
         self.ffn_norm, self.ffn_post_norm = layer_norms(config, config.width)
-        self.ffn = FeedForward(config, rngs)
+        self.ffn = feed_forward(config, rngs)
         self.norms_sum = config.norms_sum
 
     def __call__(self, x: Hidden, context: Context, cache: Any) -> tuple[Hidden, Any]:
@@ -36,4 +37,6 @@ class MixerBlock(nnx.Module):
         second = Residual(self.ffn_norm, self.ffn_post_norm, self.norms_sum, ffn_scales)
         across = x.swapaxes(1, 2)
         x = first.add(across, self.mixer(first.read(across))).swapaxes(1, 2)
-        return second.add(x, self.ffn(second.read(x))), cache
+        y = second.read(x)
+        update = self.ffn(y, context) if isinstance(self.ffn, Experts) else self.ffn(y)
+        return second.add(x, update), cache
