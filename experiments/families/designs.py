@@ -133,12 +133,14 @@ def matched(design: Condition, cost: Callable[[RunConfig], float], config: Confi
     usual = parse_config(config).transformer.hidden_width  # type: ignore[union-attr]
     target, own, wider = at({}), at(changes), at({**changes, "model.ffn_width": 2 * usual})
     slope = (wider - own) / usual
-    width = 2 * round((usual + (target - own) / slope) / 2)
+    exact = usual + (target - own) / slope
+    # An even width if that is close enough. With experts, each unit of it costs far more.
+    widths = 2 * round(exact / 2), round(exact)
+    close = [x for x in widths if x > 0 and abs((x - exact) * slope) <= TOLERANCE * target]
     require(
-        width > 0 and abs(own + (width - usual) * slope - target) <= TOLERANCE * target,
-        "no feed-forward width gives it the cost of the plain loop. Raise model.ffn_width.",
+        close, "no feed-forward width gives it the cost of the plain loop. Raise model.ffn_width."
     )
-    return {**changes, "model.ffn_width": width}
+    return {**changes, "model.ffn_width": close[0]}
 
 
 def untied(design: Condition, config: ConfigDict) -> Changes:

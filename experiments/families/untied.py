@@ -48,7 +48,7 @@ class UntiedLoom(LoomBlock):
 
 
 def _take_layers(later: nnx.List, context: loopjax.Context, **holders: nnx.Module) -> None:
-    """Gives each holder this iteration's layer of that name. The prelude and coda keep the first."""
+    """Gives each holder this iteration's layer of that name. Outside the loop it is the first."""
     index = jnp.minimum(context.slot, len(later))
     for name, holder in holders.items():
         layers = [getattr(holder, name), *(each[name] for each in later)]

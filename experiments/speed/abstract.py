@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from loopjax.backend import AXES
 from loopjax.model.jaxpr_flops import count_flops
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.topology import find_topology
@@ -31,10 +30,11 @@ def lower_step(learner: Learner) -> jax.stages.Lowered:
 def lower_for_tpu(name: str, topology: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of `loopjax.plan` that are known before the compiler runs, and so need no libtpu."""
     (run, batch), slices = planned_run(name, overrides), find_topology(topology)
+    sizes = run.mesh_shape(slices.chips, slices.slices).sizes
     mesh: Any = AbstractMesh(
-        run.mesh_shape(slices.chips, slices.slices),
-        AXES,
-        (AxisType.Auto,) * 3,
+        tuple(sizes.values()),
+        tuple(sizes),
+        (AxisType.Auto,) * len(sizes),
         abstract_device=AbstractDevice(slices.chip.kind, slices.chip.cores, "tpu"),
     )
     learner = Learner(run, mesh)

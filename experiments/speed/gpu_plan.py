@@ -115,6 +115,18 @@ CASES = {
     ),
     "ouro_generate": _inference("ouro:paper", "generate", 16, 4),
     "ouro_score": _inference("ouro:paper", "score", 16, 4),
+    "dory_generate": Case(
+        "dory:paper",
+        "h100-1",
+        options={
+            "job": "generate",
+            "memory": 24,
+            "batch_size": 4,
+            "length": 16_384,
+            "param_dtype": "bfloat16",
+        },
+        expected=NOT_FUSED,
+    ),
     "huginn_generate": _inference("huginn", "generate", 80, 8),
     "huginn_score": _inference("huginn", "score", 80, 8),
     "huginn_too_many_rows": _inference("huginn", "generate", 80, 16, fits=False),

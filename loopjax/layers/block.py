@@ -17,7 +17,7 @@ from loopjax.layers.attention_keys import AttentionKeys
 from loopjax.layers.cache import LayerCache
 from loopjax.layers.context import Context
 from loopjax.layers.expert_keys import ExpertKeys
-from loopjax.layers.experts import feed_forward
+from loopjax.layers.experts import Experts, feed_forward
 from loopjax.layers.feed_forward import FeedForward
 from loopjax.layers.linear import Hidden
 from loopjax.layers.lora import LoraKeys, with_own_adapters
@@ -133,7 +133,7 @@ def is_shipped(block: Any) -> bool:
     """Whether it has none of a user's code, so that what it does is known."""
     if type(block) is not Block:
         return False
-    return type(block.attention) is Attention and type(block.ffn) is FeedForward
+    return type(block.attention) is Attention and type(block.ffn) in (FeedForward, Experts)
 
 
 def holds_shipped_block(block: Any) -> bool:

@@ -104,7 +104,7 @@ class CellTrace(NamedTuple):
 
 
 def has_known_cost(block_type: Any) -> bool:
-    """Whether a family's block has just the matmuls of `loopjax.Block`, and records nothing.
+    """Whether a family's block has just the matmuls of `loopjax.Block`, and no records of its own.
 
     A subclass may have more, so it does not inherit that.
     """
@@ -119,7 +119,9 @@ class _Skipping(Iteration):
 
     def apply(self, block: Any, x: Hidden) -> Hidden:
         self.layers += (layer_of(block),)
-        if not (is_shipped(block) or has_known_cost(type(block))) or self.context.scope.wanted:
+        scope, is_known = self.context.scope, is_shipped(block) or has_known_cost(type(block))
+        # Experts keep records, whose shapes only a trace can tell.
+        if not is_known or scope.wanted or (self.model.config.experts and scope.rows):
             return super().apply(block, x)
         self.written.append(None)
         self.skipped += 1

@@ -22,6 +22,8 @@ FORMS = {
     "parcae": ["smoke"],
     "mor": ["smoke", "smoke_token"],
     "nanbeige": ["smoke"],
+    "dory": ["smoke"],
+    "loom": ["smoke"],
 }
 
 

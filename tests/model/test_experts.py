@@ -183,7 +183,13 @@ def test_a_block_that_would_ignore_its_experts_is_refused(make_model):
     "design",
     [
         {"cell": "mor_expert"},
-        {"cell": "trm", "block": "mixer", "positions": "none", "visibility": "bidirectional"},
+        {
+            "cell": "trm",
+            "block": "mixer",
+            "positions": "none",
+            "visibility": "bidirectional",
+            "heads": 4,
+        },
         {"groups": 2, "gate": "router", "step_scale": 0.0, "prelude": 1},
     ],
     ids=["routed_depth", "mixer", "layers_that_loop"],

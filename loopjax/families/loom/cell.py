@@ -57,6 +57,7 @@ def _with_value(mean: Hidden, value: Hidden, count: Int[Array, ""] | int) -> Hid
 class LoomBlock(Block):
     """Its feed-forward layer's output is normalised. Only LOOM's cell hands it running means."""
 
+    has_usual_matmuls = True
     # Its place in the loop, from 1.
     number = 0
 

@@ -26,7 +26,7 @@ class JointlyNormed(Attention):
 
 
 class OlmoeBlock(Block):
-    attention_type = JointlyNormed
+    attention_type, has_usual_matmuls = JointlyNormed, True
 
 
 BLOCKS = {"olmoe": OlmoeBlock}
