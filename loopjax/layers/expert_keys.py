@@ -13,6 +13,7 @@ from loopjax.settings import Unread
 Count = Annotated[int, Field(ge=0, le=2**12)]
 # These act in training alone, so a trained model may be tuned with other values.
 BALANCING = ("balance_loss", "balance_rate", "router_z_loss")
+NO_EXPERTS = "without model.experts, which must be stated even if init.source has experts"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,7 @@ class ExpertKeys(FeedForwardKeys):
         yield from super().unread(values)
         if not values["model.experts"]:
             names = ExpertKeys.__annotations__.keys() - {"experts"}
-            yield [f"model.{name}" for name in sorted(names)], "without model.experts"
+            yield [f"model.{name}" for name in sorted(names)], NO_EXPERTS
 
     def check(self) -> None:
         super().check()
@@ -68,5 +69,6 @@ class ExpertKeys(FeedForwardKeys):
         """How many of `hidden_width` a token goes through in a block."""
         return self.experts_per_token + self.shared_experts if self.experts else 1
 
-    def block_passes(self, loops: float) -> float:
-        return loops
+    def layer_share(self, is_looped: bool) -> float:
+        """The weight of one block's loss in the mean over a model's blocks."""
+        return 1.0

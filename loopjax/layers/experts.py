@@ -13,12 +13,14 @@ from loopjax.layers.feed_forward import ACTIVATIONS, FeedForward
 from loopjax.layers.linear import ExpertLinear, Hidden, Linear
 from loopjax.layers.parameters import Buffer
 from loopjax.layers.remat import kept
-from loopjax.layers.scope import AUXILIARY_LOSS, Change, Records
+from loopjax.layers.scope import AUXILIARY_LOSS, COUNT, Change, Records
 from loopjax.layers.variables import NAME
 
 Scores = Float[Array, "batch length experts"]
 # The names under which a call can capture each token's experts, and training logs their balance.
 CHOSEN, IMBALANCE = "experts", "expert_imbalance"
+# Matches the names of the balancing biases.
+BIASES = "*.router_bias"
 
 
 class _Routed(nnx.Module):
@@ -99,11 +101,10 @@ class Experts(nnx.Module):
         chances = (_shares(scores) * live[..., None]).sum(1) / tokens
         spread = count * (loads / tokens * chances).sum(1, keepdims=True)  # Fedus et al. 2021
         size = jnp.square(jax.nn.logsumexp(logits, -1))  # Zoph et al. 2022
-        # What layers report is summed, and these are means over the layers.
-        layers = config.block_passes(1)
         loss = config.balance_loss * spread + config.router_z_loss * size
-        context.report(AUXILIARY_LOSS, loss / layers)
-        context.report(IMBALANCE, loads.max(1) / jnp.maximum(loads.mean(1), 1e-9) / layers)
+        context.report(AUXILIARY_LOSS, loss * config.layer_share(context.iteration is not None))
+        context.report(IMBALANCE, loads.max(1) / jnp.maximum(loads.mean(1), 1e-9))
+        context.report(IMBALANCE + COUNT, 1)
         if self.router_bias is not None:  # Wang et al. 2024
             shortfall = loads.sum() - count * loads.sum(0)
             name = self.router_bias.get_metadata(NAME)

@@ -121,7 +121,9 @@ def _splash(
     def attend(q: Array, k: Array, v: Array, ids: Any, last: Array | None) -> Array:
         return (kernel if last is None else _reaching(kernel, last))(q, k, v, ids)
 
-    with jax.named_scope("causal" if causal else EVERY_TILE):
+    # A short window shrinks the kernel's grid to the tiles that it touches.
+    skips_tiles = causal and not (window and 4 * window <= padded)
+    with jax.named_scope("causal" if skips_tiles else EVERY_TILE):
         return jax.vmap(attend)(q, k, v, ids, last)[:, :, :length].swapaxes(1, 2)
 
 

@@ -14,6 +14,8 @@ from loopjax.errors import UserError, require
 
 # Two side values have a meaning to the library.
 GATE_LOGIT, AUXILIARY_LOSS = "gate_logit", "loss"
+# What several layers report is summed. It is logged as a mean if each adds 1 under this suffix.
+COUNT = "/layers_summed"
 
 
 class Scales(NamedTuple):

@@ -352,6 +352,10 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         unshared = {} if self.cache_sharing == "none" else {"cache_sharing": "none"}
         return plain_loop() | {"state_std": 0.0} | without_cell | unshared
 
+    def layer_share(self, is_looped: bool) -> float:
+        # Reported losses are summed over a stack's blocks, but averaged over the groups.
+        return (self.groups if is_looped else 1) / self.block_passes(1)
+
     def block_passes(self, loops: float) -> float:
         return self.prelude + self.groups * self.blocks * loops + self.coda
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from loopjax.layers.scope import AUXILIARY_LOSS, GATE_LOGIT, Records
+from loopjax.layers.scope import AUXILIARY_LOSS, COUNT, GATE_LOGIT, Records
 from loopjax.recurrence.fixed_point import Convergence
 from loopjax.recurrence.loop import Outcome
 from loopjax.registry import registered
@@ -87,6 +87,8 @@ class Output:
         terms = {
             SIDE + name: ((x * weights).sum(), weights.sum()) for name, x in by_position.items()
         }
+        for name in [name for name in terms if name + COUNT in terms]:
+            terms[name] = terms[name][0], terms.pop(name + COUNT)[0]
         changes = jax.tree.map(lambda x: x.sum(0), self.in_loops.changes) | self.outside.changes
         for name, change in changes.items():
             terms[CHANGE + name] = change.total / jnp.maximum(change.times, 1), jnp.ones(())

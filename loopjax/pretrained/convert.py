@@ -89,10 +89,12 @@ def convert(
         "Leave it out.",
     )
     overrides = _model_keys(added)
-    settings = {"model": own_code, "seed": 0 if seed is None else seed}
-    asked = parse_config(load_config(settings, overrides)).transformer
     require_empty(out)
     saved = open_model(source, theirs)
+    # Some keys are read only by a model with experts.
+    experts = {"experts": count} if (count := getattr(saved.settings, "experts", 0)) else {}
+    settings = {"model": own_code | experts, "seed": 0 if seed is None else seed}
+    asked = parse_config(load_config(settings, overrides)).transformer
     if not (isinstance(saved.settings, ModelConfig) and asked):
         raise UserError("Only the transformer can be converted, and not a network of your own.")
     chosen = chosen_keys(asked, overrides)
@@ -100,7 +102,7 @@ def convert(
         LoopedTransformer, derived_settings(saved.settings, init, asked, chosen)
     )
     require(
-        init.changes or chosen,
+        init.changes or set(chosen) - experts.keys(),
         "Nothing was asked for. Give loop_layers, fold, or a mechanism to add.",
     )
 

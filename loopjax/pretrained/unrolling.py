@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from loopjax.errors import UserError, require
-from loopjax.layers.lora import at_iteration
+from loopjax.layers.lora import at_iteration, with_own_adapters
 from loopjax.layers.parameters import named_parameters, skeleton_of, with_parameters
 from loopjax.layers.scope import Scales
 from loopjax.limits import MOST_BLOCKS
@@ -28,8 +28,11 @@ from loopjax.recurrence.plan import Plan
 log = logging.getLogger("loopjax")
 
 Arrays = dict[str, np.ndarray]
-# Each of a block's two layers: its norm, and the matrix that writes to the stream.
-_LAYERS = (("attention_norm", "attention.out"), ("ffn_norm", "ffn.down"))
+# Each of a block's two layers: its norm, and the matrices that write to the stream.
+_LAYERS = (
+    ("attention_norm", ("attention.out.",)),
+    ("ffn_norm", ("ffn.down.", "ffn.experts.down.", "ffn.shared.down.")),
+)
 
 
 def _obstacles(config: ModelConfig) -> list[str]:
@@ -106,6 +109,8 @@ def _passes(model: LoopedTransformer, loops: int) -> Iterator[Arrays]:
             tick = jax.tree.map(operator.itemgetter(slot), ticks_of(plan))
             for block in cell.blocks:
                 layer = _merged(at_iteration(block, slot + 1))
+                if (routers := layer.pop("ffn.routers.kernel", None)) is not None:
+                    layer["ffn.router.kernel"] = routers[slot]
                 yield _scaled(layer, block_scales(cell, block, tick) or (Scales(), Scales()))
     yield from map(_merged, model.coda)
 
@@ -116,13 +121,14 @@ def _scaled(layer: Arrays, scales: tuple[Scales, Scales]) -> Arrays:
         if np.ndim(gain):  # Such a norm has no weights of its own.
             layer |= {f"{norm}.gain": gain, f"{norm}.bias": np.zeros_like(gain)}
         if np.any(gate != 1):
-            layer |= {key: x * gate for key, x in layer.items() if key.startswith(f"{last}.")}
+            layer |= {key: x * gate for key, x in layer.items() if key.startswith(last)}
     return layer
 
 
 def _merged(block: nnx.Module) -> Arrays:
     """With each adapter added to its matrix."""
-    arrays = {name: np.asarray(x, jnp.float32) for name, x in named_parameters(block).items()}
+    every = named_parameters(with_own_adapters(block))
+    arrays = {n: np.asarray(x, jnp.float32) for n, x in every.items() if "lora_own." not in n}
     for layer in [name.removesuffix(".lora_a") for name in arrays if name.endswith(".lora_a")]:
         change = arrays.pop(f"{layer}.lora_a") @ arrays.pop(f"{layer}.lora_b")
         arrays[f"{layer}.kernel"] = arrays[f"{layer}.kernel"] + change

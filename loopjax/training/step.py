@@ -1,6 +1,7 @@
 """The compiled training step, and the sharded state that it updates."""
 
 import copy
+import fnmatch
 import functools
 import inspect
 from collections.abc import Callable, Collection
@@ -17,6 +18,7 @@ from loopjax.backend import batch_axes
 from loopjax.config.run import RunConfig
 from loopjax.errors import UserError, require
 from loopjax.layers.casts import cast_kernels, with_casts
+from loopjax.layers.experts import BIASES
 from loopjax.layers.parameters import (
     Parameters,
     buffers,
@@ -105,6 +107,8 @@ class Learner:
         self.trained = [name for name in self.moving if name not in buffers(self.skeleton)]
         if "optimizer.muon_except" in config.chosen:  # A recipe's may be for a part that is gone.
             require_exceptions_found(config.optimizer, shapes)
+        if "model.balance_rate" in config.chosen:
+            _require_biases_move(shapes, self.moving)
         self.optimizer = make_optimizer(config.optimizer, config.train.steps, self.skeleton)
 
         teacher = self.teacher and self.teacher.skeleton
@@ -371,6 +375,14 @@ def _require_no_streams(shapes: Parameters) -> None:
             f"Your network keeps a random key in {name}, which a loop would use again in every "
             "iteration. Give loopjax.loop a key, such as batch['keys'][0], and draw from tick.key.",
         )
+
+
+def _require_biases_move(every: Collection[str], moving: Collection[str]) -> None:
+    require(
+        fnmatch.filter(moving, BIASES) or not fnmatch.filter(every, BIASES),
+        "model.balance_rate has no effect, as optimizer.only or optimizer.frozen holds the "
+        f"routers' biases still. Add '{BIASES}' to optimizer.only, or leave the rate out.",
+    )
 
 
 def _open_teacher(config: RunConfig) -> Saved:

@@ -15,6 +15,7 @@ from loopjax.layers.dispatch import Routes, through_experts
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.spec import RunSpec, Training
 from loopjax.model.token_flops import forward_flops
+from loopjax.pretrained.unrolling import unrolled
 
 pytestmark = pytest.mark.interpreted
 
@@ -206,3 +207,20 @@ def test_other_designs_take_experts_and_train_their_balance(design, make_model, 
     biases = [name for name in named_parameters(model) if name.endswith("router_bias")]
     assert biases and all(abs(found[f"change/{name}"][0]).max() > 0 for name in biases)
     assert found["cell/loss"][0] > 0
+
+
+def test_balance_is_a_mean_over_the_layers_of_every_part(make_model, tokens):
+    """If every token takes every expert, each layer's imbalance is 1 and its spread is 3."""
+    model = make_model(prelude=1, groups=2, blocks=2, coda=3, experts=3, experts_per_token=3)
+    output = jax.jit(lambda m: m.forward({"inputs": tokens}, RunSpec(loopjax.Plan.fixed(3))))(model)
+    means = {name: a / b for name, (a, b) in output.side_terms(np.ones(tokens.shape)).items()}
+    parts = "cell/", "cell/prelude/", "cell/coda/"
+    np.testing.assert_allclose([means[f"{x}expert_imbalance"] for x in parts], 1, rtol=1e-5)
+    np.testing.assert_allclose(sum(means[f"{x}loss"] for x in parts), 0.01 * 3, rtol=1e-5)
+
+
+def test_routers_adapters_and_step_scales_unroll_into_a_plain_model(make_model, tokens):
+    qwen = {"qk_norm": True, "qk_norm_order": "before_rotary", "prelude": 1}
+    added = {"loop_routers": True, "step_scale": 0.0, "lora_rank": 2, "lora_loops": 2}
+    model = make_model(**EXPERTS | qwen | added)
+    np.testing.assert_allclose(unrolled(model, 3)(tokens).logits, model(tokens).logits, atol=1e-4)

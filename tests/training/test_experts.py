@@ -84,7 +84,7 @@ def test_a_trained_router_is_copied_for_each_loop(tmp_path):
     config = loopjax.ModelConfig(vocab_size=40, width=16, heads=2, blocks=2, loops=1, experts=4)
     source = loopjax.LoopedTransformer(config, nnx.Rngs(0))
     loopjax.export(source, tmp_path / "source")
-    for name, added in (("shared", {}), ("own", {"experts": 4, "loop_routers": True})):
+    for name, added in (("shared", {}), ("own", {"loop_routers": True})):
         loopjax.convert(tmp_path / "source", tmp_path / name, loop_layers=(1, 1), loops=3, **added)
     shared, own = (loopjax.load(tmp_path / name) for name in ("shared", "own"))
     assert named_parameters(own)["groups.0.blocks.0.ffn.routers.kernel"].shape == (3, 16, 4)
@@ -98,3 +98,10 @@ def test_the_expert_axis_must_divide_the_experts():
         choose_shape(MeshConfig(expert=4), 8, 16, 1, model)
     with pytest.raises(loopjax.UserError, match=r"needs model.experts"):
         choose_shape(MeshConfig(expert=2), 8, 16, 1, loopjax.ModelConfig())
+
+
+def test_a_rate_for_biases_that_cannot_move_is_refused():
+    lora = {"model.lora_rank": 2, "optimizer.only": "*.lora_*", "model.balance_rate": 0.01}
+    run, _ = planned_run("loom:smoke", SMALL | lora)
+    with pytest.raises(loopjax.UserError, match="balance_rate has no effect"):
+        Learner(run, loopjax.make_mesh((1, 1, 1)))

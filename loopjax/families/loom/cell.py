@@ -27,7 +27,7 @@ DECAY = 0.5
 
 class LoopRouters(Mechanism):
     description = "the router of each iteration (model.loop_routers)"
-    counts_iterations, depth_limit = True, "routers"
+    counts_iterations, unrolls, depth_limit = True, True, "routers"
 
     def join_block(self, block: nnx.Module, config: ModelConfig, rngs: nnx.Rngs) -> None:
         """They start alike. The authors found that a deep loop of random ones collapses."""

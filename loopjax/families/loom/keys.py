@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from loopjax.layers.expert_keys import NO_EXPERTS
 from loopjax.settings import Settings, Unread
 
 
@@ -22,7 +23,7 @@ class RouterKeys(Settings):
     def unread(cls, values: Mapping[str, Any]) -> Unread:
         yield from super().unread(values)
         if not values["model.experts"]:
-            yield ["model.loop_routers"], "without model.experts"
+            yield ["model.loop_routers"], NO_EXPERTS
 
 
 KEYS = {"loom": RouterKeys}
