@@ -160,9 +160,10 @@ def test_the_study_measures_what_plain_calls_give(small_run, tmp_path, monkeypat
     again = loopjax.study("elastic:smoke", "out", overrides | {"measure.tasks": tasks})
     accuracy = again.where(metric="benchmark/acc", condition="loopformer", task="piqa")
     assert accuracy.distinct("block_passes") == [1, 2, 4]
-    # With ARC once, six samples have two choices, one has three and two have four. One is a word.
+    # With ARC once, the lengths of the choices decide two samples, and leave two choices in five
+    # and four in two. The tenth is a word.
     floor = again.where(metric="mean_guess", condition="loopformer", loop=4)
-    assert floor.values() == pytest.approx([(6 / 2 + 1 / 3 + 2 / 4 + 1) / 10])
+    assert floor.values() == pytest.approx([(2 + 5 / 2 + 2 / 4 + 1) / 10])
     page = (tmp_path / "out" / "report.html").read_text()
     assert "accuracy: not run" not in page and "mean accuracy" in page
     assert "piqa: acc" in page and "text: bits_per_byte" in page

@@ -118,7 +118,7 @@ def test_the_smoke_study_says_what_was_not_run_and_what_did_not_move(tmp_path, c
     values = {(row["condition"], row["metric"]): row["value"] for row in results.rows}
     assert values["facts_base", "facts_recalled"] == 64 * values["facts_base", "accuracy"]
     assert values["permutations_base", "steps_solved"] <= 1  # The first answer is its own input.
-    # Repeating the shuffle is right at the first of four positions, and else one time in six.
-    # Only some 150 different rows are held out, so the standard error is 0.013.
-    assert values["permutations_base", "guess_accuracy"] == pytest.approx(0.375, abs=0.04)
+    # Repeating the shuffle is right at the first of eight positions, and else one time in six.
+    guess = values["permutations_base", "guess_accuracy"]
+    assert guess == pytest.approx((1 + 7 / 6) / 8, abs=0.015)
     assert (tmp_path / "figures" / "by_layer.png").exists()

@@ -41,5 +41,5 @@ def test_a_claim_without_rows_is_listed_as_not_run():
     few = list(halting_claims(dataclasses.replace(results, rows=rows)))
     # The best joint gate has a row of its own only where it is not the linear one.
     assert len(few) == sum("best joint gate" not in x.claim for x in halting_claims(results))
-    assert {each.verdict for each in few} == {"not run"}
-    assert verdict(few, "latency") == verdict(few, "Parity") == "not run"
+    assert {each.verdict.partition(":")[0] for each in few} == {"not run", "untested"}
+    assert {each.verdict for each in few if each.claim.startswith("Parity")} == {"not run"}

@@ -37,7 +37,7 @@ class Lowering:
         whole = NamedSharding(weights[0].sharding.mesh, PartitionSpec())
 
         def filled(path, x):
-            value = "failed" not in jax.tree_util.keystr(path)
+            value = not re.search("failed|skips", jax.tree_util.keystr(path))
             return jax.device_put(np.full(x.shape, value, x.dtype), whole)
 
         return jax.tree.map_with_path(filled, program.traced.out_info)

@@ -35,7 +35,7 @@ def assert_same_rows(run, other):
 
 @pytest.fixture(scope="module")
 def overrides(small_run):
-    return small_run | {"train.checkpoint_every": 3}
+    return small_run | {"train.checkpoint_every": 3, "train.validate_every": 5}
 
 
 @pytest.fixture(scope="module")
