@@ -90,7 +90,7 @@ def get_study(size: str = "demo") -> loopjax.Study:
         for name in TRAJECTORIES
     }
     if size == "small":  # The control is still gaining when the others have levelled off.
-        conditions["parity_one_loop"]["train.steps"] *= 6
+        conditions["parity_one_loop"]["train.steps"] *= 3
     return loopjax.Study(
         title=f"Halting gates and readouts (halting:{size})",
         config=f"halting:{size}",
