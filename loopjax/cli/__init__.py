@@ -162,7 +162,7 @@ def accept_dtypes(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--param-dtype",
         metavar="NAME",
-        help="hold the weights in float32 (the default), or in bfloat16 for half the memory",
+        help="hold the weights in float32 (the default), bfloat16 (half the memory) or int8",
     )
 
 

@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--outputs", metavar="FILE.jsonl", help="where to save written answers")
     add("--json", action="store_true", help="print a list of rows, and nothing else")
     accept_hosts(parser)
+    parser.epilog = "To see what rounding costs, name two types: --param-dtype float32,int8."
 
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
@@ -111,7 +112,11 @@ def run(args: argparse.Namespace) -> None:
     from loopjax.parallel.hosts import is_first
 
     has_puzzles = any(task.partition("=")[0] in PUZZLE_NAMES for task in args.task)
+    types = (args.param_dtype or "").split(",")
+    if types[1:]:
+        args.param_dtype = None  # Each is made from the weights as they were saved.
     model = model_and_task_of(args) if has_puzzles else _model_and_fields_of(args)
+    model |= {"param_dtype": types} if types[1:] else {}
     depth = picked(args, "loops", "schedule", "readout", "threshold", "delay", "policy")
     prompts = picked(args, "format", "shots", "examples", "seed", "limit", "max_length")
     answers = picked(args, "batch_size", "max_new_tokens", "outputs", *WRITING)

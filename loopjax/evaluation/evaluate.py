@@ -46,7 +46,7 @@ from loopjax.generation.language_model import language_model
 from loopjax.generation.policy import with_policy
 from loopjax.generation.settings import SettingsLike
 from loopjax.halting.readouts import ReadoutLike, make_exit
-from loopjax.model.dtypes import dtypes_of, with_dtypes
+from loopjax.model.dtypes import dtypes_of, param_dtypes, with_dtypes
 from loopjax.model.network import Network
 from loopjax.model.readout_scores import own_exit
 from loopjax.model.transformer import LoopedTransformer
@@ -112,7 +112,9 @@ def evaluate(
             from, and the seed that draws them otherwise, by default 0.
         limit: The most items, or windows of text, that are read from each task.
         max_length: The most tokens in a window.
-        config, mesh, dtype, param_dtype: As for `load`.
+        config, mesh, dtype: As for `load`.
+        param_dtype: As for `load`, or a list of types to score in turn. The rows of each type after
+            the first then have a `change`, which is their value less the first type's.
         readout, threshold, delay: Each token leaves the loop `delay` loops after the readout, such
             as "entropy", reaches the threshold, and after `loops` at the most.
         policy: A file from `diagnose`, which gives those three and `loops`.
@@ -146,16 +148,23 @@ def evaluate(
     writing = writing._replace(contrast=contrast, samples=samples, **sampling)
     options |= writing.given | {"outputs": outputs, "noise": noise}
     require_used(tasks, {**options, "schedule": schedule, "readout": exit})
-    paths = named_paths(tasks)
+    paths, types = named_paths(tasks), param_dtypes(param_dtype)
+    require(outputs is None or len(types) == 1, "outputs holds the answers of one param_dtype.")
     if all(name in PUZZLES for name, _ in paths):
         require(not examples, "examples has no effect on puzzles. Leave it out.")
         is_sampled = any(value is not None for value in (samples, noise, seed))
         copies = Copies.checked(samples, noise, seed) if is_sampled else None
         config = None if config is None else load_config(config)
-        network = puzzle_model(loaded(model, mesh, config, dtype, param_dtype, for_task=True))
-        kinds = {(name, path): puzzle_task(network, name, model, config) for name, path in paths}
-        depths = depths_of(network, loops)
-        return list(_puzzle_results(network, kinds, depths, limit, batch_size, copies))
+
+        def solved(held: Any) -> list[Result]:
+            network = puzzle_model(loaded(model, mesh, config, dtype, held, for_task=True))
+            kinds = {
+                (name, path): puzzle_task(network, name, model, config) for name, path in paths
+            }
+            depths = depths_of(network, loops)
+            return list(_puzzle_results(network, kinds, depths, limit, batch_size, copies))
+
+        return _compared(map(solved, types))
     field = run_field(model, config, tasks)
     data = DataConfig(field=field) if field else None
     writing.check()
@@ -163,15 +172,28 @@ def evaluate(
     if path := None if outputs is None else as_path(outputs):
         require_free(path)
     names_field = bool(field) and not isinstance(model, str | os.PathLike)
-    model = loaded(model, mesh, config, dtype, param_dtype, for_task=names_field)
     rule: Result = {"readout": exit.readout.name, "threshold": _finite(threshold)} if exit else {}
-    exit = exit or own_exit(language_model(model).config)
-    scorer = Scorer(model, loops, max_length, exit, schedule, batch_size)
     rule |= {"delay": int(delay)} if delay else {}
     rule |= {} if schedule is None else {"schedule": [float(size) for size in schedule]}
-    rule |= scorer.settings
-    rows = _results(scorer, read, format or FORMATS[0], limit, writing, path)
-    return [row | rule for row in rows]
+
+    def scored(held: Any) -> list[Result]:
+        network = loaded(model, mesh, config, dtype, held, for_task=names_field)
+        leaving = exit or own_exit(language_model(network).config)
+        scorer = Scorer(network, loops, max_length, leaving, schedule, batch_size)
+        rows = _results(scorer, read, format or FORMATS[0], limit, writing, path)
+        return [row | rule | scorer.settings for row in rows]
+
+    return _compared(map(scored, types))
+
+
+def _compared(by_type: Iterator[list[Result]]) -> list[Result]:
+    first = next(by_type)
+    rows = list(first)
+    for later in by_type:
+        for before, row in zip(first, later, strict=True):
+            is_finite = None not in (before["value"], row["value"])
+            rows.append(row | {"change": row["value"] - before["value"] if is_finite else None})
+    return rows
 
 
 def loaded(

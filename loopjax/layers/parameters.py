@@ -7,6 +7,8 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Int
 
+from loopjax.layers.int8 import Int8Matrix
+
 Parameters = dict[str, Array]
 Module = TypeVar("Module")
 
@@ -98,4 +100,5 @@ def draw_parameters(
 
 def count_parameters(network: Any) -> int:
     """Of a network or its parameters, which may be mere shapes."""
-    return sum(leaf.size for leaf in jax.tree.leaves(network))
+    leaves = jax.tree.leaves(network, is_leaf=lambda x: isinstance(x, Int8Matrix))
+    return sum(leaf.size for leaf in leaves)

@@ -21,4 +21,4 @@ class ValueTable(nnx.Module):
         self, x: Hidden, tokens: Int[Array, "batch length"]
     ) -> Float[Array, "batch length kv_heads head"]:
         gate = 2 * jax.nn.sigmoid(self.gate(x[..., :GATE_CHANNELS]))
-        return gate[..., None] * self.embedding[...][tokens].reshape(*gate.shape, -1)
+        return gate[..., None] * self.embedding[tokens].reshape(*gate.shape, -1)

@@ -121,7 +121,7 @@ class LoopedTransformer(Network):
         Args:
             tokens: Ids as [batch, length].
         """
-        x = self.embedding[...][jnp.asarray(tokens)].astype(jnp.float32)
+        x = self.embedding[jnp.asarray(tokens)].astype(jnp.float32)
         return x.sum(2) if x.ndim == 4 else x
 
     def forward(

@@ -97,6 +97,8 @@ def inference_advice(found: Mapping[str, Any], usual_rows: int) -> list[str]:
         changes.append(f"Lower --batch-size to {usual_rows}, which is the default for this memory.")
     if found["param_dtype"] == "float32":
         changes.append("Set --param-dtype bfloat16, which halves the weights.")
+    elif found["param_dtype"] == "bfloat16":
+        changes.append("Set --param-dtype int8, which halves the weights and rounds them.")
     if found["dtype"] == "float32":
         changes.append("Set --dtype bfloat16, which halves the cache and most activations.")
     return [

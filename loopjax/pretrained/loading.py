@@ -1,12 +1,15 @@
 """Opens any model that a user can name."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import os
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -18,7 +21,7 @@ from loopjax.data.files import read_json
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.data.tokenizer_files import GENERATION_FILE, find_tokenizer
 from loopjax.errors import UserError, require
-from loopjax.layers.parameters import named_parameters, skeleton_of
+from loopjax.layers.parameters import Parameters, named_parameters, skeleton_of
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import reconfigured
 from loopjax.model.network import Network
@@ -57,7 +60,8 @@ def load(
         mesh: The mesh to shard it over. By default it lies on one device.
         dtype: What matrices are multiplied in: float32, bfloat16, or auto, which is bfloat16 on an
             accelerator. By default it is the model's own setting.
-        param_dtype: What they are held in: float32, or bfloat16 for half the memory.
+        param_dtype: What they are held in: float32, bfloat16 for half the memory, or int8 for a
+            quarter.
         step: Which of a run's kept checkpoints: by default the newest, or else a step, or
             `"best"` for the weights, plain or averaged, that scored best on `train.keep_best`.
         averaged: Whether to read the weight average of a run with `optimizer.average_decay`.
@@ -146,7 +150,21 @@ def open_weights(
     if settings.identifiers and (listed := files.find(arc_identifiers.FILE)):
         skeleton.arc_tasks = arc_identifiers.ArcIdentifiers.read(listed, settings.identifiers)
     changed = functools.partial(mapping.code_changes, fields, settings)
-    return Saved(settings, skeleton, functools.partial(weights.place, layout), changed)
+    return Saved(settings, skeleton, functools.partial(_read, weights, layout), changed)
+
+
+def _read(
+    weights: Weights,
+    layout: list[Tensor],
+    wanted: Mapping[str, jax.ShapeDtypeStruct],
+    narrows: bool,
+) -> Iterator[Parameters]:
+    """A tensor at a time in any case, or all the members of a stack."""
+    by_names = collections.defaultdict(list)
+    for tensor in layout:
+        by_names[tensor.names].append(tensor)
+    for tensors in by_names.values():
+        yield weights.place(tensors, wanted)
 
 
 def model_settings(source: str | os.PathLike) -> ModelConfig | Component:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,14 @@ from loopjax.config.run import TEXT_TASKS, Component, RunConfig, parse_config
 from loopjax.data.tokenizer import CONFIG_FILE, SPEC_FILE, Tokenizer
 from loopjax.device_memory import explaining_memory, held_bytes, require_memory
 from loopjax.errors import UserError, require
-from loopjax.layers.parameters import Parameters, named_parameters, skeleton_of, with_parameters
+from loopjax.layers.int8 import Int8Matrix, quantized
+from loopjax.layers.parameters import (
+    Parameters,
+    named_parameters,
+    parts_by_name,
+    skeleton_of,
+    with_parameters,
+)
 from loopjax.model.config import ModelConfig
 from loopjax.model.dtypes import with_dtypes
 from loopjax.model.network import Network
@@ -33,7 +40,7 @@ from loopjax.tasks.puzzles import ArcTask, arc_identifiers
 from loopjax.tasks.puzzles.arc_identifiers import ArcIdentifiers
 from loopjax.tasks.task import Task
 
-SMALLER_WEIGHTS = "Add --param-dtype bfloat16, or split the model over devices with --mesh."
+SMALLER_WEIGHTS = "Add --param-dtype bfloat16 or int8, or split the model over devices with --mesh."
 # Weights to be held in a smaller type are read in parts, as all may not fit in the saved one.
 NARROWING_PARTS = 8
 
@@ -42,8 +49,9 @@ class Saved(NamedTuple):
     settings: ModelConfig | Component
     # The network with shapes in place of arrays, and with its tokenizer.
     skeleton: Network
-    # Given the shape, type and sharding that each parameter should have.
-    read: Callable[[Mapping[str, jax.ShapeDtypeStruct]], Parameters]
+    # Given the shape, type and sharding that each parameter should have, and whether they are to
+    # be held in less memory than they were saved in. It gives a few of them at a time.
+    read: Callable[[Mapping[str, jax.ShapeDtypeStruct], bool], Iterator[Parameters]]
     # By key, how the user's code differs from that which was saved. Finding out runs that code.
     code_changes: Callable[[], dict[str, str]] = dict
 
@@ -55,7 +63,26 @@ class Saved(NamedTuple):
         wanted = laid_out(skeleton, mesh)
         require_memory(held_bytes(wanted), mesh, "the weights", SMALLER_WEIGHTS)
         with explaining_memory(SMALLER_WEIGHTS):
-            return with_parameters(skeleton, self.read(wanted))
+            return with_parameters(skeleton, self._parameters(skeleton, wanted, mesh))
+
+    def _parameters(
+        self, skeleton: Network, wanted: Mapping[str, jax.ShapeDtypeStruct], mesh: Mesh
+    ) -> Parameters:
+        """Each matrix that is wanted in int8 is rounded as soon as it is read."""
+        saved, in_int8 = laid_out(self.skeleton, mesh), parts_by_name(skeleton, Int8Matrix)
+        asked = {name: saved[name] if name in in_int8 else wanted[name] for name in saved}
+        narrows = bool(in_int8) or any(asked[name].dtype != saved[name].dtype for name in saved)
+        found = {}
+        for part in self.read(asked, narrows):
+            for name in list(part):
+                if name not in in_int8:
+                    found[name] = part[name]
+                    continue
+                keys = f"{name}.codes", f"{name}.scales"
+                arrays = jax.block_until_ready(quantized(part.pop(name), in_int8[name].axis))
+                for key, array in zip(keys, arrays, strict=True):
+                    found[key] = jax.device_put(array, wanted[key].sharding)
+        return found
 
 
 def not_finite(tensor: str, holder: object) -> UserError:
@@ -191,11 +218,10 @@ def open_run(
     if record["config"]["task"]["kind"] == "arc_agi":
         skeleton.arc_tasks = saved_arc_tasks(folder)
 
-    def read(wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Parameters:
+    def read(wanted: Mapping[str, jax.ShapeDtypeStruct], narrows: bool) -> Iterator[Parameters]:
         """In the saved types first, as the checksums are of those."""
         types = {name: x.dtype for name, x in named_parameters(skeleton).items()}
-        narrows = any(x.dtype != types[name] for name, x in wanted.items())
-        count, found = min(NARROWING_PARTS, len(wanted)) if narrows else 1, {}
+        count = min(NARROWING_PARTS, len(wanted)) if narrows else 1
         names = sorted(wanted, key=lambda name: wanted[name].size)
         for part in (names[first::count] for first in range(count)):
             as_saved: Any = {name: wanted[name].update(dtype=types[name]) for name in part}
@@ -203,8 +229,7 @@ def open_run(
             for name, finite in jax.device_get(_are_finite(saved)).items():
                 if not finite:
                     raise not_finite(name, checkpoint)
-                found[name] = saved.pop(name).astype(wanted[name].dtype)
-        return {name: found[name] for name in wanted}
+                yield {name: saved.pop(name).astype(wanted[name].dtype)}
 
     code = record["code"], record["config"]["model"], run.model
     return Saved(run.model, skeleton, read, functools.partial(model_code_changes, *code))

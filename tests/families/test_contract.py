@@ -19,7 +19,7 @@ import loopjax
 from loopjax.halting.readouts import Exit, find_readout
 from loopjax.layers.parameters import named_parameters, with_parameters
 from loopjax.model.cost import empty_cache
-from loopjax.model.dtypes import reconfigured
+from loopjax.model.dtypes import reconfigured, with_dtypes
 from loopjax.model.spec import RunSpec, Training
 from loopjax.model.token_flops import flops_at_depth
 from loopjax.pretrained.mapping import function_of
@@ -129,6 +129,18 @@ def test_a_token_changes_the_positions_that_see_it_and_no_others(name):
     first_changed, position = np.indices(changed.shape)
     expected = (position >= first_changed) | (first_changed < seen_by_all)
     np.testing.assert_array_equal(changed, expected)
+
+
+@every_example
+def test_its_weights_can_be_held_in_a_quarter_of_the_memory(name):
+    def size(model):
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model))
+
+    wide = skeleton(name, width=512)
+    assert size(with_dtypes(wide, param_dtype="int8")) < 0.28 * size(wide)
+    held = with_dtypes(model_of(name), param_dtype="int8")
+    found, expected = passes_of(held, TOKENS, True)["full"], passes(name, True)["full"]
+    assert 0 < np.median(abs(found - expected)) < 0.05 * np.median(abs(expected))
 
 
 @every_example
