@@ -64,6 +64,7 @@ with epy.lazy_api_imports(globals()):
     from loopjax.report.results import Results as Results
     from loopjax.report.runs import report_runs as report_runs
     from loopjax.runs.metrics import read_metrics as read_metrics
+    from loopjax.serving.server import serve as serve
     from loopjax.studies.baselines import (
         same_flops as same_flops,
         same_parameters as same_parameters,

@@ -16,8 +16,18 @@ PACKAGE = Path(__file__).parents[1] / "loopjax"
 # Each may import its own kind and those after it. Other modules at the top come last.
 LAYERS = [
     *("__main__", "cli", "__init__", "planning", "studies", "analysis", "report", "harness", "api"),
-    *("evaluation", "families", "training", "pretrained", "runs", "config", "generation", "tasks"),
-    *("data", "parallel", "model", "layers", "halting", "recurrence", "storage"),
+    *("serving", "evaluation", "families", "training", "pretrained", "runs", "config"),
+    *(
+        "generation",
+        "tasks",
+        "data",
+        "parallel",
+        "model",
+        "layers",
+        "halting",
+        "recurrence",
+        "storage",
+    ),
 ]
 # Where a family's name may stand outside its folder: the text around it, by file.
 NOT_THE_FAMILY = {

@@ -55,7 +55,8 @@ def _row_settings(settings: DecodeSettings, request: Request) -> RowSettings:
     is_stop[options.stop_tokens] = True
     depth = options.depth.as_row(settings.max_loops, settings.readouts)
     values = len(request.prompt), request.key, options.sampling, is_stop, depth
-    return RowSettings(*values, options.warm_start, options.contrast)  # type: ignore[arg-type]
+    extras = options.warm_start, options.contrast, options.alternatives > 0
+    return RowSettings(*values, *extras)  # type: ignore[arg-type]
 
 
 def _stacked(rows: Sequence[PyTree]) -> PyTree:

@@ -17,6 +17,7 @@ from loopjax.generation.hooks import token_state
 from loopjax.generation.lockstep import draft, extended, redraft, run_in_full, run_tokens, verify
 from loopjax.generation.sampling import Sampler
 from loopjax.generation.state import (
+    Alternatives,
     DecodeSettings,
     DecodeState,
     FirstState,
@@ -53,13 +54,15 @@ def empty_state(settings: DecodeSettings, prompts: Prompts, capacity: int) -> De
     token = jax.tree.map(jnp.zeros_like, token_state(model))
     observed = first_carry(settings.observe, token, Plan.fixed(settings.max_loops))
     zero, no = jnp.zeros(()), jnp.zeros(rows, bool)
+    alternatives = Alternatives.zeros(settings.alternatives) if settings.alternatives else None
+    record = TokenRecord(zero, zero, zero, observed, alternatives)
     state = DecodeState(
         tokens=jnp.pad(prompts.tokens, ((0, 0), (0, capacity - width))),
         lengths=prompts.rows.prompt_length,
         stopped=no,
         failed=no,
         tainted=no,
-        record=_zeros_for_each(TokenRecord(zero, zero, zero, observed), rows, capacity),
+        record=_zeros_for_each(record, rows, capacity),
         rows=prompts.rows,
         first=prompts.first or FirstState(_zeros_for_each(token, rows, 1), restarts=~no),
         cache=cache,

@@ -67,7 +67,7 @@ LESS_MEMORY = "Lower --loops, --max-new-tokens or the batch, or add --param-dtyp
 REFILL_SHARE = 1 / 16
 # A stream is read no more often than this, since each visit to the host leaves the device idle.
 STREAM_SECONDS = 0.05
-# A call that was quick because a row finished says little of how many rounds fit that time.
+# A very short call says little of how many rounds fit that time.
 MOST_GROWTH = 16
 UNTIL_DONE = 2**30
 
@@ -86,6 +86,7 @@ class Engine:
         max_loops: The greatest depth that a request may have, by default the trained one.
         readouts: Those that a request may choose from.
         contrasts: Whether a request may have a `contrast`, for which the coda needs a second cache.
+        alternatives: The most that a request may ask for of the likeliest tokens at each place.
         speculate, lookahead, edit, observe, generation_config: As for `generate`. They hold for
             every request.
     """
@@ -100,6 +101,7 @@ class Engine:
         max_loops: int | None = None,
         readouts: Sequence[ReadoutLike] = (),
         contrasts: bool = False,
+        alternatives: int = 0,
         speculate: int | None = None,
         lookahead: int | None = None,
         edit: Edit | None = None,
@@ -123,6 +125,11 @@ class Engine:
         )
         if contrasts:
             require_first_logits(model.config)
+        require_counts(0, alternatives=alternatives)
+        require(
+            alternatives <= model.config.vocab_size,
+            f"alternatives={alternatives} is more than the model's tokens. Lower it.",
+        )
         settings = DecodeSettings(
             model,
             max_loops,
@@ -132,6 +139,7 @@ class Engine:
             edit=as_pytree(edit),
             observe=as_pytree(observe),
             contrasts=contrasts,
+            alternatives=alternatives,
         )
         if speculate is not None:
             require(
@@ -195,10 +203,12 @@ class Engine:
         enable_thinking: bool | None = None,
         think_end_token: str | int | None = None,
         chat_template_args: Mapping[str, Any] | None = None,
+        alternatives: int = 0,
     ) -> Request:
         """Adds a request for one prompt, with the options of `generate`. It decodes nothing.
 
-        A sampled request needs a `seed`. The same prompt and seed give the same output.
+        A sampled request needs a `seed`. The same prompt and seed give the same output. With
+        `alternatives`, it also keeps that many of the likeliest tokens at each place.
         """
         model = self._settings.model
         loops, *exit = with_policy(None, (loops, readout, threshold, delay), schedule)
@@ -218,6 +228,7 @@ class Engine:
             chat_template_args=chat_template_args,
             warm_start=warm_start,
             contrast=contrast,
+            alternatives=alternatives,
         )
         require(
             seed is not None or not options.sampling.temperature,
@@ -246,6 +257,11 @@ class Engine:
         require(
             settings.contrasts or not request.options.contrast,
             "The engine was not made for a contrast. Make it with contrasts=True.",
+        )
+        require(
+            request.options.alternatives <= settings.alternatives,
+            f"The engine keeps {settings.alternatives} alternatives. Ask for no more, or raise the "
+            "engine's alternatives.",
         )
         if settings.draft_plan is not None:
             _require_shallower(settings.draft_plan.max_loops, depth.loops)
@@ -310,10 +326,11 @@ class Engine:
 
     def _decode_plainly(self, seconds: float | None) -> None:
         rounds, began = self._rounds_for(seconds), time.perf_counter()
-        self._decode(rounds)
+        tally, _ = self._decode(rounds)
         jax.block_until_ready(self._state)
-        if seconds is not None:
-            self._last_rounds, self._last_seconds = rounds, time.perf_counter() - began
+        if seconds is not None:  # Rows may have finished in fewer rounds than were allowed.
+            self._last_rounds = max(1, int(tally.rounds))
+            self._last_seconds = time.perf_counter() - began
 
     def _speculate(self, lengths: DraftLengths, seconds: float | None) -> None:
         length, rounds = lengths.choose(seconds)
@@ -348,7 +365,7 @@ class Engine:
         settings, waiting, rows = self._settings, self._waiting, self.batch_size
         capacity, shards = self._capacity, row_shards(self._mesh)
         if waiting and self._state is None:
-            self._require_memory()
+            self.require_memory(prompt_width(waiting, capacity))
         is_idle = not (self._rows or self._read)
         fill_most = rows // 2 < whole_shards(self._mesh, len(waiting)) <= rows
         if is_idle and fill_most and len({request.options.depth for request in waiting}) == 1:
@@ -370,10 +387,10 @@ class Engine:
             self._state = admit(self._state, row, read.state, read.row)
             self._rows[row] = read.request
 
-    def _require_memory(self) -> None:
+    def require_memory(self, width: int) -> None:
+        # Refuses rows that would not fit while they all read prompts of this width.
         settings, mesh, rows, capacity = self._settings, self._mesh, self.batch_size, self._capacity
         caches = settings.held_loops, settings.reads_logits
-        width = prompt_width(self._waiting, capacity)
         row_bytes = decoding_row_bytes(settings.held_config, mesh, capacity, *caches, width)
         needed = rows // row_shards(mesh) * row_bytes + self._weight_bytes
         needed += rows * capacity * self._observed_bytes
@@ -423,7 +440,10 @@ class Engine:
         tokens, lengths = np.array(state.tokens), np.array(state.lengths)
         stopped, failed = np.array(state.stopped), np.array(state.failed)
         self._tainted = np.flatnonzero(np.array(state.tainted)).tolist()
-        records = jax.tree.map(np.array, state.record._replace(observed=None))
+        records = state.record._replace(observed=None)
+        if not any(request.options.alternatives for request in self._rows.values()):
+            records = records._replace(alternatives=None)  # They are most of the record.
+        records = jax.tree.map(np.array, records)
         changed = []
         for row, request in list(self._rows.items()):
             reason: FinishReason | None = "length" if lengths[row] >= request.limit else None

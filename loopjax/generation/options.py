@@ -30,6 +30,7 @@ class Options(NamedTuple):
     template_arguments: dict[str, Any]
     warm_start: bool
     contrast: float
+    alternatives: int
 
 
 def checked_options(
@@ -49,6 +50,7 @@ def checked_options(
     chat_template_args: Mapping[str, Any] | None = None,
     warm_start: bool = False,
     contrast: float | None = None,
+    alternatives: int = 0,
 ) -> Options:
     sampling = Sampling.checked(temperature, top_k, top_p)
     fields = settings_for(model, generation_config, samples=sampling.temperature > 0)
@@ -63,6 +65,7 @@ def checked_options(
     )
     seed = 0 if seed is None else seed
     require_counts(0, max_new_tokens=0 if max_new_tokens is None else max_new_tokens, seed=seed)
+    require_counts(0, alternatives=alternatives)
     if think_end_token is not None:
         think_end_token = end_of_thinking(tokenizer_of(model), think_end_token)
     require(isinstance(warm_start, bool), f"warm_start must be True or False, not {warm_start!r}.")
@@ -85,4 +88,5 @@ def checked_options(
         template_arguments=template_arguments(enable_thinking, chat_template_args),
         warm_start=warm_start,
         contrast=checked_contrast(model.config, depth, contrast),
+        alternatives=int(alternatives),
     )

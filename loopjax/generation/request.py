@@ -37,6 +37,8 @@ class Request:
             logits as they are, before any contrast, rule, temperature or trimming.
         sampling_log_probs: Under the distribution that it was drawn from, after all of those. A
             greedy token's is 0.
+        alternatives: If it asked for some, the likeliest ids at each place with their `log_probs`,
+            the best first.
         observed: Once it has finished, the observer's last carry for each, stacked.
         finish_reason: None until it has finished.
     """
@@ -68,6 +70,7 @@ class Request:
         self.depths: list[float] = []
         self.log_probs: list[float] = []
         self.sampling_log_probs: list[float] = []
+        self.alternatives: list[dict[int, float]] = []
         self.observed: PyTree = None
         self.finish_reason: FinishReason | None = None
 
@@ -85,14 +88,18 @@ class Request:
     @property
     def output(self) -> str | list[int]:
         """As `generate` returns it. Until the end, without what a later token could change."""
-        if not (self._is_cut or self._is_text):
+        if self._is_text:
+            return self.text
+        if not self._is_cut:
             return list(self.tokens)
+        return self._text().tokens if self.finished else self._text().settled_tokens
+
+    @property
+    def text(self) -> str:
+        """The output as text, also for a prompt of ids."""
         if self.finished and not self._is_cut:
             return self._new_transcript().decode(self.tokens)
-        text = self._text()
-        if self._is_text:
-            return text.text if self.finished else text.settled
-        return text.tokens if self.finished else text.settled_tokens
+        return self._text().text if self.finished else self._text().settled
 
     def result(self) -> Generated:
         """The output, with the records of its own tokens, which leaves out any thinking."""
@@ -146,6 +153,9 @@ class Request:
             self.depths.append(float(record.depths[place]))
             self.log_probs.append(float(record.log_probs[place]))
             self.sampling_log_probs.append(float(record.sampling_log_probs[place]))
+            if (count := self.options.alternatives) and record.alternatives is not None:
+                ids, log_probs = (each[place, :count].tolist() for each in record.alternatives)
+                self.alternatives.append(dict(zip(ids, log_probs, strict=True)))
             if self._is_cut and self._text().stopped:
                 self.finish_reason = "stop"
             elif place == len(row) - 1:

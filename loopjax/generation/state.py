@@ -51,6 +51,8 @@ class DecodeSettings:
     contrasts: bool = _static(False)
     # The room that a layer with a window needs for tokens that are not yet final.
     ahead: int = _static(0)
+    # How many of the likeliest tokens are kept at each place, while any request asks for some.
+    alternatives: int = _static(0)
 
     @property
     def reads_whole_prompts(self) -> bool:
@@ -93,6 +95,7 @@ class RowSettings(NamedTuple):
     depth: RowDepths
     warm_start: Bool[Array, " batch"]
     contrast: Float[Array, " batch"]
+    wants_alternatives: Bool[Array, " batch"]
 
 
 class FirstState(NamedTuple):
@@ -105,6 +108,17 @@ class FirstState(NamedTuple):
         return jax.tree.map(lambda x: jnp.repeat(x, count, axis=1), self.state)
 
 
+class Alternatives(NamedTuple):
+    """The likeliest tokens at each place, the best first."""
+
+    tokens: Int[Array, "*places kept"]
+    log_probs: Float[Array, "*places kept"]
+
+    @classmethod
+    def zeros(cls, *shape: int) -> "Alternatives":
+        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape))
+
+
 class TokenRecord(NamedTuple):
     """How tokens were chosen. `Request` says what each field means."""
 
@@ -112,6 +126,7 @@ class TokenRecord(NamedTuple):
     log_probs: Float[Array, "batch count"]
     sampling_log_probs: Float[Array, "batch count"]
     observed: PyTree = None
+    alternatives: Alternatives | None = None
 
 
 class PassResult(NamedTuple):
@@ -162,6 +177,7 @@ class Chosen(NamedTuple):
     finite: Bool[Array, "batch count"]
     log_probs: Float[Array, "batch count"]
     sampling_log_probs: Float[Array, "batch count"]
+    alternatives: Alternatives | None = None
 
 
 def choose_tokens(
@@ -192,7 +208,25 @@ def choose_tokens(
     if first_features is not None:
         first = settings.model.logits(first_features)
         scores = contrasted(logits, first, state.rows.contrast[:, None, None])
-    return jax.vmap(of_row)(logits, scores, positions, state.rows, state.tokens, limits)
+    chosen = jax.vmap(of_row)(logits, scores, positions, state.rows, state.tokens, limits)
+    if not settings.alternatives:
+        return chosen
+    is_wanted = (state.rows.wants_alternatives & state.unfinished(limits)).any()
+    alternatives = jax.lax.cond(
+        is_wanted,
+        lambda: _likeliest(logits, chosen, settings.alternatives),
+        lambda: Alternatives.zeros(*positions.shape, settings.alternatives),
+    )
+    return chosen._replace(alternatives=alternatives)
+
+
+def _likeliest(
+    logits: Float[Array, "batch count vocab"], chosen: Chosen, kept: int
+) -> Alternatives:
+    """Measured from the chosen token, which so has the very same number among them."""
+    best, tokens = jax.lax.top_k(logits, kept)
+    own = jnp.take_along_axis(logits, chosen.tokens[..., None], axis=-1)
+    return Alternatives(tokens, (best - own) + chosen.log_probs[..., None])
 
 
 def append_tokens(
@@ -208,7 +242,8 @@ def append_tokens(
     stops = read_at(state.rows.is_stop, chosen.tokens) | ~chosen.finite
     breaks = stops | (chosen.tokens != read_at(state.tokens, targets))
     kept = (breaks.cumsum(1) == breaks) & wanted
-    record = TokenRecord(depths, chosen.log_probs, chosen.sampling_log_probs, observed)
+    log_probs = chosen.log_probs, chosen.sampling_log_probs
+    record = TokenRecord(depths, *log_probs, observed, chosen.alternatives)
     # A row with a warm start has no draft, so it adds one token at a time.
     warm = state.rows.warm_start & kept[:, 0]
     carried = choose(warm, jax.tree.map(lambda x: x[:, :1], last_states), state.first.state)

@@ -137,6 +137,11 @@ class Transcript:
         self._searches, self._stop = [_Search(self._stops)], None
 
     @property
+    def whole_characters(self) -> int:
+        """How many the tokens so far have spelt, with any thinking and any stop string."""
+        return self._whole
+
+    @property
     def has_thought(self) -> bool:
         return self.thinking_tokens > 0
 

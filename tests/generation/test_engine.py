@@ -1,6 +1,8 @@
 """Requests that come at any time, each with its own settings, against the pass without a cache."""
 
+import itertools
 import re
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -138,6 +140,42 @@ def test_a_request_that_fails_or_is_cancelled_leaves_nothing_in_its_row(random_m
     assert last.output == expected and engine.step() == []
 
 
+@pytest.mark.parametrize(
+    ("made", "depths"), [({}, [{}, {"loops": 2}, {}]), ({"speculate": 1}, [{}, {}, {}])]
+)
+def test_alternatives_are_the_likeliest_tokens_of_the_full_pass(
+    random_model, full_logits, made, depths
+):
+    model = random_model("ouro")
+    engine = Engine(model, batch_size=2, alternatives=3, **made)
+    requests = [
+        engine.submit(PROMPTS[count], 5, alternatives=count, **depth)
+        for count, depth in zip((0, 3, 2), depths, strict=True)
+    ]
+    finish(engine)
+    assert requests[0].alternatives == []
+    for request, depth, count in zip(requests[1:], depths[1:], (3, 2), strict=True):
+        logits = full_logits(model, request.prompt + request.tokens, **depth).astype(float)
+        rows = special.log_softmax(logits[len(request.prompt) - 1 : -1], -1)
+        for row, found, own in zip(rows, request.alternatives, request.log_probs, strict=True):
+            assert list(found) == np.argsort(-row)[:count].tolist()
+            np.testing.assert_allclose(list(found.values()), row[list(found)], atol=1e-4)
+            assert max(found.values()) == own
+
+
+def test_a_short_request_does_not_lengthen_the_next_step(random_model, monkeypatch):
+    """By this clock every call takes a step's whole time, so the next may do no more rounds."""
+    clock = SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr(engine_module, "time", clock)
+    engine = Engine(random_model("ouro"), batch_size=1)
+    for count, seconds in [(1, 1), (2, 16)]:
+        engine.submit([5], count, stop_tokens=[])
+        engine.step(seconds)
+    long = engine.submit([5], 30, stop_tokens=[])
+    engine.step(1)
+    assert len(long.tokens) == 2
+
+
 def test_generate_gives_the_engines_text_and_log_probabilities(random_model):
     model, options = random_model("ouro"), {"temperature": 1.0, "seed": 3}
     [written] = loopjax.generate(model, ["abc"], 12, return_log_probs=True, **options)
@@ -178,6 +216,7 @@ def test_decoding_never_copies_its_cache(random_model, monkeypatch, rows, depths
         ({}, {"temperature": 1.0}, "needs a seed"),
         ({"max_length": 8}, {"max_new_tokens": 8}, "max_length of 8.*at most 7 new"),
         ({"speculate": 2}, {"loops": 2}, "less than the 2 loop"),
+        ({"alternatives": 2}, {"alternatives": 3}, "raise the engine's alternatives"),
         ({"readouts": "gate"}, {}, "is a list"),
         ({"max_length": 33}, {}, "context limit"),
     ],
