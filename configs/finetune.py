@@ -23,6 +23,25 @@ LORA = {
     "optimizer.learning_rate": 1e-3,
     "optimizer.weight_decay": 0.0,
 }
+# Both move a trained model only a little, so they take far lower rates than supervised tuning.
+DPO = {
+    "task.kind": "preferences",
+    "objective.kind": "dpo",
+    "optimizer.learning_rate": 1e-6,
+    "optimizer.weight_decay": 0.0,
+    "train.batch_size": 4,
+}
+GRPO = {
+    "task.kind": "rollouts",
+    "objective.kind": "grpo",
+    "optimizer.learning_rate": 1e-6,
+    "optimizer.weight_decay": 0.0,
+    # Where rewards are rare, the steps that have one would be taken for spikes.
+    "optimizer.skip_above": None,
+    "train.batch_size": 32,
+}
+CHAT_MODEL = {"init.source": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+SLOWER = {"optimizer.learning_rate": 1e-5}
 
 SIZES = {
     "plain": {},
@@ -41,6 +60,10 @@ SIZES = {
     "answers": ANSWERS,
     "lora": LORA,
     "lora_answers": LORA | ANSWERS,
+    "dpo": CHAT_MODEL | DPO,
+    "lora_dpo": CHAT_MODEL | DPO | LORA | SLOWER,
+    "grpo": CHAT_MODEL | GRPO,
+    "lora_grpo": CHAT_MODEL | GRPO | LORA | SLOWER,
     # A new gate on a frozen trajectory. No gradient passes through the blocks.
     "gate": {
         "init.source": "run",

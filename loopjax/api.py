@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from loopjax.config.names import load_config
@@ -30,6 +31,7 @@ from loopjax.training import trainer
 from loopjax.training.inputs import digests_of
 from loopjax.training.own_code import code_record
 from loopjax.training.refusals import SMALLER_STEP
+from loopjax.training.rewards import Sample
 from loopjax.training.start import Start, start_from
 from loopjax.training.tasks import make_task
 
@@ -79,7 +81,17 @@ def _train(
 
         evaluate = TrainingEvaluator(run.eval, run.data, run.chosen)
     scored = scored_digest(run.eval.tasks, run)
-    return trainer.train(run, workdir, start, evaluate, callbacks, tokenizer, scored)
+    return trainer.train(run, workdir, start, evaluate, callbacks, tokenizer, scored, _is_exact)
+
+
+def _is_exact(tokenizer: Tokenizer, sample: Sample) -> bool:
+    """As the task `answers` of `evaluate` judges it."""
+    from loopjax.evaluation.replies import ReplyReader
+
+    (prompt, example), reader = sample.prompt, ReplyReader(tokenizer, None)
+    text = example.messages[-1].get("content", "")
+    wanted = Decimal(text) if example.is_number else reader.reference(text, False)
+    return reader.is_right(reader.reply(prompt, sample.tokens, (), sample.ended), wanted)
 
 
 @without_mesh()
@@ -181,7 +193,7 @@ def inputs_now(config: Any, workdir: str | os.PathLike, with_code: bool) -> Inpu
     run, start = _with_source(parse_config(config), None)
     run, task = make_task(run, RunFolder(workdir), start.tokenizer if start else None)
     digests = digests_of(run, task, scored_digest(run.eval.tasks, run))
-    return Inputs(digests, code_record(run) if with_code else {})
+    return Inputs(digests, code_record(run, task) if with_code else {})
 
 
 def scored_digest(tasks: Sequence[str], run: RunConfig, shots: int | None = None) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import loopjax
 from loopjax.cli import make_parsers
-from loopjax.config.run import SECTIONS, TASKS
+from loopjax.config.run import SECTIONS, TASKS, TEXT_KEYS
 from loopjax.registry import registered, shipped_objectives
 
 NOTICE = "<!-- Written by `python -m loopjax_experiments.manual`. Edit the source instead. -->\n"
@@ -102,9 +102,10 @@ def _config() -> Iterator[str]:
 def _tasks() -> Iterator[str]:
     yield (
         "# Tasks and objectives\n\nThe keys under `task.` and `objective.` depend on their `kind`. "
-        "The tasks `text` and `answers` have none, and read [`data.`](config.md#data) instead.\n"
+        "The tasks `text`, `answers` and `preferences` have none, and read "
+        "[`data.`](config.md#data) instead, as `rollouts` does too.\n"
     )
-    for section, kinds in {"task": TASKS, "objective": shipped_objectives()}.items():
+    for section, kinds in {"task": TASKS | TEXT_KEYS, "objective": shipped_objectives()}.items():
         for kind, schema in kinds.items():
             yield from _keys(f"## {section}.kind={kind}", schema, SUPPLIED)
 

@@ -24,9 +24,10 @@ from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.mesh import MeshConfig, MeshShape, choose_shape
 from loopjax.settings import build, convert, keys_in
-from loopjax.tasks.kinds import TASKS, TEXT_TASKS
+from loopjax.tasks.kinds import EXAMPLE_TASKS, TASKS, TEXT_KEYS, TEXT_TASKS
 from loopjax.tasks.puzzles import PUZZLES
 from loopjax.tasks.puzzles.arc_identifiers import ArcIdentifiers
+from loopjax.tasks.rollouts import RolloutKeys
 
 Seed = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
@@ -108,16 +109,20 @@ class RunConfig:
         size, parts = self.train.batch_size, self.train.micro_batches
         return choose_shape(self.mesh, devices, size, parts, self.transformer, slices)
 
+    @property
+    def rollout_keys(self) -> RolloutKeys | None:
+        return self.task.make(TEXT_KEYS) if self.task.kind == "rollouts" else None
+
     def text_model(self) -> tuple[ModelConfig, int]:
         """The model and the length of a sequence, for a run whose task is text."""
-        for name in self.task.options.keys() - self.task.spare:
+        for name in () if self.rollout_keys else self.task.options.keys() - self.task.spare:
             raise unknown("config key", f"task.{name}", [f"data.{key}" for key in vars(self.data)])
         model = self.transformer
         if model is None:
             raise UserError("Text needs the transformer. Put your own code in model.cell.")
         require(
             model.visibility == "causal"
-            or (model.visibility, self.task.kind) == ("prefix", "answers"),
+            or (model.visibility == "prefix" and self.task.kind in EXAMPLE_TASKS),
             f"Text is trained to predict each next token, which model.visibility="
             f"'{model.visibility}' would let it see. Use 'causal', or 'prefix' with "
             "task.kind='answers', or a task of your own.",

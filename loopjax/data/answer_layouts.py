@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from loopjax.data.formats import Record
@@ -49,6 +49,10 @@ class Example(NamedTuple):
     untrained: frozenset[int] = frozenset()
     # Whether the answer was stored as a number, which has no one spelling.
     is_number: bool = False
+    # In a pair, the same prompt with the worse answer.
+    rejected: "Example | None" = None
+    # Those of its row that a reward reads.
+    fields: Mapping[str, Any] = {}
 
 
 class Layout(NamedTuple):
@@ -86,9 +90,11 @@ _RESERVED = {
 }
 
 
-def usual_layouts(names: Collection[str]) -> list[Layout]:
+def usual_layouts(
+    names: Collection[str], usual: Sequence[tuple[str, ...]] = USUAL_FIELDS
+) -> list[Layout]:
     layouts = []
-    for *asking, answer in (fields for fields in USUAL_FIELDS if set(fields) <= set(names)):
+    for *asking, answer in (fields for fields in usual if set(fields) <= set(names)):
         before = ["instruction"] if asking == ["question"] else []
         after = ["input"] if asking and asking != ["input"] else []
         parts = tuple(name for name in (*before, *asking, *after) if name in names)
@@ -237,6 +243,11 @@ def _listed(value: Any, as_json: bool = True) -> list[Any] | None:
     first = listed[0] if listed else None
     is_message = isinstance(first, Mapping) and any(keys <= first.keys() for keys in spellings)
     return listed if is_message else None
+
+
+def listed_messages(value: Any) -> Chat:
+    """Those that a field holds. Text holds none."""
+    return _messages(_listed(value) or [])
 
 
 def _chat(value: Any, field: str) -> Chat:

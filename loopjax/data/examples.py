@@ -4,8 +4,8 @@ import functools
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from loopjax.data.answer_layouts import (
     MEDIA,
@@ -33,8 +33,27 @@ logger = logging.getLogger("loopjax")
 _UNPADDED = ("jsonl", "json", "csv", "tsv")
 
 
+class Form(NamedTuple):
+    """What a row is read as. By default it is a prompt and its answer, or a chat."""
+
+    # Those that a row with these fields may have, the likeliest first.
+    layouts: Callable[[Collection[str]], list[Layout]] = usual_layouts
+    example: Callable[[Record, Layout, str], Example | None] = as_example
+    # Fields that are read beside a layout's own, in lower case.
+    extra: tuple[str, ...] = ()
+    # For a file that has no such layout: what it has not, and a value of data.field.
+    lacks: str = "neither `messages` nor `prompt` and `answer`"
+    named: str = "source,target"
+
+
+ANSWERS = Form()
+
+
 def read_examples(
-    sources: Iterable[Source], fields: str = DEFAULT_FIELD, left_out: set[str] | None = None
+    sources: Iterable[Source],
+    fields: str = DEFAULT_FIELD,
+    left_out: set[str] | None = None,
+    form: Form = ANSWERS,
 ) -> Iterator[Example]:
     """`fields` names that of a chat, or with commas between, a prompt's parts and its answer.
 
@@ -49,10 +68,10 @@ def read_examples(
             "answers. Give JSON Lines, JSON, CSV, TSV, Parquet, Arrow or TFDS.",
         )
         count = 0
-        for place, row, layout in _rows(source, fields, left_out):
+        for place, row, layout in _rows(source, fields, left_out, form):
             with at_place(place):
-                wanted = is_wanted(row, layout)
-                example = as_example(row, layout, place) if wanted else None
+                wanted = is_wanted(row | dict.fromkeys(form.extra), layout)
+                example = form.example(row, layout, place) if wanted else None
             if example and (turns := answer_turns(example)):
                 count += 1
                 yield example._replace(messages=example.messages[: turns[-1] + 1])
@@ -81,21 +100,27 @@ def answer_turns(example: Example) -> list[int]:
     return [turn for turn in turns if turn and turn not in example.untrained]
 
 
-def _rows(source: Source, fields: str, left_out: set[str]) -> Iterator[tuple[str, Record, Layout]]:
-    named = [] if fields == DEFAULT_FIELD else [name.strip() for name in fields.split(",")]
-    choose = functools.partial(_choose, source, named, left_out)
+def named_fields(fields: str) -> list[str]:
+    return [] if fields == DEFAULT_FIELD else [name.strip() for name in fields.split(",")]
+
+
+def _rows(
+    source: Source, fields: str, left_out: set[str], form: Form
+) -> Iterator[tuple[str, Record, Layout]]:
+    named = named_fields(fields)
+    choose = functools.partial(_choose, source, named, left_out, form)
     is_whole = functools.cache(functools.partial(_holds_whole_numbers, source))
     for place, record in read_records(source, choose):
         record |= {k: int(x) for k, x in record.items() if type(x) is float and is_whole(k)}
         row = {
-            name if name in named else _typed(name): _clean(value, name, place, source.kind)
+            name if name in named else typed(name): _clean(value, name, place, source.kind)
             for name, value in record.items()
         }
-        layout = _layout(row, named)
+        layout = _layout(row, named, form)
         unread = row.keys() - {*layout.prompt, layout.answer, layout.context, *OTHER_FIELDS}
         if "label" not in named and kto_label(row, layout) is None:
             unread |= row.keys() & {"label"}
-        left_out.update(name for name in unread if not is_blank(row[name]))
+        left_out.update(name for name in unread - {*form.extra} if not is_blank(row[name]))
         yield place, row, layout
 
 
@@ -106,58 +131,58 @@ def _holds_whole_numbers(source: Source, field: str) -> bool:
     return all(x.is_integer() and abs(x) <= 2**53 for x in floats)
 
 
-def _layout(row: Record, named: Sequence[str]) -> Layout:
+def _layout(row: Record, named: Sequence[str], form: Form) -> Layout:
     if named:
         return Layout(tuple(named[:-1]), named[-1], context=None)
     # A table that joins several layouts has the columns of each, and a row fills only its own.
-    layouts = usual_layouts(row)
-    filled = (x for x in layouts if not all(is_blank(row[n]) for n in (*x.prompt, x.answer)))
+    layouts = form.layouts(row)
+    filled = (x for x in layouts if not all(is_blank(row.get(n)) for n in (*x.prompt, x.answer)))
     return with_instruction(next(filled, layouts[0]), row)
 
 
 def _choose(
-    source: Source, named: Sequence[str], left_out: set[str], names: Sequence[str]
+    source: Source, named: Sequence[str], left_out: set[str], form: Form, names: Sequence[str]
 ) -> Sequence[str]:
     """Those of `names` that may be read."""
-    spelt = {_typed(name): name for name in names} | {x: x for x in names if x == _typed(x)}
-    wanted = set(OTHER_FIELDS) - set(map(_typed, named))
+    spelt = {typed(name): name for name in names} | {x: x for x in names if x == typed(x)}
+    wanted = set(OTHER_FIELDS) - set(map(typed, named))
     if named:
         wanted -= set(MEDIA)
     else:
-        if not (layouts := usual_layouts(spelt)):
-            return _explain(source, names)
+        if not (layouts := form.layouts(spelt)):
+            return _explain(source, names, form)
         wanted.update(x for each in layouts for x in (*each.prompt, each.answer, "context"))
         if "instruction" in spelt and any(each.prompt for each in layouts):
             wanted.update(("instruction", *QUESTIONS))
+    wanted.update(form.extra)
     # A space before a column's name is for the table's reader to explain.
     found = {key: name for key, name in spelt.items() if key in wanted}
     chosen = [key if name[0].isspace() else name for key, name in found.items()]
-    is_read = {*found.values(), *(spelt.get(_typed(x)) if x not in names else x for x in named)}
+    is_read = {*found.values(), *(spelt.get(typed(x)) if x not in names else x for x in named)}
     left_out.update(name for name in names if name not in is_read)
     return list(dict.fromkeys([*named, *chosen]))
 
 
-def _explain(source: Source, names: Sequence[str]) -> Sequence[str]:
+def _explain(source: Source, names: Sequence[str], form: Form) -> Sequence[str]:
     # The table's reader explains a header that has another delimiter.
     if len(names) == 1 and re.search(r"[,;|\t]", names[0]):
         return ("prompt", "answer")
-    remedy = "Name them, as in data.field=source,target" if source.caller else "Rename them"
+    remedy = f"Name them, as in data.field={form.named}" if source.caller else "Rename them"
     if source.kind in ("csv", "tsv"):
         remedy += ". The first row must be the one that names the columns"
     raise UserError(
-        f"{source} has neither `messages` nor `prompt` and `answer`. The fields are: "
-        f"{listing(names, most=40) or 'none'}. {remedy}."
+        f"{source} has {form.lacks}. The fields are: {listing(names, most=40) or 'none'}. {remedy}."
     )
 
 
-def _typed(name: str) -> str:
+def typed(name: str) -> str:
     """People type a header, so its case and the space around it are forgiven."""
     return name.strip().lower()
 
 
 def _clean(value: Any, field: str, place: str, kind: str, is_inner: bool = False) -> Any:
     """With sound text throughout, and None for what is missing."""
-    if isinstance(value, bytes) and _typed(field) in MEDIA:
+    if isinstance(value, bytes) and typed(field) in MEDIA:
         return value
     if isinstance(value, str | bytes):
         return as_text(value, field, place)

@@ -72,6 +72,10 @@ class Marker:
         self.turn_ends: list[int] = []
         self.unread: set[str] = set()
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self._tokenizer.config.templates)
+
     def marked(self, example: Example) -> list[Marked]:
         """One sequence, and another wherever a prompt does not begin with all that came before."""
         is_plain = not has_template(self._tokenizer, example)

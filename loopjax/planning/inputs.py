@@ -18,10 +18,13 @@ from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.pretrained.files import names_a_model
 from loopjax.storage.paths import in_bucket, local_path
-from loopjax.tasks.answers import AnswerData
+from loopjax.tasks.kinds import EXAMPLE_TASKS
 from loopjax.tasks.mealy import MealyTask
+from loopjax.tasks.preferences import REJECTED
 from loopjax.tasks.task import require_rows
 from loopjax.training.objectives import make_objective
+from loopjax.training.rollouts import rollout_shapes
+from loopjax.training.tasks import example_task
 
 Shapes = dict[str, jax.ShapeDtypeStruct]
 
@@ -33,7 +36,7 @@ def planned_run(config: Any, overrides: Mapping[str, Any]) -> tuple[RunConfig, S
     run = parse_config(load_config(config, overrides))
     run, tokenizer = _with_source_model(run) if run.init.source else (run, None)
     make_objective(run.objective)
-    if run.task.kind == "answers" and run.data.train and "train.length" not in run.chosen:
+    if run.task.kind in EXAMPLE_TASKS and run.data.train and "train.length" not in run.chosen:
         run = _with_examples_length(run, tokenizer)
     return settled(run)
 
@@ -107,14 +110,15 @@ def _with_source_model(run: RunConfig) -> tuple[RunConfig, Tokenizer | None]:
 def _with_examples_length(run: RunConfig, tokenizer: Tokenizer | None) -> RunConfig:
     """Rows grow to hold the longest example, so the examples must be read."""
     model, length = run.text_model()
-    if length == model.context:
+    if length == model.context and not run.rollout_keys:  # Those of rollouts may shrink.
         return run
     names = _data_names(run)
     require(
         not any(in_bucket(name) or name.startswith((HUB, TFDS)) for name in names),
         "The examples decide train.length, and planning downloads none. Set train.length.",
     )
-    task = AnswerData(
+    task = example_task(
+        run,
         run.data,
         length=length,
         context=model.context,
@@ -138,12 +142,16 @@ def _text(run: RunConfig) -> tuple[RunConfig, Shapes]:
     model, length = run.text_model()
     model = dataclasses.replace(model, vocab_size=model.vocab_size or _vocabulary(run))
     types: dict[str, type] = {"inputs": np.int32, "targets": np.int32, "weights": np.float32}
-    if run.data.mask_documents or run.task.kind == "answers":
+    if run.data.mask_documents or run.task.kind in EXAMPLE_TASKS:
         types |= {"segments": np.int32, "positions": np.int32}
-    if model.visibility == "prefix" or (run.task.kind == "answers" and run.train.teacher):
+    if model.visibility == "prefix" or (run.task.kind in EXAMPLE_TASKS and run.train.teacher):
         types["prefix"] = np.int32
     shape = (run.train.batch_size, length)
     shapes = {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in types.items()}
+    if run.task.kind == "preferences":
+        shapes |= {REJECTED + name: each for name, each in shapes.items()}
+    if keys := run.rollout_keys:
+        shapes |= rollout_shapes(keys, *shape)
     return dataclasses.replace(run, model=model), shapes
 
 

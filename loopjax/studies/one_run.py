@@ -24,6 +24,7 @@ from loopjax.studies.collecting import collect, stored
 from loopjax.studies.costs import cost_of
 from loopjax.studies.definition import Design, Run
 from loopjax.studies.same_inputs import require_inputs_unchanged, require_not_trained_on
+from loopjax.tasks.kinds import EXAMPLE_TASKS
 from loopjax.training.trainer import Diverged
 
 DIVERGED_ROWS = ({"metric": "diverged", "value": 1}, {"metric": "learned", "value": 0})
@@ -119,7 +120,7 @@ def _to_train(run: Run) -> ConfigDict:
 
 def _date(design: Design, run: Run, folder: Path) -> dict[str, str]:
     """If a chat template writes the date, runs that begin on later days take the first's."""
-    if run.config.task.kind != "answers" or run.config.data.date:
+    if run.config.task.kind not in EXAMPLE_TASKS or run.config.data.date:
         return {}
     for other in (run, *stored(design, folder)):
         is_alike = all(other.config[k] == run.config[k] for k in ("init.source", "data.tokenizer"))

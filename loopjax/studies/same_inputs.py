@@ -17,7 +17,7 @@ from loopjax.storage.paths import owning
 from loopjax.studies import locks, records
 from loopjax.studies.definition import Run
 from loopjax.studies.measured import BENCHMARKS
-from loopjax.tasks.kinds import TEXT_TASKS
+from loopjax.tasks.kinds import EXAMPLE_TASKS, TEXT_TASKS
 from loopjax.training.start import start_from
 from loopjax.training.tasks import make_task
 
@@ -112,7 +112,7 @@ def _named_by(run: Run) -> set[str]:
 def _choice(run: Run, name: str, by_seed: bool = False) -> str:
     keys = _CHOSEN_BY.get(name, _DATA_KEYS)
     if name in ("data.train", "data.valid"):
-        if run.config.task.kind == "answers":  # Examples that do not fit a row are left out.
+        if run.config.task.kind in EXAMPLE_TASKS:  # Examples that do not fit a row are left out.
             keys += ("train.length", "model.context")
         elif by_seed and run.config.task.kind not in TEXT_TASKS:  # A seed may draw the examples.
             keys += ("seed",)

@@ -1,5 +1,6 @@
 """Reads a run's prompts and answers, and sets what it scores apart from what it trains on."""
 
+import dataclasses
 import logging
 import zlib
 from collections import defaultdict
@@ -16,7 +17,7 @@ from loopjax.data.documents import read_pieces
 from loopjax.data.examples import ASSISTANT, Example, read_examples, report_left_out
 from loopjax.data.messages import REASONING_KEYS
 from loopjax.data.scored import Scored
-from loopjax.data.sources import find_sources, split_names
+from loopjax.data.sources import Source, find_sources, split_names
 from loopjax.data.stream import TokenStream
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.data.tokenizing import encode_pieces
@@ -32,34 +33,58 @@ MOST_HELD_OUT = 1000
 Turns = tuple[str, ...]
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     source: int
     example: Example
     sequences: list[Marked]
 
 
+@dataclasses.dataclass
+class Reading:
+    """How files become examples, and an example becomes tokens."""
+
+    marker: Marker
+
+    def examples(
+        self, files: Iterable[Source], fields: str, left_out: set[str]
+    ) -> Iterator[Example]:
+        return read_examples(files, fields, left_out)
+
+    def sequences(self, example: Example) -> list[Marked]:
+        return self.marker.marked(example)
+
+    def needed(self, sequences: Sequence[Marked]) -> int:
+        """The length of a row that holds any of them."""
+        return max(len(sequence.ids) for sequence in sequences) - 1
+
+    @property
+    def counting(self) -> str:
+        """For a message, what else counts towards that length."""
+        return ""
+
+
 class RunExamples:
-    """`valid` has a list for each of `valid_names`. `too_long` counts the examples that are in
-    neither list for their length, and `longest` is the row that the others need.
+    """`valid_entries` has a list for each of `valid_names`. `too_long` counts the examples that
+    are left out for their length, and `longest` is the row that the others need.
     """
 
     def __init__(
         self,
         config: DataConfig,
-        marker: Marker,
+        reading: Reading,
         limit: int,
         drops_long: bool,
         scored: Scored,
         for_search: bool,
     ) -> None:
-        self._config, self._marker = config, marker
+        self._config, self._reading = config, reading
         self._limit, self._drops_long = limit, drops_long
         self._left_out: set[str] = set()
         self.longest = 0
         names, valid_names = split_names(config.train), split_names(config.valid)
         valid, too_long = self._read(valid_names, validation=True)
         train, untrained = self._read(names, validation=False)
-        report_left_out(self._left_out | marker.unread)
+        report_left_out(self._left_out | reading.marker.unread)
         if not valid_names:
             train, valid = _held_out(train, "No data.valid", at_least=0)
         total = len(train)
@@ -82,32 +107,34 @@ class RunExamples:
             valid_names, too_long = (), []
         self.valid_names = valid_names or names
         self.too_long = {TOO_LONG: len(too_long), TOO_LONG_TO_TRAIN: len(untrained)}
-        self.train = [sequence for entry in train for sequence in entry.sequences]
-        self.valid: list[list[Marked]] = [[] for _ in self.valid_names]
+        self.train_entries = train
+        self.valid_entries: list[list[Entry]] = [[] for _ in self.valid_names]
         for entry in valid:
-            self.valid[entry.source] += entry.sequences
+            self.valid_entries[entry.source].append(entry)
 
-    def _read(self, names: Sequence[str], validation: bool) -> tuple[list[_Entry], list[Example]]:
+    def _read(self, names: Sequence[str], validation: bool) -> tuple[list[Entry], list[Example]]:
         """The entries of the examples that fit a row, and the examples that do not."""
-        entries, too_long, longest, total = list[_Entry](), list[Example](), 0, 0
+        entries, too_long, longest, total = list[Entry](), list[Example](), 0, 0
         fitting = []
         for source, name in enumerate(names):
             format, before = self._config.format, len(entries)
             files = find_sources([name], validation=validation, format=format, caller="train")
-            for example in read_examples(files, self._config.field, self._left_out):
-                parts = self._marker.marked(example)
-                needed = max(len(part.ids) for part in parts) - 1
+            for example in self._reading.examples(files, self._config.field, self._left_out):
+                parts = self._reading.sequences(example)
+                needed = self._reading.needed(parts)
                 longest, total = max(longest, needed), total + 1
                 if needed > self._limit:
                     too_long.append(example)
                 else:
                     self.longest = max(self.longest, needed)
-                    entries.append(_Entry(source, example, parts))
+                    entries.append(Entry(source, example, parts))
             fitting.append(len(entries) - before)
         if not too_long:
             return entries, too_long
 
-        which = f"{len(too_long):,} of the {total:,} examples are longer than"
+        which = (
+            f"{len(too_long):,} of the {total:,} examples are{self._reading.counting} longer than"
+        )
         places = listing([example.place for example in too_long], 3)
         require(
             self._drops_long,
@@ -123,13 +150,11 @@ class RunExamples:
         return entries, too_long
 
 
-def _without(entries: list[_Entry], held: Sequence[Example]) -> list[_Entry]:
+def _without(entries: list[Entry], held: Sequence[Example]) -> list[Entry]:
     return list(compress(entries, ~asked_again([entry.example for entry in entries], held)))
 
 
-def _held_out(
-    entries: list[_Entry], reason: str, at_least: int
-) -> tuple[list[_Entry], list[_Entry]]:
+def _held_out(entries: list[Entry], reason: str, at_least: int) -> tuple[list[Entry], list[Entry]]:
     """By a hash of the first prompt. Of several sources, each gives some and keeps some."""
     firsts = (entry.sequences[0] for entry in entries)
     prompts = (ids[: is_answer.argmax()] for ids, is_answer in firsts)
@@ -197,6 +222,8 @@ def _texts(example: Example) -> Iterator[str]:
     for message in example.messages:
         yield from _strings([message.get(key) for key in (*REASONING_KEYS, "tool_calls")])
     yield from _strings(example.variables.get("documents"))
+    if example.rejected:
+        yield from _texts(example.rejected)
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -6,9 +6,9 @@ import functools
 import hashlib
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Int
@@ -20,7 +20,7 @@ from loopjax.data.tokenizer import Tokenizer
 from loopjax.data.turns import Marked, Marker, is_in_template
 from loopjax.errors import require
 from loopjax.settings import Unread
-from loopjax.tasks.answer_examples import RunExamples
+from loopjax.tasks.answer_examples import Entry, Reading, RunExamples
 from loopjax.tasks.mixture import Mixture, quotas
 from loopjax.tasks.task import Batch, Task
 
@@ -29,11 +29,14 @@ logger = logging.getLogger("loopjax")
 # Rows are this long, unless an example needs more. They then grow by whole blocks of attention.
 USUAL_LENGTH, LENGTH_STEP = 512, 128
 
+Packed = TypeVar("Packed")
+
 
 class AnswerData(Task):
     """Any fault in the data is raised on construction. All of it is held in memory, as tokens."""
 
     works_ahead = True
+    _needs = "task.kind='answers' needs data.train: prompts and answers, or chats."
 
     tokenizer: Tokenizer
 
@@ -41,7 +44,8 @@ class AnswerData(Task):
     def unread(cls, values: Mapping[str, Any]) -> Unread:
         mixing = ("weights", "later_weights", "answers", "first_step", "places")
         packing = ("separator", "mask_documents", "special_tokens")
-        yield [f"data.{name}" for name in (*mixing, *packing)], "on task.kind='answers'"
+        reason = f"on task.kind={values['task.kind']!r}"
+        yield [f"data.{name}" for name in (*mixing, *packing)], reason
 
     def __init__(
         self,
@@ -60,9 +64,7 @@ class AnswerData(Task):
         """Rows grow from `length` to hold the longest example, as far as `context`. With no
         `context`, longer examples are left out. `scored` and `for_search` are as for text.
         """
-        require(
-            config.train, "task.kind='answers' needs data.train: prompts and answers, or chats."
-        )
+        require(config.train, self._needs)
         require(
             bpe_size(config.tokenizer) is None,
             f"data.tokenizer={config.tokenizer} is trained on text. Make it with loopjax prepare, "
@@ -71,28 +73,49 @@ class AnswerData(Task):
         tokenizer = tokenizer or Tokenizer.load(config.tokenizer or "bytes")
         config = _dated(config, tokenizer)
         marker = Marker(tokenizer, joins_turns, config.date)
-        examples = RunExamples(config, marker, context or length, not context, scored, for_search)
+        reading = self._reading(marker)
+        examples = RunExamples(config, reading, context or length, not context, scored, for_search)
         self._turn_ends = marker.turn_ends
         self.tokenizer = self.with_turn_ends(tokenizer)
-        if context and examples.longest > length:
-            length = min(math.ceil(examples.longest / LENGTH_STEP) * LENGTH_STEP, context)
+        if (
+            context
+            and (fitting := self._fitting_length(length, examples.longest, context)) != length
+        ):
+            length = fitting
             logger.info(f"train.length is {length:,}, to hold the longest example.")
         self.config, self.length, self.batch_size, self.seed = config, length, batch_size, seed
-        self._as_batch = functools.partial(as_batch, length=length, prefixes=prefixes)
-        train, self._too_long = examples.train, examples.too_long
-        valid = _capped(examples.valid, config.valid_tokens)
-        self.fingerprint = _digest(train)
-        self.valid_fingerprint = _digest([example for own in valid for example in own])
-        order = np.random.default_rng(seed).permutation(len(train))
-        self._rows = packed([train[n] for n in order], length)
-        self._valid = [packed(own, length) for own in valid]
-        shares, counts = list(map(_answer_tokens, examples.valid)), list(map(_answer_tokens, valid))
+        self._prefixes, self._too_long = prefixes, examples.too_long
+        self._arrange(examples)
+
+    def _reading(self, marker: Marker) -> Reading:
+        return Reading(marker)
+
+    def _fitting_length(self, length: int, longest: int, context: int) -> int:
+        if longest <= length:
+            return length
+        return min(math.ceil(longest / LENGTH_STEP) * LENGTH_STEP, context)
+
+    def _arrange(self, examples: RunExamples) -> None:
+        train, whole = (
+            _sequences(examples.train_entries),
+            list(map(_sequences, examples.valid_entries)),
+        )
+        valid = capped(whole, self.config.valid_tokens)
+        self.fingerprint = digest(train)
+        self.valid_fingerprint = digest([example for own in valid for example in own])
+        order = np.random.default_rng(self.seed).permutation(len(train))
+        self._rows: list[list[Any]] = packed([train[n] for n in order], self.length)
+        self._valid: list[list[list[Any]]] = [packed(own, self.length) for own in valid]
+        shares, counts = list(map(answer_tokens, whole)), list(map(answer_tokens, valid))
         self._mixture = Mixture(examples.valid_names, shares, counts, list(map(len, self._valid)))
-        answers = _answer_tokens(train)
+        answers = answer_tokens(train)
         logger.info(
             f"{len(train):,} examples with {answers:,} tokens of answers fill {len(self._rows):,} "
-            f"rows: {len(self._rows) / batch_size:,.1f} steps an epoch."
+            f"rows: {len(self._rows) / self.batch_size:,.1f} steps an epoch."
         )
+
+    def _as_batch(self, rows: Sequence[list[Any]], size: int) -> dict[str, np.ndarray]:
+        return as_batch(rows, size, self.length, self._prefixes)
 
     def with_turn_ends(self, tokenizer: Tokenizer) -> Tokenizer:
         """A base model's end tokens may lack the one that ends a turn, and it must stop there."""
@@ -101,7 +124,7 @@ class AnswerData(Task):
     def batch(self, step: int) -> Batch:
         first, count = int(step) * self.batch_size, len(self._rows)
         places = (divmod(index, count) for index in range(first, first + self.batch_size))
-        rows = [self._rows[_shuffled(self.seed, epoch, count)[index]] for epoch, index in places]
+        rows = [self._rows[shuffled(self.seed, epoch, count)[index]] for epoch, index in places]
         return self._as_batch(rows, self.batch_size)
 
     def validation_batches(self, batch_size: int) -> Iterator[Batch]:
@@ -123,16 +146,26 @@ def _dated(config: DataConfig, tokenizer: Tokenizer) -> DataConfig:
     return dataclasses.replace(config, date=config.date or now)
 
 
-def packed(examples: Sequence[Marked], length: int) -> list[list[Marked]]:
+def _sequences(entries: Sequence[Entry]) -> list[Marked]:
+    return [sequence for entry in entries for sequence in entry.sequences]
+
+
+def _positions(example: Any) -> int:
+    return len(example.ids) - 1
+
+
+def packed(
+    examples: Sequence[Packed], length: int, size_of: Callable[[Packed], int] = _positions
+) -> list[list[Packed]]:
     """Each goes to the fullest row that has room for it."""
-    rows: list[list[Marked]] = []
+    rows: list[list[Packed]] = []
     # The rooms that any row has left, in order, and the rows that have each.
-    rooms, having = list[int](), dict[int, list[list[Marked]]]()
+    rooms, having = list[int](), dict[int, list[list[Packed]]]()
     for example in examples:
-        size = len(example.ids) - 1
+        size = size_of(example)
         place = bisect.bisect_left(rooms, size)
         if place == len(rooms):
-            room, row = length, list[Marked]()
+            room, row = length, list[Packed]()
             rows.append(row)
         else:
             room = rooms[place]
@@ -167,11 +200,11 @@ def as_batch(
 
 
 @functools.lru_cache(2)
-def _shuffled(seed: int, epoch: int, count: int) -> Int[np.ndarray, " count"]:
+def shuffled(seed: int, epoch: int, count: int) -> Int[np.ndarray, " count"]:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 
-def _capped(sources: Sequence[list[Marked]], cap: int) -> list[list[Marked]]:
+def capped(sources: Sequence[list[Marked]], cap: int) -> list[list[Marked]]:
     """The first examples of each source, as far as the one that fills its quota of tokens."""
     ends = [np.cumsum([0, *(len(example.ids) for example in own)]) for own in sources]
     wanted = quotas([int(own[-1]) for own in ends], cap)
@@ -179,12 +212,12 @@ def _capped(sources: Sequence[list[Marked]], cap: int) -> list[list[Marked]]:
     return [own[:count] for own, count in zip(sources, counts, strict=True)]
 
 
-def _answer_tokens(examples: Sequence[Marked]) -> int:
+def answer_tokens(examples: Sequence[Marked]) -> int:
     return sum(int(example.is_answer.sum()) for example in examples)
 
 
-def _digest(examples: Sequence[Marked]) -> str:
-    digest = hashlib.sha256()
+def digest(examples: Sequence[Marked]) -> str:
+    hashed = hashlib.sha256()
     for ids, is_answer in examples:
-        digest.update(len(ids).to_bytes(8) + ids.astype("<i4").tobytes() + is_answer.tobytes())
-    return digest.hexdigest()
+        hashed.update(len(ids).to_bytes(8) + ids.astype("<i4").tobytes() + is_answer.tobytes())
+    return hashed.hexdigest()

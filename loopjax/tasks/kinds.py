@@ -8,7 +8,9 @@ from loopjax.tasks.mano import ManoTask
 from loopjax.tasks.mealy import MealyTask
 from loopjax.tasks.parity import ParityTask
 from loopjax.tasks.permutations import PermutationsTask
+from loopjax.tasks.preferences import PreferenceData
 from loopjax.tasks.puzzles import PUZZLES
+from loopjax.tasks.rollouts import PromptData, RolloutKeys
 from loopjax.tasks.text import TextData
 
 TASKS = {
@@ -21,6 +23,11 @@ TASKS = {
     "lookups": LookupsTask,
     **PUZZLES,
 }
+# Those whose rows are whole examples, each of which opens with a prompt.
+EXAMPLE_KINDS = {"answers": AnswerData, "preferences": PreferenceData, "rollouts": PromptData}
+EXAMPLE_TASKS = tuple(EXAMPLE_KINDS)
 # These read the section `data`, as puzzles do.
-TEXT_KINDS = {"text": TextData, "answers": AnswerData}
+TEXT_KINDS = {"text": TextData, **EXAMPLE_KINDS}
 TEXT_TASKS = tuple(TEXT_KINDS)
+# The keys under `task.` of those of them that have any.
+TEXT_KEYS = {"rollouts": RolloutKeys}

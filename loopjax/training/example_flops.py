@@ -37,7 +37,11 @@ def example_flops(
     if shortcut_loops is not None:  # a prefix of the full pass costs only its head
         shortcut = 0 if model.shares_prefix else shortcut_loops
         flops += training_flops(model, length, shortcut, run.depth.gradient_loops)
-    if run.objective.kind in ("gate", "prior"):  # The coda and the head follow every loop.
+    kind, options = run.objective.kind, run.objective.options
+    weighs_loops = kind == "grpo" and options.get("loop_weights", "last") != "last"
+    if kind in ("gate", "prior") or weighs_loops:  # The coda and the head follow every loop.
         ends = replace(model, prelude=0, value_tables=False)
         flops += (loops - 1) * training_flops(ends, length, 0)
-    return length * flops
+    if kind == "dpo" or (kind == "grpo" and options.get("beta") != 0):  # The reference's pass.
+        flops += forward_flops(model, length, loops)
+    return length * flops * (2 if kind == "dpo" else 1)

@@ -8,7 +8,7 @@ from loopjax.data.tokenizer import Tokenizer
 from loopjax.pretrained.digests import model_digest, settings_digest
 from loopjax.registry import shipped_objectives
 from loopjax.runs.inputs import FILES, READ_ONCE, TEACHER_SETTINGS
-from loopjax.tasks.kinds import TASKS
+from loopjax.tasks.kinds import TASKS, TEXT_KEYS
 from loopjax.tasks.task import Task
 
 
@@ -33,6 +33,5 @@ def digests_of(
 def option_defaults(config: RunConfig) -> dict[str, Any]:
     """So that an option which is spelt out at its default counts as no change."""
     of_network = config.model.defaults({}) if isinstance(config.model, Component) else {}
-    return (
-        of_network | config.task.defaults(TASKS) | config.objective.defaults(shipped_objectives())
-    )
+    of_task = config.task.defaults(TASKS | TEXT_KEYS)
+    return of_network | of_task | config.objective.defaults(shipped_objectives())

@@ -27,8 +27,11 @@ from loopjax.runs import behaviour
 from loopjax.runs.behaviour import Summary, Unmeasurable, draws, summary
 from loopjax.runs.code import PROGRESS, CodeRecord, code_names, entries, model_record
 from loopjax.runs.specimens import ROWS, BatchForm, Specimen, inputs_like, specimens
+from loopjax.tasks.rollouts import PromptData
+from loopjax.tasks.task import Task
 from loopjax.training.objectives import make_objective
 from loopjax.training.objectives.terms import Carries, Term, call_objective, depth_of_step
+from loopjax.training.rewards import tried_rewards
 from loopjax.training.tasks import give_tokenizer
 
 TASK_SEED = 7919
@@ -36,16 +39,20 @@ TASK_SEED = 7919
 GRADIENT_SIZES = (1e-6, 1e-4, 1e-2, 1.0, 30.0, 0.3, 3.0, 1e-2, 0.1, 1.0, 1e-3, 0.1)
 
 
-def code_record(config: RunConfig) -> dict[str, Any]:
+def code_record(config: RunConfig, data: Task | None = None) -> dict[str, Any]:
     """An entry for each dotted key that holds own code, for `changed_code` to compare.
 
-    It does not depend on the seed, the steps, the rate, the mesh or the files of text.
+    It does not depend on the seed, the steps, the rate, the mesh or the files of text. Only a
+    reward is tried on the run's `data`, since it reads their fields.
     """
     model, task = code_names("model", config.model), code_names("task", config.task)
     objective = code_names("objective", config.objective)
     optimizer = code_names("optimizer.kind", config.optimizer.kind)
     first_batch = functools.cache(lambda: _first_batch(config))
-    record = entries(task, [config], lambda config: _probe_task(first_batch(), config))
+    if isinstance(data, PromptData):
+        record = entries(task, [data], _probe_reward)
+    else:
+        record = entries(task, [config], lambda config: _probe_task(first_batch(), config))
 
     reads_tokens, inputs = config.task.kind in TEXT_TASKS or config.has_puzzles, None
     if config.transformer is None or (objective and not reads_tokens):
@@ -80,6 +87,14 @@ def _probe_task(batch: Batch, config: RunConfig) -> CodeRecord:
     if behaviour.differ(first, again):
         raise Unmeasurable("the same seed and step give different batches")
     return {"measures": first}
+
+
+def _probe_reward(task: PromptData) -> CodeRecord:
+    first, again = ({"rewards": [*tried_rewards(task), 1e-9]} for _ in range(2))
+    if behaviour.differ(first, again):
+        raise Unmeasurable("the same answer gets different rewards")
+    # Other data is refused as that, and says nothing of the code.
+    return {"measures": first, "inputs": task.fingerprint}
 
 
 def _batch_measures(batch: Batch) -> behaviour.Measures:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from loopjax.backend import TENSOR_AXIS
-from loopjax.config.run import TEXT_TASKS
+from loopjax.config.run import TEXT_TASKS, RunConfig
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.device_memory import held_bytes, require_memory
 from loopjax.errors import require
@@ -21,6 +21,33 @@ SMALLER_MODEL = "Lower model.width, model.ffn_width, model.blocks or model.vocab
 SMALLER_STEP = "Use more devices, or lower train.batch_size, train.length or model.loops."
 # A block holds at least this many arrays of the stream's size at once.
 LEAST_STATES = 4
+
+
+def require_fitting_objective(config: RunConfig) -> None:
+    """Under another shipped objective, rejected answers and rewards would go unread."""
+    task, objective = config.task.kind, config.objective.kind
+    for own_task, own_objective in (("preferences", "dpo"), ("rollouts", "grpo")):
+        require(
+            callable(task)
+            or callable(objective)
+            or (task == own_task) == (objective == own_objective),
+            f"task.kind={own_task!r} and objective.kind={own_objective!r} need each other, and "
+            f"this run has {task!r} and {objective!r}. Start from finetune:{own_objective}.",
+        )
+    if task != "rollouts":
+        return
+    depth, model = config.depth, config.transformer
+    require(
+        depth.kind == "fixed" and not (depth.extra or depth.ramp_steps or config.reuse.share),
+        "The loss of a sampled answer must be taken at the depth that wrote it. Leave out "
+        "depth.kind, depth.extra, depth.ramp_steps and reuse.share, and set model.loops or "
+        "task.readout.",
+    )
+    require(
+        not model or model.cache_sharing != "last",
+        "With model.cache_sharing='last', no parallel pass gives the chances by which an answer "
+        "was sampled. Train with model.cache_sharing='none'.",
+    )
 
 
 def smaller_step(learner: Learner) -> str:

@@ -112,7 +112,7 @@ def _adopt(
     digests = digests_of(config, task, scored, models)
     if step:
         digests["data.train"] = migrations.data_digest(folder.record(), task, config.train.steps)
-    adopt(folder, config, changes, Inputs(digests, code_record(config)), remote_code)
+    adopt(folder, config, changes, Inputs(digests, code_record(config, task)), remote_code)
     if task.arc_tasks:
         task.arc_tasks.save(folder.path)
     if step:

@@ -19,6 +19,7 @@ from loopjax.pretrained.loading import open_weights
 from loopjax.runs.folder import RunFolder
 from loopjax.runs.saved import Saved
 from loopjax.tasks.answers import USUAL_LENGTH
+from loopjax.tasks.kinds import EXAMPLE_TASKS
 from loopjax.training.step import Learner
 
 log = logging.getLogger("loopjax")
@@ -68,7 +69,7 @@ def start_from(run: RunConfig, workdir: str | os.PathLike | None) -> tuple[RunCo
         insisted = [key for key in asked if f"model.{key}" in run.chosen]
         model = derived_settings(saved.settings, init, own, asked, resuming, insisted)
         train, chosen = run.train, run.chosen
-        if run.task.kind == "answers" and train.length is None:
+        if run.task.kind in EXAMPLE_TASKS and train.length is None:
             # The examples of a new run may yet lengthen its rows.
             settled = folder and resuming and folder.record()["config"]["train"]["length"]
             train = dataclasses.replace(train, length=settled or min(USUAL_LENGTH, model.context))

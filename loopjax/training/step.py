@@ -48,6 +48,7 @@ from loopjax.training.objectives.terms import (
     call_objective,
     depth_of_step,
     first_carry,
+    needs_reference,
     require_side_terms,
     shapes_of,
     with_side_losses,
@@ -95,7 +96,10 @@ class Learner:
         )
         self.objective = make_objective(config.objective)
         self.has_carry = isinstance(self.objective, Carries)
-        _require_arguments(self.objective, carry=self.has_carry, teacher=bool(source))
+        # Then the state's `teacher` holds the first values of what moves, and shares the rest.
+        self.teaches_itself = needs_reference(self.objective) and not source
+        is_taught = bool(source) or self.teaches_itself
+        _require_arguments(self.objective, carry=self.has_carry, teacher=is_taught)
         self.teacher = _open_teacher(config) if source else None
         self.skeleton: Network = skeleton_of(config.make_network)
         # The depth that a step's plan is drawn around.
@@ -111,10 +115,10 @@ class Learner:
             _require_biases_move(shapes, self.moving)
         self.optimizer = make_optimizer(config.optimizer, config.train.steps, self.skeleton)
 
-        teacher = self.teacher and self.teacher.skeleton
-        abstract = jax.eval_shape(self._state_from, shapes, named_parameters(teacher))
+        taught = named_parameters(self.teacher and self.teacher.skeleton)
+        abstract = jax.eval_shape(self._state_from, shapes, taught)
         self.shardings: Any = layouts_like(self.skeleton, abstract, mesh)._replace(
-            teacher=layouts_like(teacher, abstract.teacher, mesh)
+            teacher=layouts_like(self.skeletons[1], abstract.teacher, mesh)
         )
         self.abstract_state: TrainState = jax.tree.map(
             lambda x, layout: x.update(sharding=layout), abstract, self.shardings
@@ -145,6 +149,8 @@ class Learner:
     @property
     def skeletons(self) -> tuple[Network, Network | None]:
         """The model's, and its teacher's."""
+        if self.teaches_itself:
+            return self.skeleton, self.skeleton
         return self.skeleton, self.teacher.skeleton if self.teacher else None
 
     @property
@@ -177,6 +183,11 @@ class Learner:
     def network(self, parameters: Parameters) -> Network:
         return with_parameters(self.skeleton, parameters)
 
+    def teacher_network(self, parameters: Parameters, taught: Parameters) -> Network | None:
+        if self.teaches_itself:
+            return self.network(parameters | taught)
+        return self.teacher and as_teacher(with_parameters(self.teacher.skeleton, taught))
+
     def drawn(self, names: Collection[str]) -> Parameters:
         """The first values of these parameters, from the seed."""
         layouts = {name: self.shardings.parameters[name] for name in names}
@@ -188,6 +199,8 @@ class Learner:
     def _state_from(self, parameters: Parameters, teacher: Parameters) -> TrainState:
         optimizer = _strongly_typed(self.optimizer.init(self._trained(parameters)))
         average = jax.tree.map(jnp.copy, parameters) if self.config.optimizer.average_decay else {}
+        if self.teaches_itself:
+            teacher = {name: jnp.copy(parameters[name]) for name in self.moving}
         step = jnp.zeros((), jnp.int32)
         return TrainState(step, parameters, optimizer, average, teacher, Guard.first())
 
@@ -279,7 +292,8 @@ class Learner:
         (parameters, taught), casts = models, {}
         if self.mesh.shape["fsdp"] > 1:
             # A trained kernel stays to take the gradient. Nothing reads it, so it is not gathered.
-            every, taught_casts = map(cast_kernels, self.skeletons, models)
+            every, of_teacher = map(cast_kernels, self.skeletons, (parameters, parameters | taught))
+            taught_casts = {name: cast for name, cast in of_teacher.items() if name in taught}
             casts = {name: every.pop(name) for name in self.trained if name in every}
             parameters, taught = parameters | every, taught | taught_casts
         alike = {name: layouts[0][name] for name in casts}
@@ -311,7 +325,7 @@ class Learner:
         """The summed loss's gradient, and the objective's terms and carry, of all micro-batches."""
         parameters, taught, casts = weights
         scatters_each = self.exchange == "micro_batch"
-        teacher = self.teacher and as_teacher(with_parameters(self.teacher.skeleton, taught))
+        teacher = self.teacher_network(parameters, taught)
 
         def loss(trained: Parameters, tally: Tally | None, rows: Rows) -> tuple[Array, tuple]:
             model = with_casts(self.network(parameters | trained), casts)

@@ -12,6 +12,7 @@ from loopjax.errors import require
 from loopjax.parallel import hosts
 from loopjax.runs.folder import RunFolder
 from loopjax.tasks.answers import AnswerData
+from loopjax.tasks.kinds import EXAMPLE_KINDS, EXAMPLE_TASKS
 from loopjax.tasks.task import Task
 from loopjax.tasks.text import TextData
 from loopjax.tasks.text_and_answers import TextAndAnswers
@@ -39,7 +40,7 @@ def make_task(
     common |= {"length": length, "tokenizer": tokenizer, "for_search": config.train.for_search}
     common |= {"scored": read_scored(config.eval.tasks, config.data)}
     text: TextData | AnswerData
-    if config.task.kind == "answers":
+    if config.task.kind in EXAMPLE_TASKS:
         config, text = _answers(config, folder, common)
     elif config.data.answers:
         drops_long = bool(config.train.length) and "train.length" in config.chosen
@@ -68,7 +69,8 @@ def _answers(
             options = options | {"length": saved["train"]["length"] or length}
         else:
             options = options | {"context": model.context}
-    task = AnswerData(
+    task = example_task(
+        config,
         _dated(config, folder),
         **options,
         # A teacher may read prompts in both directions, whatever its student does.
@@ -83,6 +85,12 @@ def _answers(
     if task.length != length:
         train = dataclasses.replace(train, length=task.length)
     return dataclasses.replace(config, data=task.config, train=train), task
+
+
+def example_task(config: RunConfig, data: DataConfig, **options: Any) -> AnswerData:
+    if keys := config.rollout_keys:
+        options["keys"] = keys
+    return EXAMPLE_KINDS[str(config.task.kind)](data, **options)
 
 
 def _dated(config: RunConfig, folder: RunFolder) -> DataConfig:

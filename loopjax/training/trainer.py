@@ -1,6 +1,7 @@
 """The training loop: set up, resume, step, log, validate, save."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import os
@@ -17,7 +18,7 @@ from loopjax.compilation import keep_compiled_programs
 from loopjax.config.run import RunConfig
 from loopjax.data.tokenizer import Tokenizer
 from loopjax.errors import UserError, unknown
-from loopjax.layers.parameters import count_parameters, named_parameters
+from loopjax.layers.parameters import Parameters, count_parameters, named_parameters
 from loopjax.model.network import Batch, Network
 from loopjax.parallel import cores, hosts
 from loopjax.parallel.batches import own_rows, place_batch
@@ -26,22 +27,26 @@ from loopjax.runs.best import contests_of, ranking
 from loopjax.runs.checkpoints import CheckpointWriter, restore
 from loopjax.runs.folder import RunFolder
 from loopjax.runs.metrics import MetricSums, MetricsWriter
+from loopjax.tasks.rollouts import PromptData
 from loopjax.tasks.task import Task, require_rows
 from loopjax.tasks.text import TextData
 from loopjax.training.convergence import RecentSteps
 from loopjax.training.health import Health, Sums
 from loopjax.training.objectives import make_objective
+from loopjax.training.objectives.dpo import Dpo
 from loopjax.training.objectives.terms import Term
 from loopjax.training.profiling import Profiler
 from loopjax.training.progress import ProgressBar
-from loopjax.training.refusals import require_fitting_visibility
+from loopjax.training.refusals import require_fitting_objective, require_fitting_visibility
 from loopjax.training.resuming import restore_state
+from loopjax.training.rewards import Judge
+from loopjax.training.rollouts import Rollouts
 from loopjax.training.setup import opened
 from loopjax.training.signals import StopRequest
 from loopjax.training.start import Start
 from loopjax.training.step import Learner, TrainState
 from loopjax.training.tuning import TunedStep
-from loopjax.training.validation import Validator
+from loopjax.training.validation import PairValidator, Validator
 
 log = logging.getLogger("loopjax")
 
@@ -69,18 +74,21 @@ def train(
     callbacks: Sequence[Callback] = (),
     tokenizer: Tokenizer | None = None,
     scored: str = "",
+    judge: Judge | None = None,
 ) -> Network:
     """Trains to `train.steps`, going on from the folder's last checkpoint if it has one.
 
     `tokenizer` takes the place of the config's, and `scored` is a digest of `eval.tasks`.
+    `judge` tells whether a sampled answer is an exact match.
     """
     keep_compiled_programs()
     steps, folder = config.train.steps, RunFolder(workdir)
     shape = config.mesh_shape(cores.device_count(), count_slices())
     hosts.require_every_device(shape)
     make_objective(config.objective)  # mistakes in the config come before the wait for data
+    require_fitting_objective(config)
     with opened(config, folder, make_mesh(shape), tokenizer, scored, start) as (learner, task):
-        trainer = Trainer(learner, task, folder, evaluate, callbacks)
+        trainer = Trainer(learner, task, folder, evaluate, callbacks, judge)
         trainer.announce()
         with jax.set_mesh(learner.mesh):
             if latest := folder.latest_checkpoint():
@@ -105,6 +113,7 @@ class Trainer:
     folder: RunFolder
     evaluate: Evaluator | None
     callbacks: Sequence[Callback]
+    judge: Judge | None = None
 
     def __post_init__(self) -> None:
         self.settings, self.mesh = self.learner.config.train, self.learner.mesh
@@ -116,6 +125,11 @@ class Trainer:
             most_skips = min(most_skips, self.settings.steps // 4)
         self.health = Health({name: shapes[name].size for name in self.learner.trained}, most_skips)
         self.validate = Validator(self.learner, self.task)
+        self.validate_pairs = self.rollouts = None
+        if isinstance(objective := self.learner.objective, Dpo):
+            self.validate_pairs = PairValidator(self.learner, objective)
+        if isinstance(self.task, PromptData):
+            self.rollouts = Rollouts(self.task, self.learner.skeleton, self.judge)
 
     def announce(self) -> None:
         size, kind = count_parameters(self.learner.skeleton), jax.devices()[0].device_kind
@@ -140,7 +154,7 @@ class Trainer:
         first, task.stage = saved["step"], saved["stage"]
         sums, take_step = MetricSums(saved["window"]), TunedStep(learner, saved.get("tuned", {}))
         progress = ProgressBar(learner.config, self.mesh, first)
-        batches = self._batches(first)
+        batches = self._batches(first, lambda: state)
         unread: list[tuple[int, dict[str, Term]]] = []
 
         with (
@@ -214,11 +228,13 @@ class Trainer:
                 metrics.write(step, row)  # type: ignore[union-attr]
             raise
 
-    def _batches(self, done: int) -> Iterator[Batch]:
-        """Those after `done` steps. The first is checked."""
+    def _batches(self, done: int, state: Callable[[], TrainState]) -> Iterator[Batch]:
+        """Those after `done` steps. The first is checked. `state` gives the current one."""
         size = self.settings.batch_size
         batches: Iterator[Batch]
-        if isinstance(self.task, TextData):
+        if self.rollouts:
+            batches = (self._sampled(step, state()) for step in itertools.count(done))
+        elif isinstance(self.task, TextData):
             rows = own_rows(self.mesh, size)
             batches, size = self.task.batches(done, rows), len(rows)
         else:  # made whole on every host, which then takes its rows
@@ -229,6 +245,11 @@ class Trainer:
         require_fitting_visibility(self.learner, first)
         yield first
         yield from batches
+
+    def _sampled(self, step: int, state: TrainState) -> Batch:
+        assert self.rollouts
+        with self._scoring(state) as model:
+            return self.rollouts.batch(step, model)
 
     def _with_carry(self, done: int, state: TrainState, batch: Batch) -> TrainState:
         if not done:
@@ -261,8 +282,10 @@ class Trainer:
 
     def _scores(self, step: int, state: TrainState) -> dict[str, float]:
         """Those under `valid/` and `eval/`."""
-        size = self.settings.batch_size // self.settings.micro_batches
-        if scores := self.validate(state.parameters, self.task.validation_batches(size)):
+        scores = self._validated(state, state.parameters)
+        if "valid/reward" in scores:
+            log.info("Step %d: validation reward: %.3f", step, scores["valid/reward"])
+        if "valid/loss" in scores:
             if not math.isfinite(loss := scores["valid/loss"]):
                 causes = self.health.causes(self.health.readings[-1])
                 raise self._diverged(f"valid/loss is not finite ({loss}) at step {step}{causes}")
@@ -270,11 +293,22 @@ class Trainer:
             by_depth = (f"{scores[f'valid/{name}_at_{n}']:.3f}" for n in self.validate.depths)
             log.info("Step %d: validation %s by depth: %s", step, name, " ".join(by_depth))
         if state.average:
-            averaged = self.validate(state.average, self.task.validation_batches(size))
+            averaged = self._validated(state, state.average)
             scores |= {k.replace("valid/", "valid/averaged/", 1): v for k, v in averaged.items()}
         if self.evaluate:
             with self._scoring(state) as model:
                 scores |= self.evaluate(model, self.folder.path / "outputs" / f"step_{step}.jsonl")
+        return scores
+
+    def _validated(self, state: TrainState, parameters: Parameters) -> dict[str, float]:
+        if self.rollouts:
+            with self._scoring(state._replace(parameters=parameters)) as model:
+                return self.rollouts.scores(model, self.settings.validate_loops)
+        size = self.settings.batch_size // self.settings.micro_batches
+        scores = self.validate(parameters, self.task.validation_batches(size))
+        if self.validate_pairs:
+            batches = self.task.validation_batches(size)
+            scores |= self.validate_pairs(parameters, state.teacher, batches)
         return scores
 
     def _rankings(self) -> list[list[int]]:

@@ -12,13 +12,16 @@ from loopjax.layers.parameters import Parameters
 from loopjax.model.by_depth import read_by_depth
 from loopjax.model.network import Batch, Network
 from loopjax.model.predictions import judged, predict
+from loopjax.model.spec import RunSpec, objective_batch
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.parallel.batches import place_batch
 from loopjax.parallel.sharding import gathered
+from loopjax.recurrence.plan import Plan
 from loopjax.tasks.mixture import SOURCE, TOO_LONG, TOO_LONG_TO_TRAIN
 from loopjax.tasks.puzzles import PuzzleTask
 from loopjax.tasks.task import Task
 from loopjax.training.exchange import gathers_to_validate
+from loopjax.training.objectives.dpo import Dpo
 from loopjax.training.step import Learner
 from loopjax.training.tuning import device_budget
 
@@ -100,3 +103,29 @@ class Validator:
                 total = np.sum([each[name] for each in sums], 0, np.float64)[self.loops - 1]
                 metrics[f"valid/{name}/loss"] = float(total / divisor)
         return metrics | {f"valid/{key}": count for key, count in too_long.items()}
+
+
+class PairValidator:
+    """DPO's own loss and accuracy on the held-out pairs, at the trained depth."""
+
+    def __init__(self, learner: Learner, objective: Dpo) -> None:
+        self.mesh = learner.mesh
+
+        def score(parameters: Parameters, taught: Parameters, batch: Batch) -> PyTree:
+            model = learner.network(parameters)
+            given = objective_batch(batch, RunSpec(Plan.fixed(model.loops)))
+            teacher = learner.teacher_network(parameters, taught)
+            terms = objective(model, given, jax.random.key(0), teacher)
+            return {"loss": terms["loss"], "accuracy": terms["preference_accuracy"]}
+
+        self.score = jax.jit(score)
+
+    def __call__(
+        self, parameters: Parameters, taught: Parameters, batches: Iterable[Batch]
+    ) -> dict[str, float]:
+        sums = defaultdict[str, np.ndarray](lambda: np.zeros(2))
+        for batch in batches:
+            terms = jax.device_get(self.score(parameters, taught, place_batch(batch, self.mesh)))
+            for name, term in terms.items():
+                sums[name] += term
+        return {f"valid/preference_{name}": total / pairs for name, (total, pairs) in sums.items()}

@@ -5,6 +5,8 @@ import functools
 from loopjax.config.run import Component
 from loopjax.registry import shipped_objectives
 from loopjax.training.objectives.distill import Distill
+from loopjax.training.objectives.dpo import Dpo
+from loopjax.training.objectives.grpo import Grpo
 from loopjax.training.objectives.halting import DepthPrior, Gated
 from loopjax.training.objectives.last_loop import LastLoop, Progressive
 from loopjax.training.objectives.terms import Objective
@@ -15,6 +17,8 @@ GENERAL = {
     "prior": DepthPrior,
     "gate": Gated,
     "distill": Distill,
+    "dpo": Dpo,
+    "grpo": Grpo,
 }
 
 

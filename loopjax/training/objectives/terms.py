@@ -58,6 +58,18 @@ class DrawsRowDepths(Protocol):
     ) -> Int[Array, " batch"] | None: ...
 
 
+@runtime_checkable
+class HasReference(Protocol):
+    """One whose `teacher` is the model that the run began with, unless train.teacher names one."""
+
+    @property
+    def needs_reference(self) -> bool: ...
+
+
+def needs_reference(objective: Objective) -> bool:
+    return isinstance(objective, HasReference) and objective.needs_reference
+
+
 def depth_of_step(objective: Objective, model: Network) -> int:
     return objective.loops_per_step if isinstance(objective, SetsDepth) else model.loops
 
