@@ -13,10 +13,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--unroll", action="store_true", help="as a plain model that transformers loads"
     )
     parser.add_argument("--loops", type=int, metavar="N", help="to unroll (default: as trained)")
+    parser.add_argument(
+        "--to",
+        choices=("transformers", "peft"),
+        help="still looped, with code for transformers; or only the adapters, for PEFT",
+    )
+    parser.add_argument(
+        "--base", metavar="MODEL", help="what the adapters are for (default: the run's source)"
+    )
+    parser.add_argument(
+        "--param-dtype", default="float32", metavar="NAME", help="float32 (the default) or bfloat16"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    options = picked(args, "config", "step", "averaged", "unroll", "loops")
-    loopjax.export(args.model, args.out, **options)
+    layout = picked(args, "unroll", "loops", "to", "base", "param_dtype")
+    loopjax.export(args.model, args.out, **picked(args, "config", "step", "averaged"), **layout)
+    if args.to == "peft":  # loopjax reads no adapter by itself.
+        return
     own = ("--config", args.config) if args.config else ()
     suggest(f"The model is in {args.out}.", "check", args.out, *own)

@@ -28,9 +28,11 @@ from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.parallel.mesh import make_mesh
 from loopjax.parallel.sharding import laid_out
+from loopjax.pretrained.card import Origin, released_ancestor
 from loopjax.pretrained.derived import chosen_keys, derived_parameters, derived_settings
-from loopjax.pretrained.export import export, require_empty
+from loopjax.pretrained.export import require_empty, write
 from loopjax.pretrained.loading import open_model
+from loopjax.storage.paths import local_path
 
 # Attention's FLOPs depend on a length.
 LENGTH = 1024
@@ -125,7 +127,7 @@ def convert(
             any(((new[n] == drawn[n]) & (drawn[n] != others[n])).any() for n in drawn),
             "seed (--seed) has no effect: this conversion draws no weights. Leave it out.",
         )
-    export(with_parameters(skeleton, new), out)
+    write(with_parameters(skeleton, new), local_path(out), Origin(released_ancestor(source)))
     return {"before": sizes(saved.skeleton), "after": sizes(skeleton)}
 
 

@@ -28,6 +28,7 @@ from loopjax.model.network import Network
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.model.weights_mesh import without_mesh
 from loopjax.pretrained.files import ModelFiles
+from loopjax.pretrained.for_transformers import ForTransformers
 from loopjax.pretrained.mapping import CheckpointMapping, Fields, Shapes, mapping_that, mappings
 from loopjax.pretrained.native import Native
 from loopjax.pretrained.spellings import as_stored
@@ -202,8 +203,9 @@ def _described(
 
 def _mapping(fields: Fields, config: Any) -> CheckpointMapping:
     mapping = mapping_that(lambda each: each.describes(fields)) or Native(config)
-    if mapping.describes(fields):
-        return mapping
+    for each in (mapping, ForTransformers()):
+        if each.describes(fields):
+            return each
     kind = fields.get("model_type")
     known = ", ".join(sorted({each.model_type for each in (*mappings(), mapping)}))
     require(kind is not None, f"the field model_type is missing. It is one of {known}.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -109,33 +110,46 @@ class Weights:
 
 
 def write_weights(
-    folder: Path, layout: Sequence[Tensor], parameters: Parameters, buffers: Mapping[str, Weight]
+    folder: Path,
+    layout: Sequence[Tensor],
+    parameters: Parameters,
+    buffers: Mapping[str, Weight],
+    dtype: str = "float32",
+    only_file: str | None = None,
 ) -> None:
+    """Matrices are stored in `dtype`. Vectors are small, and keep all their digits."""
+
+    def stored(tensor: Tensor) -> Weight:
+        array = tensor.join(parameters)
+        is_matrix = array.dtype == np.float32 and parameters[tensor.names[0]].ndim > 1
+        return array.astype(jnp.dtype(dtype), copy=False) if is_matrix else array
+
     shards: list[list[Tensor]] = [[]]
     held = total = 0
     for tensor in layout:
-        size = 4 * math.prod(tensor.shape(parameters))
-        if held and held + size > SHARD_BYTES:
+        size = jnp.dtype(dtype).itemsize * math.prod(tensor.shape(parameters))
+        if held and held + size > SHARD_BYTES and not only_file:
             shards.append([])
             held = 0
         shards[-1].append(tensor)
-        held, total = held + size, total + size
+        held += size
 
     homes: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
-        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else SINGLE_FILE
-        arrays = {tensor.key: tensor.join(parameters) for tensor in shard}
+        numbered = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        name = numbered if shards[1:] else only_file or SINGLE_FILE
+        arrays = {tensor.key: stored(tensor) for tensor in shard}
         if broken := next((key for key in arrays if not np.isfinite(arrays[key]).all()), None):
             raise not_finite(broken, "the model")
         arrays |= buffers if number == len(shards) else {}
         homes |= dict.fromkeys(arrays, name)
+        total += sum(array.nbytes for array in arrays.values())
         try:
             save_file(arrays, folder / name, metadata={"format": "pt"})
         except SafetensorError as error:
             raise UserError(f"Cannot write {name} ({error}). Is the disk full?") from None
         del arrays
     if shards[1:]:
-        total += sum(buffer.nbytes for buffer in buffers.values())
         index = {"metadata": {"total_size": total}, "weight_map": homes}
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 

@@ -2,9 +2,15 @@ import dataclasses
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file, save_file
+
+import loopjax
+from loopjax.data.tokenizer import Tokenizer
+from loopjax.layers.parameters import named_parameters, with_parameters
 
 REFERENCE = Path(__file__).parent / "reference"
 
@@ -92,3 +98,24 @@ def assert_same_weights():
             np.testing.assert_array_equal(first[name], second[name], err_msg=name, strict=True)
 
     return check
+
+
+@pytest.fixture(scope="session")
+def random_model():
+    """From `model.` keys to a tiny model, none of whose weights is at a neutral value."""
+
+    def make(**keys):
+        sizes = {"vocab_size": 257, "context": 24, "width": 16, "heads": 2, "blocks": 1, "loops": 3}
+        config = loopjax.ModelConfig(**sizes | keys)
+        shapes = jax.eval_shape(lambda: loopjax.LoopedTransformer(config, nnx.Rngs(0)))
+        rng, values = np.random.default_rng(0), {}
+        for name, x in named_parameters(shapes).items():
+            spread = x.shape[0] ** -0.5 if name.endswith("kernel") else 0.2
+            values[name] = np.float32(
+                name.endswith(".gain") + spread * rng.standard_normal(x.shape)
+            )
+        model = with_parameters(shapes, jax.device_put(values))
+        model.tokenizer = Tokenizer.load("bytes")
+        return model
+
+    return make
