@@ -101,7 +101,7 @@ def assert_same_weights():
 
 
 @pytest.fixture(scope="session")
-def random_model():
+def drawn_model():
     """From `model.` keys to a tiny model, none of whose weights is at a neutral value."""
 
     def make(**keys):

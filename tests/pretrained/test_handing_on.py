@@ -35,9 +35,9 @@ def edit_config(folder, **changes):
 
 
 def test_an_export_for_transformers_loads_again_and_its_code_is_always_the_same(
-    random_model, tmp_path
+    drawn_model, tmp_path
 ):
-    model = random_model(injection="decay", lora_rank=2, lora_loops=2, tie_head=False, windows=(4,))
+    model = drawn_model(injection="decay", lora_rank=2, lora_loops=2, tie_head=False, windows=(4,))
     model.tokenizer = model.tokenizer.with_template('"""\nimport os\n{{ messages }}')
     loopjax.export(model, tmp_path / "out", to="transformers")
     assert [path.read_bytes() for path in tmp_path.glob("out/*.py")] == [CODE.read_bytes()]
@@ -52,8 +52,8 @@ def test_an_export_for_transformers_loads_again_and_its_code_is_always_the_same(
     assert loopjax.load(tmp_path / "out").loops == 5
 
 
-def test_a_depth_that_would_change_the_models_scales_is_refused(random_model, tmp_path):
-    loopjax.export(random_model(residual_scaling=1.0), tmp_path, to="transformers")
+def test_a_depth_that_would_change_the_models_scales_is_refused(drawn_model, tmp_path):
+    loopjax.export(drawn_model(residual_scaling=1.0), tmp_path, to="transformers")
     edit_config(tmp_path, loops=5)
     with pytest.raises(UserError, match="scales are for 3 loops"):
         loopjax.load(tmp_path)
@@ -82,22 +82,22 @@ def test_a_depth_that_would_change_the_models_scales_is_refused(random_model, tm
     ],
 )
 def test_a_refusal_names_its_cause_and_leaves_nothing(
-    keys, options, message, random_model, tmp_path
+    keys, options, message, drawn_model, tmp_path
 ):
     with pytest.raises(UserError, match=message):
-        loopjax.export(random_model(**keys), tmp_path / "out", **options)
+        loopjax.export(drawn_model(**keys), tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
 
 
-def test_adapters_are_refused_for_a_base_that_they_were_not_trained_on(random_model, tmp_path):
-    loopjax.export(random_model(**PLAIN), tmp_path / "base")
-    tuned = random_model(**PLAIN, lora_rank=2)
+def test_adapters_are_refused_for_a_base_that_they_were_not_trained_on(drawn_model, tmp_path):
+    loopjax.export(drawn_model(**PLAIN), tmp_path / "base")
+    tuned = drawn_model(**PLAIN, lora_rank=2)
     with pytest.raises(UserError, match="and not only in its adapters"):
         loopjax.export(tuned, tmp_path / "out", to="peft", base=tmp_path / "base")
 
 
-def test_matrices_are_stored_in_the_type_that_is_asked_for(random_model, tmp_path):
-    model = random_model()
+def test_matrices_are_stored_in_the_type_that_is_asked_for(drawn_model, tmp_path):
+    model = drawn_model()
     loopjax.export(model, tmp_path / "half", param_dtype="bfloat16")
     stored = load_file(tmp_path / "half" / "model.safetensors").values()
     assert {(x.ndim, x.dtype.name) for x in stored} == {(1, "float32"), (2, "bfloat16")}
@@ -110,10 +110,10 @@ def test_matrices_are_stored_in_the_type_that_is_asked_for(random_model, tmp_pat
 
 @pytest.mark.compiled
 def test_a_card_has_the_depths_scores_and_origin_and_no_local_name(
-    random_model, tmp_path, monkeypatch
+    drawn_model, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    loopjax.export(random_model(**PLAIN, blocks=2), "secret/model")
+    loopjax.export(drawn_model(**PLAIN, blocks=2), "secret/model")
     card = tmp_path / "secret/model/README.md"  # As if it had been made from a release.
     card.write_text(card.read_text().replace("library_name", 'base_model: "a/b"\nlibrary_name'))
     loopjax.convert("secret/model", "secret/looped", loop_layers=(1, 1), loops=2)

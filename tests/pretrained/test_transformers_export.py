@@ -90,8 +90,8 @@ def test_every_key_and_kind_that_is_exported_has_a_design():
 
 
 @pytest.mark.parametrize("name", DESIGNS)
-def test_each_design_gives_our_logits_and_our_text(name, random_model, tmp_path):
-    model = random_model(**DESIGNS[name])
+def test_each_design_gives_our_logits_and_our_text(name, drawn_model, tmp_path):
+    model = drawn_model(**DESIGNS[name])
     loopjax.export(model, tmp_path, to="transformers")
     depths = (1, 3, 2) if model.config.depth_limit else (1, 3, 5)
     assert_same_logits_and_text(model, tmp_path, depths, ["Looped", "It"], 1e-4)
@@ -117,8 +117,8 @@ def test_a_converted_release_gives_our_logits_and_our_text(tmp_path):
     assert f'base_model: "{SMOLLM}"' in (tmp_path / "out" / "README.md").read_text()
 
 
-def test_a_schedule_is_followed_and_a_wrong_depth_is_refused(random_model, tmp_path):
-    model = random_model(modulation="time_and_step", step_scale=0.0)
+def test_a_schedule_is_followed_and_a_wrong_depth_is_refused(drawn_model, tmp_path):
+    model = drawn_model(modulation="time_and_step", step_scale=0.0)
     loopjax.export(model, tmp_path, to="transformers")
     other = theirs(tmp_path, loops=2, schedule=[0.75, 0.25])
     output = their_output(other, TOKENS)
@@ -133,8 +133,8 @@ def test_a_schedule_is_followed_and_a_wrong_depth_is_refused(random_model, tmp_p
             theirs(tmp_path, **options)
 
 
-def test_it_trains_there_on_packed_texts_and_comes_back(random_model, tmp_path):
-    loopjax.export(random_model(injection="add"), tmp_path / "out", to="transformers")
+def test_it_trains_there_on_packed_texts_and_comes_back(drawn_model, tmp_path):
+    loopjax.export(drawn_model(injection="add"), tmp_path / "out", to="transformers")
     other, ids = theirs(tmp_path / "out"), torch.tensor(TOKENS)
     packed = their_output(other, TOKENS.reshape(1, -1), position_ids=torch.arange(18)[None] % 9)
     apart = their_output(other, TOKENS).logits
@@ -150,8 +150,8 @@ def test_it_trains_there_on_packed_texts_and_comes_back(random_model, tmp_path):
     np.testing.assert_allclose(back(TOKENS).logits, after.logits, atol=1e-4)
 
 
-def test_bfloat16_runs_there_in_that_type(random_model, tmp_path):
-    model = random_model(**DESIGNS["modulated"])
+def test_bfloat16_runs_there_in_that_type(drawn_model, tmp_path):
+    model = drawn_model(**DESIGNS["modulated"])
     loopjax.export(model, tmp_path, to="transformers", param_dtype="bfloat16")
     logits = their_output(theirs(tmp_path), TOKENS).logits
     assert logits.dtype == torch.bfloat16
@@ -166,10 +166,10 @@ def test_bfloat16_runs_there_in_that_type(random_model, tmp_path):
     ],
     ids=["llama", "gpt2"],
 )
-def test_an_adapter_gives_our_logits_in_peft(family, random_model, tmp_path):
+def test_an_adapter_gives_our_logits_in_peft(family, drawn_model, tmp_path):
     peft = pytest.importorskip("peft")
-    tuned = random_model(loops=1, blocks=2, **family)
-    base = random_model(loops=1, blocks=2, **family | {"lora_rank": 0})
+    tuned = drawn_model(loops=1, blocks=2, **family)
+    base = drawn_model(loops=1, blocks=2, **family | {"lora_rank": 0})
     shared = {name: named_parameters(tuned)[name] for name in named_parameters(base)}
     loopjax.export(with_parameters(base, shared), tmp_path / "base")
     loopjax.export(tuned, tmp_path / "adapter", to="peft", base=tmp_path / "base")
