@@ -17,17 +17,8 @@ PACKAGE = Path(__file__).parents[1] / "loopjax"
 LAYERS = [
     *("__main__", "cli", "__init__", "planning", "studies", "analysis", "report", "harness", "api"),
     *("serving", "evaluation", "families", "training", "pretrained", "runs", "config"),
-    *(
-        "generation",
-        "tasks",
-        "data",
-        "parallel",
-        "model",
-        "layers",
-        "halting",
-        "recurrence",
-        "storage",
-    ),
+    *("generation", "tasks", "data", "parallel", "model", "layers", "halting", "recurrence"),
+    "storage",
 ]
 # Where a family's name may stand outside its folder: the text around it, by file.
 NOT_THE_FAMILY = {

@@ -18,7 +18,7 @@ HUB_NAME = r"(?:\w[\w.-]*/)?\w[\w.-]*"
 # How our own cards open. Another author's may name any model, and is not read.
 OPENING = "---\ntags: [loopjax]\n"
 # Scores by source are left out, since a source is known by its file's name.
-SCORE = re.compile(r"(valid/\w+|eval/\w+/\w+?)(?:_at_(\d+))?", re.ASCII)
+SCORE = re.compile(r"(valid/\w+?|eval/\w+/\w+?)(?:_at_(\d+))?", re.ASCII)
 USAGE = {
     "loopjax": """import loopjax
 

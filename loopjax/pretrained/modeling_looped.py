@@ -410,7 +410,7 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_values: DynamicCache | None = None,
+        cache: DynamicCache | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
@@ -422,9 +422,11 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
             if options.get(name):
                 raise ValueError(f"This model has no {name}. loopjax can capture any value.")
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        if past_key_values is None and (labels is None if use_cache is None else use_cache):
-            past_key_values = DynamicCache()
-        call = self.begin(x, attention_mask, position_ids, past_key_values)
+        if cache is None:  # Earlier releases of transformers have this name for it.
+            cache = options.pop("past_key_values", None)
+        if cache is None and (labels is None if use_cache is None else use_cache):
+            cache = DynamicCache()
+        call = self.begin(x, attention_mask, position_ids, cache)
 
         x = x * config.embedding_scale
         if config.positions == "learned":
@@ -449,7 +451,7 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
         if labels is not None:
             loss = self.loss_function(logits, labels, config.vocab_size, **options)
         gate_logits = None if config.gate == "none" else torch.stack(gates)
-        output = LoopedOutput(loss, logits, past_key_values, gate_logits=gate_logits)
+        output = LoopedOutput(loss, logits, cache, gate_logits=gate_logits)
         return output.to_tuple() if options.get("return_dict") is False else output
 
     def begin(
@@ -460,6 +462,8 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
         (rows, length, _), past = x.shape, 0 if cache is None else cache.get_seq_length()
         if cache is not None and past and len(cache.layers) != self.config.num_hidden_layers:
             raise ValueError("The cache was filled at another depth. Start a new one.")
+        if mask is not None and mask.shape[1] != past + length:
+            raise ValueError("The mask must cover the tokens in the cache and the new ones.")
         keys = torch.arange(past + length, device=x.device)
         queries = keys[past:, None]
         is_real = (torch.ones_like(keys) if mask is None else mask).bool().expand(rows, -1)

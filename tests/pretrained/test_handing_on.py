@@ -121,7 +121,7 @@ def test_a_card_has_the_depths_scores_and_origin_and_no_local_name(
         (tmp_path / name).write_text(f"Loops reuse {name}. " * 100)
     keys = {"init.source": "secret/looped", "data.train": "secret_a.txt,secret_b.txt"}
     keys |= {"train.steps": 2, "train.batch_size": 8, "train.length": 16}
-    loopjax.train("finetune", "secret/run", **keys)
+    loopjax.train("finetune", "secret/run", keys)
     [*_, scores] = loopjax.read_metrics("secret/run")
 
     main(["export", "secret/run", "--out", "out", "--to", "transformers"])

@@ -101,7 +101,7 @@ def test_each_design_gives_our_logits_and_our_text(name, drawn_model, tmp_path):
 @pytest.mark.parametrize("config", ["lm:smoke", "loopformer:smoke"])
 def test_a_trained_run_gives_our_logits_and_our_text(config, tmp_path):
     (tmp_path / "a.txt").write_text("A loop reuses its blocks to think for longer. " * 200)
-    model = loopjax.train(config, tmp_path / "run", **{"data.train": str(tmp_path / "a.txt")})
+    model = loopjax.train(config, tmp_path / "run", {"data.train": str(tmp_path / "a.txt")})
     loopjax.export(tmp_path / "run", tmp_path / "out", to="transformers")
     assert_same_logits_and_text(model, tmp_path / "out", (1, 3, 6), ["A loop", "to"], 1e-3)
 
@@ -127,7 +127,7 @@ def test_a_schedule_is_followed_and_a_wrong_depth_is_refused(drawn_model, tmp_pa
     )
     other.config.loops, other.config.schedule = 3, None
     with pytest.raises(ValueError, match="another depth"):
-        their_output(other, TOKENS, past_key_values=output.past_key_values)
+        their_output(other, TOKENS, cache=output.cache)
     for options in ({"loops": 4}, {"loops": 0}, {"schedule": [0.5, 0.5]}):
         with pytest.raises(ValueError, match="loops"):
             theirs(tmp_path, **options)

@@ -17,6 +17,8 @@ from loopjax.tasks.preferences import REJECTED
 from loopjax.training.objectives.terms import Terms, run
 
 BySegment = Float[Array, "batch segments"]
+# Rewards that differ by no more than rounding, as at the first step, count as half right.
+TIE = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Dpo(Settings):
         tokens = _by_segment(is_answer, batch["segments"])
         values = {
             "loss": -jax.nn.log_sigmoid(good - bad),
-            "preference_accuracy": (1 + jnp.sign(good - bad)) / 2,  # A tie is half right.
+            "preference_accuracy": jnp.where(abs(good - bad) < TIE, 0.5, good > bad),
             "reward_chosen": good,
             "reward_rejected": bad,
         }
