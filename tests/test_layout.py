@@ -26,6 +26,8 @@ NOT_THE_FAMILY = {
     "evaluation/puzzles.py": ["trm:demo"],
     "data/corpus.py": ["openai-community/gpt2"],  # A tokenizer.
     "data/tokenizer_files.py": ["LlamaTokenizer"],
+    "pretrained/for_transformers.py": ["residual_scaling"],  # A key that it exports.
+    "pretrained/modeling_looped.py": ["residual_scaling"],
 }
 # It knows what each family did in the releases that wrote older run folders.
 MIGRATIONS = "runs/migrations.py"

@@ -35,7 +35,7 @@ REWARDED = ONE_DEVICE | {
     "train.validate_every": 50,
     "train.checkpoint_every": 1000,
 }
-WEIGHTS = ("last", "uniform", "rising")
+WEIGHTS = ("last", "uniform")
 
 
 def accuracies(folder: Path, seed: int, steps: int | None) -> Iterator[dict]:

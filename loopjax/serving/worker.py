@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from loopjax.generation.engine import STREAM_SECONDS
 from loopjax.generation.request import Request
+from loopjax.serving.bodies import Completion
 from loopjax.serving.choices import Choice, Update
 from loopjax.serving.errors import ApiError, internal_error, not_finite
 from loopjax.serving.prompt_scores import score_prompt
@@ -73,9 +74,10 @@ class Worker:
 
     def _warm_up(self) -> None:
         """What cannot run at all, or would not fit with the longest prompts, fails at the start."""
-        engine, loops = self._engine, min(self._served.model.loops, self._served.max_loops)
+        engine = self._engine
         engine.require_memory(engine.max_length)
-        engine.submit([0], 1, loops=loops)
+        [request] = self._served.requests(Completion(prompt=[0], max_tokens=1))
+        engine.enqueue(request)
         while engine.unfinished:
             engine.step()
 

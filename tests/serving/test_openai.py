@@ -126,7 +126,7 @@ def test_a_chat_goes_through_the_template(model, client, full_logits):
     np.testing.assert_allclose(likeliest, np.sort(row)[:-21:-1], atol=1e-4)
 
     with client.chat.completions.stream(**asked, n=2) as stream:
-        joined = stream.get_final_completion().choices
+        joined = stream.until_done().current_completion_snapshot.choices
     for each in joined:
         assert (each.message.role, each.message.content) == ("assistant", choice.message.content)
         assert each.finish_reason == choice.finish_reason
