@@ -25,11 +25,14 @@ nav:
       - guides/campaigns.md
       - guides/data.md
       - guides/finetuning.md
+      - guides/post-training.md
       - guides/studies.md
       - guides/pretrained.md
       - guides/convert.md
       - guides/generation.md
       - guides/evaluation.md
+      - guides/export.md
+      - guides/serving.md
       - guides/model.md
       - guides/diagnose.md
       - guides/halting.md
@@ -69,6 +72,7 @@ nav:
       - results/families.md
       - results/convert.md
       - results/reuse.md
+      - results/rewards.md
       - results/pretraining.md
       - results/scaling.md
       - results/checks.md
