@@ -44,14 +44,14 @@ class ShortChains(loopjax.Task):
     longest: int
 
     def __post_init__(self) -> None:
-        self.tokenizer = Tokenizer.load("bytes")
+        self.tokenizer: Tokenizer = Tokenizer.load("bytes")
         self._by_length = [self._rows(lookups) for lookups in range(1, self.longest + 1)]
 
     def _rows(self, lookups: int) -> np.ndarray:
         texts = [prompt + answer for prompt, answer in chains(self.states, lookups)]
         ids = np.array(self.tokenizer.encode_prompts(texts), np.int32)
         ends = (0, 0), (0, 1 + self.longest - lookups)
-        return np.pad(ids, ends, constant_values=self.tokenizer.end_of_text)
+        return np.pad(ids, ends, constant_values=self.tokenizer.end_of_text or 0)
 
     def batch(self, step: int) -> Batch:
         rng = np.random.default_rng((self.seed, int(step)))

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -28,7 +29,7 @@ def write_adapter(
     if base is None:
         raise UserError("An adapter needs the model that it was trained on. Give base (--base).")
     _require_frozen(model, base)
-    factors, ranks, is_conv1d = {}, {}, False
+    factors, ranks, is_conv1d = dict[str, Any](), dict[str, int](), False
     for tensor in mapping.layout(model.config, parameters):
         layers = [name.removesuffix(".kernel") for name in tensor.names]
         if f"{layers[0]}.lora_a" not in parameters:
@@ -41,7 +42,7 @@ def write_adapter(
         ranks[re.split(r"\.\d+\.", module)[-1]], is_conv1d = len(b), not tensor.transposed
 
     layout = [Tensor(f"base_model.model.{x}.weight", (x,), transposed=True) for x in factors]
-    write_weights(folder, layout, factors, {}, dtype, only_file=WEIGHTS)  # type: ignore[arg-type]
+    write_weights(folder, layout, factors, {}, dtype, only_file=WEIGHTS)
     rank = model.config.lora_rank
     others = {module: each for module, each in ranks.items() if each != rank}
     fields = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "inference_mode": True}

@@ -43,7 +43,9 @@ class LoopedConfig(PreTrainedConfig):
 
     def __init__(self, loops: int = 1, schedule: list[float] | None = None, **fields: Any) -> None:
         self.loops, self.schedule = loops, schedule
-        super().__init__(**{"prelude": 0, "groups": 1, "blocks": 1, "coda": 0} | fields)
+        # transformers also makes one with no fields, to find the defaults.
+        fields = {"prelude": 0, "groups": 1, "blocks": 1, "coda": 0} | fields
+        super().__init__(**fields)
 
     @property
     def num_hidden_layers(self) -> int:
@@ -261,7 +263,7 @@ class Block(nn.Module):
         if self.modulation is not None:
             signals = self.modulation(F.silu(condition)).chunk(4, -1)
             gates, gains = signals[:2], signals[2:]
-        layers = (
+        layers: Any = (
             (self.attention_norm, self.attention, self.attention_post_norm),
             (self.ffn_norm, self.ffn, self.ffn_post_norm),
         )
@@ -382,8 +384,8 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
     """An embedding, a prelude, one or more loops, a coda and a head. Every token runs all loops."""
 
     config_class = LoopedConfig
-    _tied_weights_keys: ClassVar = {"lm_head.weight": "embed_tokens.weight"}
-    _no_split_modules: ClassVar = ["Block"]
+    _tied_weights_keys = {"lm_head.weight": "embed_tokens.weight"}  # noqa: RUF012
+    _no_split_modules = ["Block"]  # noqa: RUF012
     _supports_sdpa = True
 
     def __init__(self, config: LoopedConfig) -> None:

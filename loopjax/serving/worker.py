@@ -76,7 +76,8 @@ class Worker:
         """What cannot run at all, or would not fit with the longest prompts, fails at the start."""
         engine = self._engine
         engine.require_memory(engine.max_length)
-        [request] = self._served.requests(Completion(prompt=[0], max_tokens=1))
+        body = Completion.model_validate({"prompt": [0], "max_tokens": 1})
+        [request] = self._served.requests(body)
         engine.enqueue(request)
         while engine.unfinished:
             engine.step()

@@ -134,8 +134,8 @@ def _marked(sample: Sample) -> Marked:
 
 def rollout_shapes(keys: RolloutKeys, rows: int, length: int) -> dict[str, jax.ShapeDtypeStruct]:
     """What a batch of rollouts has beyond one of answers."""
-    sizes = dict.fromkeys(("advantage", *LOGGED), (rows,))
-    sizes = {**sizes, "sampled_log_probs": (rows, length), "temperature": ()}
+    sizes: dict[str, tuple[int, ...]] = dict.fromkeys(("advantage", *LOGGED), (rows,))
+    sizes |= {"sampled_log_probs": (rows, length), "temperature": ()}
     shapes = {name: jax.ShapeDtypeStruct(size, np.float32) for name, size in sizes.items()}
     if keys.readout:
         shapes["exit_loops"] = jax.ShapeDtypeStruct((rows, length), np.int32)

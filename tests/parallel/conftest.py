@@ -46,7 +46,9 @@ class Lowering:
 def our_modules():
     for package in map(importlib.import_module, ("loopjax", "loopjax_experiments")):
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if not re.search(r"__main__|\.speed|\.harness|\.tfds", found.name):
+            if not re.search(
+                r"__main__|\.speed|\.harness|\.tfds|\.modeling_|\.serving", found.name
+            ):
                 importlib.import_module(found.name)
     return [module for name, module in sys.modules.items() if name.startswith("loopjax")]
 
