@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loopjax.layers.parameters import count_parameters
+from loopjax.errors import counted
+from loopjax.layers.parameters import count_parameters, named_parameters
 from loopjax.model.transformer import LoopedTransformer
 from loopjax.runs import metrics
 from loopjax.runs.folder import RunFolder
@@ -28,8 +29,10 @@ model = loopjax.load(name)  # name is this folder, or its name on the hub""",
 # name is this folder, or its name on the hub. Add loops=N for another depth.
 model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True)""",
     "peft": """from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
-# name is this folder, or its name on the hub.
+# name is this folder, or its name on the hub. base is the model that it was trained on.
+base_model = AutoModelForCausalLM.from_pretrained(base)
 model = PeftModel.from_pretrained(base_model, name)""",
 }
 
@@ -112,15 +115,18 @@ def write_card(folder: Path, model: LoopedTransformer, origin: Origin, library: 
 
 def _depths(model: LoopedTransformer, origin: Origin) -> Iterator[str]:
     config, passes = model.config, int(model.config.block_passes(model.loops))
-    yield f"It has {count_parameters(model):,} parameters."
+    yield f"The whole model has {count_parameters(model):,} parameters."
+    if config.lora_rank:
+        adapters = [x for name, x in named_parameters(model).items() if ".lora_" in name]
+        yield f"Of those, {count_parameters(adapters):,} are in its adapters."
     if config.loops == 1 and not config.mechanisms:
-        yield f"Its layers, {passes} in all, run once."
+        yield f"It has {counted(passes, 'layer')} and no loop."
         return
     loops = "a loop" if config.groups == 1 else f"each of {config.groups} loops"
-    yield (
-        f"It has {config.prelude} block(s) in its prelude, {config.blocks} in {loops} and "
-        f"{config.coda} in its coda. Its usual depth is {config.loops} loops."
-    )
+    yield f"It has {counted(config.blocks, 'block')} in {loops}."
+    if config.prelude or config.coda:
+        yield f"The blocks that run once number {config.prelude} before and {config.coda} after."
+    yield f"Its usual depth is {counted(config.loops, 'loop')}."
     if config.depth_limit:
         yield f"It cannot run more, since it has {config.depth_limit} for only those."
     if origin.record and (kind := origin.record["config"]["depth"]["kind"]) != "fixed":
@@ -141,7 +147,7 @@ def _scores(origin: Origin) -> Iterator[str]:
         "weights. Those under `valid/` are on the run's own held-out data."
     )
     depths = sorted({depth for row in table.values() for depth in row})
-    heads = [f"At {depth} loops" if depth else "As trained" for depth in depths]
+    heads = [f"At {counted(depth, 'loop')}" if depth else "As trained" for depth in depths]
     lines = [["Score", *heads], ["---"] * (1 + len(depths))]
     for name, row in table.items():
         lines.append([f"`{name}`", *(f"{row[x]:.4g}" if x in row else "" for x in depths)])
@@ -152,8 +158,8 @@ def _history(origin: Origin) -> Iterator[str]:
     if origin.released:
         yield f"It descends from `{origin.released}`, whose licence applies."
     if record := origin.record:
-        start = "from a trained model" if origin.start else "from random weights"
+        start = "further" if origin.start else "from random weights"
         is_named = re.fullmatch(r"\w+(:\w+)?", recipe := str(record["recipe"] or ""), re.ASCII)
         config = f"the config `{recipe}`" if is_named else "a config of its author's"
-        yield f"It was trained {start} for {origin.step:,} steps, with {config}."
+        yield f"It was trained {start} for {counted(origin.step, 'step')}, with {config}."
     yield f"It was exported by loopjax {importlib.metadata.version('loopjax')}."

@@ -39,6 +39,14 @@ TITLES = {
 Curves = dict[str, tuple[list[int], list[float]]]
 Name = str | os.PathLike
 
+# A run's summary gives the first of these that it has.
+HEADLINES = {
+    "valid/reward": "validation reward",
+    "valid/preference_accuracy": "validation preference accuracy",
+    "valid/loss": "validation loss",
+    "loss": "training loss",
+}
+
 
 def report_runs(runs: Name | Sequence[Name], workdir: Name = "report") -> Results:
     """Writes `report.html` and `results.csv`, with each logged metric against the step.
@@ -124,7 +132,7 @@ def _rows(run: RunStatus, curves: Mapping[str, Curves]) -> Iterator[Row]:
 def _summary(name: str, folder: RunFolder, curves: Curves) -> str:
     record = folder.record()
     text = f"{name} is at step {_last_step(curves):,} of {record['config']['train']['steps']:,}"
-    for metric, words in (("valid/loss", "validation loss"), ("loss", "training loss")):
+    for metric, words in HEADLINES.items():
         if metric in curves:
             steps, values = curves[metric]
             text += f", and had a {words} of {values[-1]:.4g} at step {steps[-1]:,}"

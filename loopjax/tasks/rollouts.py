@@ -56,6 +56,12 @@ class RolloutKeys(Settings):
 
     def check(self) -> None:
         make_exit(self.readout, self.threshold)
+        arguments = inspect.signature(self.reward).parameters.values() if self.reward else ()
+        require(
+            all(each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in arguments),
+            "task.reward gets only what it names, so *args or **kwargs would stay empty. Name each "
+            "field that it reads, as in def reward(completion, answer).",
+        )
         require(
             not self.reward or "completion" in self.reward_arguments,
             "task.reward must take the argument `completion`, which is the text of one answer, as "

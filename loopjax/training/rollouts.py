@@ -1,5 +1,6 @@
 """Makes a step's batch from answers that the current model writes, and from their rewards."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,12 +24,17 @@ from loopjax.tasks.rollouts import Prompt, PromptData, RolloutKeys
 from loopjax.training.objectives.grpo import LOGGED
 from loopjax.training.rewards import Judge, Sample, advantages, own_reward, require_comparable
 
+log = logging.getLogger("loopjax")
+
+IDLE_STEPS = 5
+
 
 class Rollouts:
-    """It keeps nothing between steps: a batch follows from the seed, the step and the weights."""
+    """A batch follows from the seed, the step and the weights alone, so a run resumes exactly."""
 
     def __init__(self, task: PromptData, skeleton: Network, judge: Judge | None) -> None:
         self._task, self._keys, self._judge = task, task.keys, judge
+        self._steps, self._has_varied = 0, False
         if not task.keys.reward:
             require_comparable(task)
         if exit := make_exit(task.keys.readout, task.keys.threshold):
@@ -57,6 +63,7 @@ class Rollouts:
             "cut_answers": [not sample.ended for sample in samples],
             "varied_groups": np.repeat(np.ptp(groups, axis=1) > 0, keys.group_size),
         }
+        self._watch(by_answer["varied_groups"], samples[0], rewards[0])
         batch = task.rows(list(map(_marked, samples)))
         is_answer = batch["weights"] > 0
         if keys.readout:
@@ -69,6 +76,18 @@ class Rollouts:
         )
         batch |= {name: np.asarray(values, np.float32) for name, values in by_answer.items()}
         return batch | {"temperature": np.array(keys.temperature, np.float32)}
+
+    def _watch(self, varied: Any, sample: Sample, reward: float) -> None:
+        """A reference that is spelt otherwise than the model's answers looks like slow learning."""
+        self._steps += 1
+        self._has_varied |= bool(np.any(varied))
+        if self._steps == IDLE_STEPS and not self._has_varied:
+            example, text = sample.prompt.example, self._task.tokenizer.decode(sample.tokens)
+            log.warning(
+                f"In {IDLE_STEPS} steps, no two answers to a prompt have had different rewards, so "
+                f"nothing was learned. For {example.place}, the model wrote {text!a:.80} and got "
+                f"{reward:g}. The row's answer is {example.messages[-1].get('content')!a:.80}."
+            )
 
     def scores(self, model: Network, depths: Sequence[int]) -> dict[str, float]:
         """Of a greedy answer to each held-out prompt, at the trained depth and at `depths`."""

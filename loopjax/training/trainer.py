@@ -283,8 +283,9 @@ class Trainer:
     def _scores(self, step: int, state: TrainState) -> dict[str, float]:
         """Those under `valid/` and `eval/`."""
         scores = self._validated(state, state.parameters)
-        if "valid/reward" in scores:
-            log.info("Step %d: validation reward: %.3f", step, scores["valid/reward"])
+        for name in ("reward", "preference_accuracy"):
+            if f"valid/{name}" in scores:
+                log.info("Step %d: validation %s: %.3f", step, name, scores[f"valid/{name}"])
         if "valid/loss" in scores:
             if not math.isfinite(loss := scores["valid/loss"]):
                 causes = self.health.causes(self.health.readings[-1])

@@ -124,6 +124,13 @@ def test_grpos_loss_is_that_of_plain_calls(weights, inputs, batches, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_run_whose_rewards_never_differ_shows_an_answer(inputs, tmp_path, caplog):
+    keys = SAMPLING | {"task.reward": lambda completion, answer: 0, "train.steps": 6}
+    loopjax.train("finetune:grpo", tmp_path, inputs | keys)
+    assert caplog.text.count("nothing was learned") == 1 and "answer is 'y'" in caplog.text
+
+
+@pytest.mark.slow
 def test_tokens_that_left_early_are_trained_at_the_depth_that_wrote_them(inputs, tmp_path):
     keys = inputs | SAMPLING | {"task.readout": "gate", "task.threshold": 0.5}
     loopjax.train("finetune:grpo", tmp_path, keys | {"task.loop_cost": 0.1})
@@ -168,6 +175,7 @@ def test_a_killed_run_resumes_bit_for_bit(config, inputs, start, tmp_path):
         ("finetune:grpo", {"task.max_new_tokens": 32}, "max_new_tokens=32, longer than"),
         ("finetune:grpo", SAMPLING | {"depth.kind": "uniform"}, "depth that wrote it"),
         ("finetune:grpo", SAMPLING | {"task.reward": lambda text: 1}, "`completion`"),
+        ("finetune:grpo", SAMPLING | {"task.reward": lambda completion, **_: 1}, "stay empty"),
         ("finetune:grpo", SAMPLING | {"task.reward": lambda completion: None}, "finite number"),
         ("finetune:grpo", SAMPLING | {"objective.power": 2.0}, "objective.power has no effect"),
     ],
