@@ -15,6 +15,7 @@ TEMPLATE = (
     "{{ eos_token if m.role == 'assistant' else ';' }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+ONE_DEVICE = {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1}
 PAIRS = [(f"{n} + {n}?", f"It is {2 * n}.", "No" * n) for n in range(1, 6)]
 
 
@@ -39,7 +40,7 @@ def test_the_loss_and_the_accuracy_are_those_of_pytorch(drawn_model, tmp_path):
     keys = {key: str(tmp_path / name) for key, name in keys.items()}
     # The pairs fill two rows, so the one step reads each of them once.
     keys |= {"train.steps": 1, "train.batch_size": 2, "train.length": 64, "objective.beta": 0.5}
-    loopjax.train("finetune:dpo", tmp_path / "run", keys | {"mesh.data": 1, "mesh.fsdp": 1})
+    loopjax.train("finetune:dpo", tmp_path / "run", keys | ONE_DEVICE)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "policy")
     load = transformers.AutoModelForCausalLM.from_pretrained
