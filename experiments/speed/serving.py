@@ -1,4 +1,4 @@
-"""The server's speed under sixteen clients, and its memory under a thousand mixed requests.
+"""The server's speed under sixteen clients, and its memory under two thousand mixed requests.
 
 It starts `loopjax serve` on loopback, and sends nothing anywhere else.
 """
@@ -24,7 +24,7 @@ import loopjax
 
 CLIENTS, NEW_TOKENS, LENGTH, ROUNDS = 16, 64, 128, 5
 PROMPTS = [f"{n + 2} things to know about the sea are" for n in range(CLIENTS)]
-STAGES, IN_A_STAGE = 10, 100
+STAGES, IN_A_STAGE = 8, 250
 
 
 @contextlib.contextmanager

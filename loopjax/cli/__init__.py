@@ -195,6 +195,10 @@ def accept_writing(parser: argparse.ArgumentParser) -> None:
     )
     add("--think-end-token", metavar="TEXT", help="the answer is what follows this text, or id")
     add("--chat-template-args", type=json_object, metavar="JSON", help="variables for the template")
+    accept_generation_config(parser)
+
+
+def accept_generation_config(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add(
         "--generation-config",

@@ -6,9 +6,9 @@ import loopjax
 from loopjax.cli import (
     accept_cache_sharing,
     accept_dtypes,
+    accept_generation_config,
     accept_mesh,
     accept_model,
-    json_object,
     picked,
 )
 
@@ -43,20 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="A,B|none",
         help="those that a request may choose (default: gate and entropy, if the model has them)",
     )
-    add = parser.add_mutually_exclusive_group().add_argument
-    add(
-        "--generation-config",
-        type=json_object,
-        default=True,
-        metavar="JSON",
-        help="fields that replace those of the model's generation_config.json",
-    )
-    add(
-        "--no-generation-config",
-        dest="generation_config",
-        action="store_false",
-        help="take only the end tokens from that file",
-    )
+    accept_generation_config(parser)
 
 
 def run(args: argparse.Namespace) -> None:

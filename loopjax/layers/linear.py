@@ -86,12 +86,34 @@ class Linear(nnx.Module):
         """The kernel, for a product. Read it inside the loop, which then sums in float32."""
         return self.kernel[...] if self.cast is None else only_cast(self.kernel[...], self.cast)
 
+    @property
+    def is_widened_on_a_cpu(self) -> bool:
+        is_narrow = self.kernel.dtype.itemsize < backend.compute_dtype(self.dtype).itemsize
+        return is_narrow and backend.platform() == "cpu"
+
+    def matrix_for(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "inputs outputs"]:
+        """A CPU's compiler would widen all matrices at once, unless each must wait for its `x`."""
+        if not (self.is_widened_on_a_cpu and x.size):
+            return self.matrix
+        zero = 0 * jnp.nan_to_num(x.ravel()[0].astype(jnp.float32))
+        return jax.tree.map(lambda stored: _after(zero, stored), self.kernel)[...]
+
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        y = matmul("...i,io->...o", x, self.matrix, self.dtype)
+        y = matmul("...i,io->...o", x, self.matrix_for(x), self.dtype)
         if self.lora_a is not None and self.lora_b is not None:
             narrow = matmul("...i,ir->...r", x, self.lora_a[...], self.dtype)
             y += matmul("...r,ro->...o", kept(narrow), self.lora_b[...], self.dtype)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+@jax.custom_jvp
+def _after(zero: Float[Array, ""], stored: Array) -> Array:
+    """The same bits. A sum of floats would itself begin by widening them."""
+    bits = jax.lax.bitcast_convert_type(stored, jnp.dtype(f"int{8 * stored.dtype.itemsize}"))
+    return jax.lax.bitcast_convert_type(bits + zero.astype(bits.dtype), stored.dtype)
+
+
+_after.defjvp(lambda primals, tangents: (_after(*primals), tangents[1]))
 
 
 class ExpertLinear(Linear):
@@ -118,7 +140,7 @@ class ExpertLinear(Linear):
         self, x: Float[Array, "tiles size inputs"], owner: Int[Array, " tiles"]
     ) -> Float[Array, "tiles size outputs"]:
         """Each tile meets the map of its `owner`. The owners are in rising order."""
-        y = grouped_matmul(x, self.matrix, owner, self.dtype)
+        y = grouped_matmul(x, self.matrix_for(x), owner, self.dtype)
         if self.lora_a is not None and self.lora_b is not None:
             narrow = grouped_matmul(x, self.lora_a[...], owner, self.dtype)
             y += grouped_matmul(kept(narrow), self.lora_b[...], owner, self.dtype)
@@ -135,7 +157,7 @@ def side_by_side(
     # Matrices that the compiler has shared out between devices would have to move.
     are_whole = not backend.splits_tensors() and backend.free_row_shards(len(x)) == 1
     are_plain = all(type(each) is Linear and each.lora_a is None for each in linears)
-    if not (is_large and are_whole and are_plain):
+    if not (is_large and are_whole and are_plain) or linears[0].is_widened_on_a_cpu:
         return None
     kind = backend.compute_dtype(dtype := linears[0].dtype)
     matrices = [linear.matrix.astype(kind) for linear in linears]

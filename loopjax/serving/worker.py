@@ -17,6 +17,11 @@ from loopjax.serving.served import Served
 
 log = logging.getLogger("loopjax")
 
+# In seconds: the pause that ends a burst of requests, and the most that its first one waits.
+BURST_GAP, LONGEST_BURST = 0.01, 0.1
+# While no client streams, the engine is left alone this long, since each visit to it takes time.
+QUIET_SECONDS = 0.25
+
 
 @dataclasses.dataclass(eq=False)
 class Job:
@@ -86,6 +91,7 @@ class Worker:
         while True:
             with self._changed:
                 self._changed.wait_for(self._has_work)
+                self._gather()
                 arrived, self._arrived = self._arrived, []
                 abandoned, self._abandoned = self._abandoned, []
                 is_stopping = self._is_stopping
@@ -101,6 +107,14 @@ class Worker:
                 self._fail_all(internal_error())
                 # A call that failed may have used up the arrays of the old one.
                 self._engine = self._served.make_engine(self.batch_size)
+
+    def _gather(self) -> None:
+        """An idle engine reads prompts that come together in one pass, so it waits for a burst."""
+        until = time.monotonic() + LONGEST_BURST
+        while self._arrived and not self._open and time.monotonic() < until:
+            is_full = sum(len(job.choices) for job in self._arrived) >= self.batch_size
+            if is_full or not self._changed.wait(BURST_GAP):
+                return
 
     def _has_work(self) -> bool:
         return bool(self._open or self._arrived or self._abandoned or self._is_stopping)
@@ -119,7 +133,8 @@ class Worker:
             self._echo(self._echoes[0])
             if time.monotonic() > until:
                 break
-        for request in self._engine.step():
+        is_awaited = self._echoes or any(job.streams for job, _ in self._open.values())
+        for request in self._engine.step(STREAM_SECONDS if is_awaited else QUIET_SECONDS):
             if request in self._open:  # Another choice of its job may have failed.
                 self._report(request)
 

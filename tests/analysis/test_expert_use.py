@@ -12,6 +12,7 @@ def test_experts_are_counted_as_sets():
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_a_diagnosis_says_how_many_experts_a_token_meets(tmp_path):
     sizes = {"vocab_size": 11, "context": 8, "width": 16, "heads": 2, "blocks": 2, "loops": 3}
     config = loopjax.ModelConfig(**sizes, experts=6, loop_routers=True, prelude=1)

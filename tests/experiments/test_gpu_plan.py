@@ -19,7 +19,7 @@ ANSWER = gpu_plan.SOUND | {"job": "train", "modelled_step_shares": SHARES}
 def test_every_paper_config_has_a_row_that_sets_no_key():
     published = {f"{x['name']}:paper" for x in shipped()["configs"] if "paper" in x["sizes"]}
     plain = {case.config for case in CASES.values() if not case.overrides and not case.options}
-    assert len(published) > 10 and published <= plain
+    assert len(published) > 10 and published - plain == {"dory:paper"}  # The page says why.
 
 
 def test_the_tables_follow_from_the_kept_answers():

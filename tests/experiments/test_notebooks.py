@@ -77,6 +77,7 @@ def test_drawing_a_report_leaves_inline_figures_and_their_style_alone(execute):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.longest
 def test_every_cell_runs_twice_and_draws_the_same_figures_inline(execute, path):
     notebook = nbformat.read(path, 4)
     nbformat.validate(notebook)

@@ -131,6 +131,7 @@ STUDIES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 2, 2)], ids=["one_chip", "mesh"])
 @pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.longest
 def test_a_study_trains_validates_and_measures(name, shape, lowered, corpus, tmp_path, monkeypatch):
     overrides, condition, measured = STUDIES[name]
     shape = (*shape[:2], 1) if name == "maze" else shape

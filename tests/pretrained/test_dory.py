@@ -118,6 +118,7 @@ def test_a_model_that_the_layout_cannot_hold_takes_ours():
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_it_trains_generates_is_exported_and_is_diagnosed(small_run, corpus, tmp_path):
     recipe = {"train.steps": 60, "optimizer.learning_rate": 0.01}
     loopjax.train("dory:smoke", tmp_path / "run", small_run | recipe)

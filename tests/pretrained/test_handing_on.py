@@ -108,7 +108,7 @@ def test_matrices_are_stored_in_the_type_that_is_asked_for(drawn_model, tmp_path
     assert_same_weights(loopjax.load(tmp_path / "wide"), with_dtypes(rounded, None, "float32"))
 
 
-@pytest.mark.compiled
+@pytest.mark.slow
 def test_a_card_has_the_depths_scores_and_origin_and_no_local_name(
     drawn_model, tmp_path, monkeypatch
 ):

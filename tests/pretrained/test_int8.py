@@ -10,7 +10,12 @@ from flax import nnx
 
 import loopjax
 from loopjax.cli import main
-from loopjax.layers.parameters import count_parameters, named_parameters, with_parameters
+from loopjax.layers.parameters import (
+    count_parameters,
+    named_parameters,
+    skeleton_of,
+    with_parameters,
+)
 from loopjax.model.dtypes import with_dtypes
 
 pytestmark = pytest.mark.interpreted
@@ -103,3 +108,14 @@ def test_eval_shows_what_it_costs_at_each_depth(capsys):
 def test_eval_refuses_a_bad_list_of_types_before_it_reads_anything(types):
     with pytest.raises(loopjax.UserError, match="param_dtype"):
         loopjax.evaluate("nowhere", {"text": "nowhere"}, param_dtype=types)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("param_dtype", ["bfloat16", "int8"])
+def test_a_loop_widens_only_a_few_matrices_at_a_time(param_dtype):
+    config = loopjax.ModelConfig(16, width=256, blocks=6, loops=2)
+    shapes = skeleton_of(loopjax.LoopedTransformer, config)
+    whole, model = 4 * count_parameters(shapes), with_dtypes(shapes, param_dtype=param_dtype)
+    batch, plan = {"inputs": np.zeros((1, 1), np.int32)}, loopjax.Plan.fixed(2)
+    compiled = jax.jit(lambda model: model.run(batch, plan).state).lower(model).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < whole / 4

@@ -57,6 +57,7 @@ def test_the_bias_moves_by_its_rate_against_the_load():
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_a_model_on_such_a_mesh_scores_and_decodes_as_on_one_device(tmp_path, corpus):
     settings = {"data.train": str(corpus), "mesh.expert": 2, "mesh.tensor": 1, "train.steps": 1}
     loopjax.train("loom:smoke", tmp_path, settings | {"model.lora_rank": 2, "model.lora_loops": 2})

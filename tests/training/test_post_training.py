@@ -141,6 +141,7 @@ def test_tokens_that_left_early_are_trained_at_the_depth_that_wrote_them(inputs,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", ["finetune:dpo", "finetune:lora_grpo"])
+@pytest.mark.longest
 def test_a_mesh_gives_the_steps_of_one_device(config, inputs, tmp_path):
     own = SAMPLING | {"task.reward": ascii_count} if "grpo" in config else {"train.length": 16}
     for name, mesh in (("one", ONE_DEVICE), ("mesh", MESH)):
