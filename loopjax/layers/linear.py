@@ -95,8 +95,8 @@ class Linear(nnx.Module):
         """A CPU's compiler would widen all matrices at once, unless each must wait for its `x`."""
         if not (self.is_widened_on_a_cpu and x.size):
             return self.matrix
-        zero = 0 * jnp.nan_to_num(x.ravel()[0].astype(jnp.float32))
-        return jax.tree.map(lambda stored: _after(zero, stored), self.kernel)[...]
+        always = jnp.isfinite(jnp.nan_to_num(x.ravel()[0].astype(jnp.float32)))
+        return jax.tree.map(lambda stored: jnp.where(always, stored, 0), self.kernel)[...]
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
         y = matmul("...i,io->...o", x, self.matrix_for(x), self.dtype)
@@ -104,16 +104,6 @@ class Linear(nnx.Module):
             narrow = matmul("...i,ir->...r", x, self.lora_a[...], self.dtype)
             y += matmul("...r,ro->...o", kept(narrow), self.lora_b[...], self.dtype)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
-
-
-@jax.custom_jvp
-def _after(zero: Float[Array, ""], stored: Array) -> Array:
-    """The same bits. A sum of floats would itself begin by widening them."""
-    bits = jax.lax.bitcast_convert_type(stored, jnp.dtype(f"int{8 * stored.dtype.itemsize}"))
-    return jax.lax.bitcast_convert_type(bits + zero.astype(bits.dtype), stored.dtype)
-
-
-_after.defjvp(lambda primals, tangents: (_after(*primals), tangents[1]))
 
 
 class ExpertLinear(Linear):
