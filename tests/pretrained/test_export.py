@@ -70,7 +70,7 @@ def test_any_other_model_has_our_own_layout(tmp_path, assert_same_weights):
     model.tokenizer = Tokenizer.load("bytes")
     loopjax.export(model, tmp_path)
     names = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
-    assert {path.name for path in tmp_path.iterdir()} == names
+    assert {path.name for path in tmp_path.iterdir()} == {*names, "README.md"}
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     assert "prelude.0.attention.query.kernel" in load_file(tmp_path / "model.safetensors")
     loaded, fields = loopjax.load(tmp_path), saved_fields(tmp_path)
