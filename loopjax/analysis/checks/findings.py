@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from loopjax.analysis.checks.subject import Subject
+from loopjax.analysis.checks.subject import Subject, batch_for
 from loopjax.errors import UserError, listing
 from loopjax.layers.block import NoCache
 from loopjax.layers.parameters import named_parameters, with_parameters
@@ -104,6 +104,7 @@ def gradients(subject: Subject) -> Finding:
     model, batch, plan, objective, trained = subject
     if isinstance(model, LoopedTransformer) and model.config.cache_budget:
         model = reconfigured(model, cache_sharing="none")
+    batch = batch_for(objective, batch)
     moves = jax.device_get(_gradient_sizes(model, batch, plan, objective or _everything, trained))
     for fault, names in (
         ("have a gradient that is not finite", [n for n in trained if not np.isfinite(moves[n])]),

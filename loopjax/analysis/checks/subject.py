@@ -21,7 +21,12 @@ from loopjax.model.transformer import LoopedTransformer
 from loopjax.pretrained.files import names_a_model
 from loopjax.pretrained.loading import load
 from loopjax.recurrence.plan import Plan
+from loopjax.tasks.preferences import REJECTED
+from loopjax.tasks.rollouts import RolloutKeys
 from loopjax.training.objectives import make_objective
+from loopjax.training.objectives.dpo import Dpo
+from loopjax.training.objectives.grpo import Grpo
+from loopjax.training.rollouts import rollout_shapes
 from loopjax.training.start import start_from
 
 ROWS, LENGTH = 3, 12
@@ -117,6 +122,18 @@ def _random_batch(config: ModelConfig) -> Batch:
         "weights": np.ones(shape, np.float32),
         **({"prefix": np.full(ROWS, shape[1] // 3)} if config.visibility == "prefix" else {}),
     }
+
+
+def batch_for(objective: Any, batch: Batch) -> Batch:
+    """With made-up rejected answers or rewards, if the objective reads those."""
+    rows, length = batch["inputs"].shape[:2]
+    if isinstance(objective, Dpo):
+        chosen = {**batch, "segments": np.ones((rows, length), np.int32)}
+        return chosen | {REJECTED + name: x[..., ::-1] for name, x in chosen.items()}
+    if isinstance(objective, Grpo):
+        shapes = rollout_shapes(RolloutKeys(), rows, length)
+        return {**batch, **{name: np.ones(x.shape, x.dtype) for name, x in shapes.items()}}
+    return batch
 
 
 def _without_zeros(model: Network, floats: Mapping[str, jax.Array]) -> Network:
