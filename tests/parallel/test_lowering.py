@@ -143,7 +143,7 @@ def test_a_study_trains_validates_and_measures(name, shape, lowered, corpus, tmp
     monkeypatch.setattr(mealy, "swap_position", lambda length: length - 1)
 
     # The maze's own code is measured on one CPU device, whatever the mesh.
-    monkeypatch.setattr("loopjax.training.setup.code_record", lambda config: {})
+    monkeypatch.setattr("loopjax.training.setup.code_record", lambda *given: {})
 
     def measure(model, run):
         yield {"metric": "rows", "value": len(list(study.measure(model, run)))}
