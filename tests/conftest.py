@@ -43,6 +43,7 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
     parser.addoption("--compile-all", action="store_true", help="ignore the mark `interpreted`")
+    parser.addoption("--full-size", action="store_true", help="run the manual's pages as written")
 
 
 @pytest.hookimpl(wrapper=True)
