@@ -15,6 +15,8 @@ from loopjax_experiments.speed.works import ROUNDS, STEADY_RATE, random_prompts,
 NEW_TOKENS, BFLOAT16_TOLERANCE = 128, 5e-2
 SPEED_UP_GOAL = 1.2
 ONE_PIECE = {"model.remat": "products", "train.micro_batches": 1}
+# As PyTorch has. Memory that JAX takes bit by bit lies in pieces, none of which holds a large step.
+WHOLE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95"}
 TINY = {"model.blocks": 1, "model.width": 32, "model.ffn_width": 32, "train.batch_size": 2}
 TINY_TEXT = TINY | {"model.heads": 2, "model.vocab_size": 256, "model.context": 160}
 TINY_TRM = TINY | {"model.options.cycles": 2, "model.options.latent_steps": 1}
@@ -57,7 +59,8 @@ def training(name: str, scratch: Path, device: Mapping[str, Any], rehearse: bool
         return {"seconds": timing.median, "utilisation": peak and flops / timing.median / peak}
 
     options: dict[str, Any] = {"settings": {"model.dtype": "bfloat16"}, "writes_program": True}
-    ours, expected = _alone(Side("loopjax", "ours.train", options), scratch)
+    side = Side("loopjax", "ours.train", options, environment=WHOLE_GPU)
+    ours, expected = _alone(side, scratch)
     model = run_once(Side("model", "gpu_speed.modelled", {"kind": device["kind"]}), scratch).numbers
     about = {"work": step.config, "rows": overrides["train.batch_size"], **speed(ours), **model}
     finite = bool(np.isfinite(expected).all())

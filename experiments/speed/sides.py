@@ -186,8 +186,8 @@ def serve(descriptor: int) -> None:
         TORCHINDUCTOR_CACHE_DIR=programs,
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
         XLA_PYTHON_CLIENT_PREALLOCATE="false",  # The sides share one GPU.
-        **side.environment,
     )
+    os.environ.update(side.environment)
     name, _, function = side.maker.partition(".")
     job = None
     with contextlib.suppress(EOFError):
