@@ -7,22 +7,22 @@ from loopjax.report import figures
 from loopjax.report.claims import Claim, compare
 
 COLUMNS = {
-    "rank": ("rank", ".0f"),
-    "blocks' parameters": ("block_parameters_share", ".1%"),
+    "LoRA rank": ("rank", ".0f"),
+    "Block parameters": ("block_parameters_share", ".1%"),
     "FLOPs": ("flops_per_token_share", ".1%"),
-    "loss before": ("loss_before", ".3f"),
-    "loss after": ("loss", ".3f"),
+    "Loss before": ("loss_before", ".3f"),
+    "Loss after": ("loss", ".3f"),
 }
 MEANINGS = {
     "original": "The source, tuned on the same tokens",
     "drop": "A sixth of the layers are dropped",
-    "fold_mean": "A third of the layers are folded in two. A shared layer is the mean of a pair",
-    "fold_stride": "The same fold, which keeps evenly spaced layers",
-    "fold_lowest": "The same fold, which keeps the lower half",
-    "relaxed": "As fold_mean with one pair more, whose weights are spent on adapters for each loop",
-    "relaxed_more": "As relaxed, with two pairs more",
-    "retrofit": "As drop, and as many layers before the gap run twice, with a learned injection",
-    "damped": "As drop, and twice as many layers before the gap run again with a small step",
+    "fold_mean": "A third of the layers are averaged in pairs, and the averages run twice",
+    "fold_stride": "As fold_mean, but evenly spaced layers are kept in place of averages",
+    "fold_lowest": "As fold_mean, but the lower half of those layers is kept",
+    "relaxed": "As fold_mean with one more pair. The saved weights go to LoRA for each loop",
+    "relaxed_more": "As relaxed, with two more pairs",
+    "retrofit": "As drop, and a sixth of the layers run twice, with a learned input adapter",
+    "damped": "As drop, and a third of the layers run again, with their update scaled down",
 }
 
 
@@ -44,7 +44,7 @@ def report(results: Results, page: Page) -> None:
     page.conditions(MEANINGS)
     header, rows = ["Method", *COLUMNS], [[name, *own] for name, own in cells.items()]
     if (hard := results.where(metric="hard_accuracy")).rows:
-        header.append("longest chains right")
+        header.append("Longest chains right")
         rows = [[*row, hard.where(condition=row[0]).summary(".0%")] for row in rows]
     page.table(header, rows, "methods")
     page.claims(_claims(results))

@@ -48,8 +48,8 @@ def report_halving(results: Results, page: Page) -> None:
         "half of the held-out rows, and measured on the other. FLOPs are a share of the plain "
         "loop's, and count the readout's own."
     )
-    header = ["Condition", "Exit", "FLOPs", "Loss", "Against the full loop", "Hard tokens right"]
-    page.table([*header, f"Within {MARGIN:.0%}", f"Ahead of {halves[-1]}"], rows, "exits")
+    header = ["Condition", "Exit rule", "FLOPs", "Loss", "Rise over loop", "Hard tokens right"]
+    page.table([*header, f"Within {MARGIN:.0%}", f"Beats {halves[-1]}"], rows, "exits")
 
 
 def _savers(results: Results) -> Iterator[Saver]:

@@ -113,9 +113,9 @@ def _designs(results: Results, page: Page, designs: list[str]) -> None:
     )
     columns = {
         "Loss": lambda name: of("loss", name).summary(),
-        "Less the plain loop's": lambda name: "" if name == "loop" else _gap(results, name, "loop"),
+        "Loss minus loop's": lambda name: "" if name == "loop" else _gap(results, name, "loop"),
         "Hard tokens right": lambda name: of("hard_accuracy", name).summary(".1%"),
-        "Steps to that loss": lambda name: _steps(results, name),
+        "Steps to level off": lambda name: _steps(results, name),
         "FLOPs": lambda name: f"{(of('flops', name).mean() or math.nan) / 1e3:.0f}k",
         "Cache bytes": lambda name: f"{of('cache_bytes', name).mean() or math.nan:,.0f}",
     }
@@ -142,8 +142,8 @@ def _twins(results: Results, page: Page, designs: list[str]) -> None:
         page.text(
             "A twin has its design's FLOPs, a fixed depth, and separate layers for each loop."
         )
-        header = ["Untied twin of", "Loss", "Less its design's", "Hard tokens right"]
-        page.table([*header, "Steps to that loss"], rows, "twins")
+        header = ["Untied twin of", "Loss", "Loss minus the design's", "Hard tokens right"]
+        page.table([*header, "Steps to level off"], rows, "twins")
 
 
 def _figure(results: Results, page: Page, designs: list[str]) -> None:

@@ -38,7 +38,7 @@ def report(results: Results, page: Page) -> None:
 
 def _machines(results: Results, retention: Results, page: Page) -> None:
     deepest = max(retention.distinct("loop"))
-    columns = {"at H": retention.where(loop=deepest // 4), "at 4H": retention.where(loop=deepest)}
+    columns = {f"at {n} loops": retention.where(loop=n) for n in (deepest // 4, deepest)}
     columns |= {title: results.where(metric=f"{s}_accuracy", delay=0) for s, title in STOPS.items()}
     columns["frozen a loop after it is sure"] = results.where(metric="online_accuracy", delay=1)
     columns["floor"] = results.where(metric="guess_accuracy")
@@ -58,7 +58,7 @@ def _machines(results: Results, retention: Results, page: Page) -> None:
             f"{online} if each state is frozen when the model is sure of it."
         )
     rows = ([name, *cells] for name, cells in table.items())
-    page.table(["last answer right", *columns], rows, "machines")
+    page.table(["Last answer right", *columns], rows, "machines")
     page.curves(
         "reuse_delay",
         {title: results.where(metric=f"{form}_accuracy") for form, title in STOPS.items()},
