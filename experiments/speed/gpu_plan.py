@@ -1,4 +1,4 @@
-"""Plans the rows of the H100 tables in docs/results/planning.md, and fails if an answer is wrong.
+"""Plans the rows of the H100 tables in the manual, and fails if an answer is wrong.
 
 It needs JAX's CUDA plugin, and no GPU, data or network. It prints each row when it is ready.
 """
@@ -19,6 +19,7 @@ from loopjax_experiments.speed import made_up_arc
 from loopjax_experiments.speed.plan_table import TIME, Cells, cells, markdown, settings
 
 KEPT, PAGE = Path("experiments/results/h100.json"), Path("docs/results/planning.md")
+DETAILS = Path("docs/developers/performance.md")
 # A comment that names one of the `TABLES`, and then that table.
 PLACE = re.compile(r"(^<!-- gpu_plan (\w+) -->\n)(?:\|.*\n)*", re.MULTILINE)
 # Each answer must be so, unless its row expects otherwise.
@@ -31,12 +32,14 @@ SOUND = {
 }
 MEMORY = ("fits", "peak_bytes_per_chip")
 TABLES = {
-    "training": ("mesh", "remat", "micro_batches", "exchange", *MEMORY, *TIME),
+    "training": (*MEMORY, TIME[0]),
+    "steps": ("mesh", "remat", "micro_batches", "exchange", *TIME[1:]),
     "programs": (
         *("fused_attention", "weight_collectives_in_loop", "float32_matmuls_in_loop"),
         *("flops_per_step", "compiled_flops_per_step", "collective_bytes_per_step"),
     ),
-    "inference": ("batch_size", *MEMORY, "cache_copies", *TIME[:-1]),
+    "inference": ("batch_size", *MEMORY, TIME[0]),
+    "inference_steps": ("cache_copies", *TIME[1:-1]),
 }
 POSITIONS = 2048
 LORA = {"model.lora_rank": 16, "optimizer.only": "*.lora_*"}
@@ -169,10 +172,16 @@ def keep(name: str, found: Mapping[str, Any]) -> None:
 
 
 def tables_of(case: Case) -> tuple[str, ...]:
-    return ("inference",) if "job" in case.options else ("training", "programs")
+    """The first is on the page of results, and the others are among the details."""
+    if "job" in case.options:
+        return ("inference", "inference_steps")
+    return ("training", "steps", "programs")
 
 
-def row_of(case: Case, found: Mapping[str, Any], table: str) -> Cells:
+def row_of(name: str, found: Mapping[str, Any], table: str) -> Cells:
+    case = CASES[name]
+    if table != tables_of(case)[0]:
+        return {"Row": f"`{name}`"} | cells(found, TABLES[table])
     devices = case.topology.removeprefix("h100-")
     devices += f" of {case.options['memory']} GB" if "memory" in case.options else ""
     if table == "inference":
@@ -188,8 +197,8 @@ def with_tables(page: str, answers: Mapping[str, Mapping[str, Any]]) -> str:
 
     def remade(place: re.Match[str]) -> str:
         mark, table = place.groups()
-        cases = {name: case for name, case in CASES.items() if table in tables_of(case)}
-        return mark + markdown([row_of(cases[x], answers.get(x, {}), table) for x in cases])
+        names = [name for name, case in CASES.items() if table in tables_of(case)]
+        return mark + markdown([row_of(name, answers.get(name, {}), table) for name in names])
 
     return PLACE.sub(remade, page)
 
@@ -198,7 +207,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=CASES, metavar="ROW", help=f"of {' '.join(CASES)}")
-    add("--keep", action="store_true", help=f"add the rows that {KEPT} lacks, and remake the page")
+    add(
+        "--keep", action="store_true", help=f"add the rows that {KEPT} lacks, and remake the tables"
+    )
     add("--again", action="store_true", help="with --keep, plan the rows that it has too")
     args, wrong = parser.parse_args(), list[str]()
     if args.keep and not PAGE.is_file():
@@ -216,10 +227,10 @@ def main() -> None:
                 continue
             if args.keep:
                 keep(name, found)
-        if args.keep:
-            PAGE.write_text(with_tables(PAGE.read_text("utf-8"), kept_answers(KEPT)), "utf-8")
+        for page in (PAGE, DETAILS) if args.keep else ():
+            page.write_text(with_tables(page.read_text("utf-8"), kept_answers(KEPT)), "utf-8")
         table = tables_of(CASES[name])[0]
-        print(markdown([row_of(CASES[name], found, table)], table != shown), end="", flush=True)
+        print(markdown([row_of(name, found, table)], table != shown), end="", flush=True)
         shown = table
         wrong += faults(name, found)
     if wrong:

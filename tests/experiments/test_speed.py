@@ -31,9 +31,17 @@ def test_a_row_sets_the_fastest_variant_of_the_peer_against_ours():
     assert "`torch: b` | **3.00** (2.00 to 8.00)" in table([row])
 
 
-def test_the_manual_shows_the_kept_rows():
+def test_the_manual_shows_the_kept_rows(tmp_path, monkeypatch):
     root = Path(__file__).parents[2]
-    assert table(json.loads((root / run.KEPT).read_text())) in (root / run.PAGE).read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    for path in (run.KEPT, *run.COLUMNS):
+        path.parent.mkdir(parents=True)
+        text = (root / path).read_text("utf-8")
+        path.write_text(run.PLACE.sub(r"\1| old |\n", text), "utf-8")
+    run.keep([])
+    for page in run.COLUMNS:
+        assert page.read_text("utf-8") == (root / page).read_text("utf-8")
+        assert "| `train` | `torch: compiled` | **" in page.read_text("utf-8")
 
 
 def test_sides_are_timed_only_if_they_compute_the_same(tmp_path, monkeypatch):
