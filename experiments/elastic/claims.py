@@ -19,19 +19,19 @@ from loopjax_experiments.common.benchmarks import why_too_brief
 
 LOOKUPS = "lookups"
 TMLT = "tmlt_early_exit_consistency"
-# A rival, its name in words, the divisor of the trained loops, and the published perplexities.
+# A rival, the divisor of the trained loops, and the published perplexities.
 RIVALS = (
-    ("base_loop", "a plain loop", 1, "10.28 against 10.91"),
-    ("tmlt", "TMLT", 1, "10.28 against 10.38"),
-    ("early_exit", "naive early exit", 1, "10.28 against 11.60"),
-    ("early_exit", "naive early exit", 2, "11.12 against 11.66"),
-    ("early_exit", "naive early exit", 4, "14.30 against 12.61: not in the paper's own table"),
-    ("early_exit_consistency", "early exit with consistency", 2, ""),
-    ("early_exit_consistency", "early exit with consistency", 4, ""),
-    (TMLT, "TMLT's early-exit form", 2, "11.12 against 12.18"),
-    (TMLT, "TMLT's early-exit form", 4, "14.30 against 15.79"),
+    ("base_loop", 1, "10.28 against 10.91"),
+    ("tmlt", 1, "10.28 against 10.38"),
+    ("early_exit", 1, "10.28 against 11.60"),
+    ("early_exit", 2, "11.12 against 11.66"),
+    ("early_exit", 4, "14.30 against 12.61: the rival wins"),
+    ("early_exit_consistency", 2, ""),
+    ("early_exit_consistency", 4, ""),
+    (TMLT, 2, "11.12 against 12.18"),
+    (TMLT, 4, "14.30 against 15.79"),
 )
-BUDGETS = {1: "full depth", 2: "half its loops", 4: "a quarter of its loops"}
+BUDGETS = {1: "full depth", 2: "half depth", 4: "quarter depth"}
 # Within this many radians of noise, a curvature says nothing of the model.
 LIKE_NOISE = 0.05
 PAIRS = (
@@ -51,7 +51,7 @@ def claims(text: Results, lookups: Results) -> Iterator[Claim]:
     for title, results in (("Text", text), ("Lookups", lookups)):
         own = claims_on_a_task(results, at_full_depth=results is text)
         yield from (x._replace(claim=f"{title}: {x.claim}") for x in own)
-    claim, published = "Its zero-shot accuracy is above a plain loop's", "44.8% against 42.9%"
+    claim, published = "Higher zero-shot accuracy than base_loop", "44.8% against 42.9%"
     if why := why_too_brief(text.config):
         yield out_of_reach(claim, published, why)
     else:
@@ -74,35 +74,35 @@ def claims_on_a_task(results: Results, at_full_depth: bool = True) -> Iterator[C
         return min(a - b for a, b in itertools.pairwise(losses))
 
     falls = each_seed(of("loss"), least_fall)
-    yield compare("each added loop lowers the loss: the least fall", "", falls, 0, style=".4f")
-    for rival, words, divisor, published in RIVALS:
+    yield compare("every added loop lowers the loss (smallest drop)", "", falls, 0, style=".4f")
+    for rival, divisor, published in RIVALS:
         if divisor == 1 and not at_full_depth:
             continue
         sides = (of("perplexity", n, loop=max(1, loops // divisor)) for n in ("loopformer", rival))
-        text = f"at {BUDGETS[divisor]}, its perplexity is below that of {words}"
+        text = f"at {BUDGETS[divisor]}, lower perplexity than {rival}"
         yield compare(text, published, *sides, expect="lower", floor=floor, style=".2f")
     if at_full_depth:
         passes = model.prelude + model.groups * model.blocks * loops + model.coda
         sides = (of("perplexity", name, block_passes=passes) for name in ("base", "loopformer"))
-        text = "an unshared model of the same FLOPs is better still"
+        text = "base has lower perplexity at equal FLOPs"
         yield compare(text, "9.49 against 10.28", *sides, expect="lower", floor=floor, style=".2f")
 
     gain = of("coarse_first_gain", loop=middle)
-    yield compare("coarse steps do best early: the gain in nats", "", gain, 0)
+    yield compare("large steps do best early (gain in nats)", "", gain, 0)
     at, models = {"loop": middle, "other_loop": loops}, ("loopformer", "early_exit_consistency")
     sides = (of("cka", name, **at) for name in models)
-    text = "its state keeps moving where early exit's stagnates: CKA of the middle and last loops"
+    text = "late loops change the hidden state more than in early_exit_consistency (CKA)"
     yield compare(text, "", *sides, expect="lower", floor=of("noise/cka", **at))
     for name in ("curvature", "entropy"):
         later, first, noise = of(name, loop=middle), of(name, loop=1), of(f"noise/{name}", loop=1)
-        text = f"its {name} rises from the first loop to the middle one"
+        text = f"{name} rises from the first loop to the middle one"
         claim = compare(text, "", later, first, floor=noise)
         distances = (verdict(differences(part, noise), LIKE_NOISE) for part in (later, first))
         if name == "curvature" and all(each == HELD for each in distances):
             claim = claim.untested("so small a model has only the curvature of noise")
         yield claim
     sides = (of("loop_curvature", loop=loop) for loop in (max(3, middle), 2))
-    text = "its curvature across loops rises from the second loop to the middle one"
+    text = "curvature across loops rises from the second loop to the middle one"
     yield compare(text, "", *sides, floor=of("noise/loop_curvature", loop=2))
 
 

@@ -35,27 +35,33 @@ def _on_a_task(results: Results) -> Iterator[Claim]:
         (of(name, "accuracy") for name in (PRIOR, "one_loop")),
         of(PRIOR, "guess_accuracy"),
     )
-    yield compare("the task needs its loops (our control)", "", *sides, floor=floor, style=".1%")
+    yield compare(
+        "the prior's model is more accurate than one_loop (our control)",
+        "",
+        *sides,
+        floor=floor,
+        style=".1%",
+    )
 
     # The floor of a depth is that of stopping every question at the same loop.
     sooner = partial(compare, expect="lower", floor=depth(PRIOR, "fixed"), style=".2f")
-    text = "a fixed prior with a readout exits sooner than a joint linear gate"
+    text = "the prior's best readout exits sooner than joint_linear's gate"
     yield sooner(text, "1.38 against 2.80", depth(PRIOR, FRONT), depth(JOINT, "gate"))
     gates = [name for name in results.distinct("trajectory") if name.startswith("joint_")]
     best = min(gates, key=mean_depth, default=JOINT)
     if best != JOINT:
-        text = f"it exits sooner than the best joint gate that was run, {best}"
+        text = f"that readout exits sooner than the best joint gate, {best}"
         yield sooner(text, "", depth(PRIOR, FRONT), depth(best, "gate"))
 
     rise = each_seed(of(PRIOR, "exit_depth", readout="top1"), lambda each: each[-1] - each[0])
-    text = "under a fixed prior, the hardest questions exit later than the easiest"
+    text = "under the prior, the hardest questions take more loops than the easiest"
     yield compare(text, "", rise, 0, style=".2f")
-    text = "under a fixed prior, top1 exits sooner than a refitted MLP"
+    text = "under the prior, top1 exits sooner than a refitted gate"
     yield sooner(text, "Matches or beats it", depth(PRIOR, "top1"), depth(PRIOR, "refit_mlp"))
-    text = "joint training harms the trajectory: a refitted MLP exits sooner under a fixed prior"
+    text = "a refitted gate exits sooner on the prior's model than on joint_linear"
     yield sooner(text, "", depth(PRIOR, "refit_mlp"), depth(JOINT, "refit_mlp"))
-    text = "the joint gate is not the limit: a refitted MLP is within half a loop of it"
+    text = "on joint_linear, a refitted gate is within half a loop of its own gate"
     sides, floor = (depth(JOINT, name) for name in ("refit_mlp", "gate")), depth(JOINT, "fixed")
     yield compare(text, "", *sides, expect="equal", within=0.5, floor=floor, style=".2f")
     gain = each_seed(of(PRIOR, "latency"), lambda each: each[-1] - each[0])
-    yield compare("less depth is less latency: the share of time saved", "", gain, 0, style=".0%")
+    yield compare("exiting at the first loop, not the last, saves time", "", gain, 0, style=".0%")

@@ -26,12 +26,12 @@ TASKS = {"mano": "MANO", "parity": "Parity"}
 MEANINGS = {
     "last": "Only the last loop is supervised",
     "uniform_prior": "Every loop is supervised, with equal weights",
-    "geometric_prior": "Every loop is supervised, with fixed weights that fall geometrically",
-    "joint_linear": "A linear gate learns to weight the loops, with an entropy bonus of 0.05",
+    "geometric_prior": "The prior: each loop's loss has a fixed weight, falling geometrically",
+    "joint_linear": "A linear gate learns to weight the losses, with an entropy bonus of 0.05",
     "joint_mlp": "As joint_linear, with an MLP for the gate",
     **{f"joint_linear_beta_{b}": f"As joint_linear, with a bonus of {b}" for b in (0.01, 0.2, 1)},
     "joint_kl": "As joint_linear, with a penalty of 0.05 on the KL from a geometric prior instead",
-    "joint_kl_beta_1": "As joint_linear, with a penalty of 1 on the KL from a geometric prior",
+    "joint_kl_beta_1": "As joint_linear, with a penalty of 1 on the KL from the prior instead",
     "one_loop": "The control, which has one loop",
 }
 READOUTS = (

@@ -52,10 +52,10 @@ def report(results: Results, page: Page) -> None:
     )
     shown = {
         "No intervention": ("maze_accuracy", None),
-        "Frozen at arrival": ("frozen_accuracy", 0),
+        "Frozen at the answer's last change": ("frozen_accuracy", 0),
         "Frozen 4 loops later": ("frozen_accuracy", 4),
-        "Frozen when sure": ("sure_frozen_accuracy", 0),
-        "Control: cached when sure": ("sure_cached_accuracy", 0),
+        "Frozen when confident": ("sure_frozen_accuracy", 0),
+        "Control: read when confident, not frozen": ("sure_cached_accuracy", 0),
     }
     at = [{"size": n, "loop": frozen.where(size=n).distinct("loop")[0]} for n in sizes.values()]
     rows = [
@@ -63,7 +63,7 @@ def report(results: Results, page: Page) -> None:
         for title, (metric, delay) in shown.items()
     ]
     floors = (results.where(metric="guess_accuracy", size=n) for n in sizes.values())
-    rows.append(["Floor: every open pixel", *(floor.summary(PERCENT) for floor in floors)])
+    rows.append(["Floor: mark every open pixel", *(floor.summary(PERCENT) for floor in floors)])
     page.table(["Mazes solved", *sizes], rows, "freeze")
 
     page.heading("Beside the paper")

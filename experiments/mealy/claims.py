@@ -33,7 +33,7 @@ def claims(results: Results) -> Iterator[Claim]:
         return float(np.abs(loops - np.arange(1, length + 1)).mean())
 
     yield equal(
-        f"In {FINAL}, position k is computed at loop k: the mean distance is under half a loop",
+        f"{FINAL} computes answer k at loop k, to within half a loop on average",
         "Exactly",
         each_seed(of(FINAL, "appearance_loop"), lag),
         0,
@@ -42,28 +42,29 @@ def claims(results: Results) -> Iterator[Claim]:
         style=".2f",
     )
     yield higher(
-        "A swap on the frontier steers the rest, and one two loops later does not",
+        f"A swap as the answer appears steers {FINAL}; a swap two loops later does not",
         "237 of 237 follow",
         of(FINAL, "swap_success"),
         of(FINAL, "off_frontier_swap_success", loop=middle + OFF_FRONTIER),
         floor="",
     )
-    text = "After that swap every later position is exact, to within 5 points"
+    text = "After that swap, all later answers are right, to within 5 points"
     yield equal(text, "237 of 237", of(FINAL, "swap_continuation_exact"), 1, floor="")
-    text = "The answer that follows a swap has faded by 2H"
+    text = "The swapped answer has faded by loop 2H"
     yield lower(text, "It fades", of(FINAL, "swap_success_at_2h"), of(FINAL, "swap_success"))
 
-    yield lower(f"{FINAL} has lost its answer at 2H", "22.3%", late(FINAL), of(FINAL))
-    yield higher(f"{SAMPLED} keeps it better", "99.8% against 22.3%", late(SAMPLED), late(FINAL))
+    yield lower(f"{FINAL} has lost its answer by loop 2H", "22.3%", late(FINAL), of(FINAL))
+    text = f"At loop 2H, {SAMPLED} beats {FINAL}"
+    yield higher(text, "99.8% against 22.3%", late(SAMPLED), late(FINAL))
     # With a short trace, its trained exit may be as late as 2H.
     sides = late(MATCHED, 4), late(FINAL, 4)
-    yield higher(f"So does {MATCHED}, at 4H", "97.9% against 22.3%, at 2H", *sides)
+    yield higher(f"At loop 4H, {MATCHED} beats {FINAL}", "97.9% against 22.3%, at 2H", *sides)
     whole = (late(name, metric="trajectory_exact") for name in (SAMPLED, "all_prefix"))
-    text = f"{SAMPLED} keeps every answer at 2H more often than all_prefix"
+    text = f"At loop 2H, {SAMPLED} has all H answers right more often than all_prefix"
     yield higher(text, "96.0% against 74.3%", *whole, floor="")
-    text = "Jitter keeps the answer better than slack, at 4H"
+    text = "At loop 4H, jitter beats slack"
     yield higher(text, "Much better", late("jitter", 4), late("slack", 4))
-    text = f"Truncated gradients hinder: progressive takes more steps to reach H than {MATCHED}"
+    text = f"progressive needs more training steps than {MATCHED} to reach length H"
     sides = of("progressive", "curriculum_step"), of(MATCHED, "curriculum_step")
     stages = {*of("progressive", "curriculum_stage").values()}
     stages |= {*of(MATCHED, "curriculum_stage").values()}
@@ -72,7 +73,7 @@ def claims(results: Results) -> Iterator[Claim]:
 
     text = f"{SAMPLED} fails when frozen as its answers appear"
     yield lower(text, "4.1% against 100%", frozen(SAMPLED, 0), of(SAMPLED))
-    text = "Frozen two loops later, it is back to within 5 points"
+    text = f"Frozen two loops later, {SAMPLED} recovers to within 5 points"
     yield equal(text, "99.8% against 100%", frozen(SAMPLED, 2), of(SAMPLED))
     text = f"Frozen two loops later, {MATCHED} is still below 95%"
     yield lower(text, "It needs 4 loops", frozen(MATCHED, 2), 0.95)
@@ -80,20 +81,20 @@ def claims(results: Results) -> Iterator[Claim]:
     yield lower(text, "11.9% at most", frozen(FINAL, 0, "prefix_frozen"), of(FINAL))
     third, second = (frozen(FINAL, 0, "frozen_position", position=k) for k in (3, 2))
     yield lower(
-        "Frozen, its errors begin early: position 3 is less accurate than position 2",
+        f"When frozen, {FINAL} is less accurate at position 3 than at position 2",
         "68%",
         third,
         second,
     )
     yield out_of_reach(
-        "The released maze network fails when frozen at arrival, and not 4 loops later",
+        "The released maze network fails when frozen at once, but not 4 loops later",
         "0 of 32 against 32 of 32",
-        "it is too large to train on a CPU. The maze study asks this of a small one",
+        "the maze study uses a smaller network",
     )
 
     longer = (
         of(name, "endpoint_accuracy", length=2 * length, loop=2 * length) for name in HEADLINE
     )
-    yield higher(f"Our own: on traces of 2H, read at 2H, {FINAL} beats {SAMPLED}", "", *longer)
-    text = f"Our own: with little weight decay and twice the steps, {SAMPLED} keeps fewer at 4H"
+    yield higher(f"Our own claim: on 2H actions, {FINAL} beats {SAMPLED} at loop 2H", "", *longer)
+    text = f"Our own claim: at loop 4H, little_decay_longer is worse than {SAMPLED}"
     yield lower(text, "", late("little_decay_longer", 4), late(SAMPLED, 4))

@@ -18,12 +18,12 @@ CLOCKS = {"appearance_": "first appears", "": "last changes"}
 MEANINGS = {
     "final_only": "Only the last answer is supervised, after H loops",
     "all_prefix": "The answer after every action is supervised, after H loops",
-    "sampled_prefix": "One answer, drawn for each trace, is supervised after H loops",
+    "sampled_prefix": "The answer after one random action is supervised, after H loops",
     "slack": "As final_only, with H + 4 loops",
-    "jitter": "As final_only, with H to H + 8 loops. It is read at H + 4",
-    "progressive": "As final_only, with up to H + 8 loops, of which the first few have no gradient",
-    "matched_random_exit": "As progressive, with the whole gradient. Both are read at H + 8",
-    "little_decay": "As sampled_prefix, with a weight decay of 0.01",
+    "jitter": "As final_only, with a random H to H + 8 loops. Scored at H + 4",
+    "progressive": "As matched_random_exit, but the first few loops get no gradient",
+    "matched_random_exit": "As final_only, with a random 1 to H + 8 loops. Scored at H + 8",
+    "little_decay": "As sampled_prefix, with a weak weight decay of 0.01",
     "little_decay_adamw": "As little_decay, with AdamW",
     "little_decay_longer": "As little_decay, trained twice as long",
 }
@@ -126,11 +126,11 @@ def _retain(results: Results, page: Page, length: int) -> None:
         "that stays high keeps its answer.",
     )
     columns = {
-        "at the trained exit": results.where(metric="exit_accuracy"),
-        "at 2H": endpoint.where(length=length, loop=2 * length),
-        "at 4H": endpoint.where(length=length, loop=4 * length),
+        "at the trained depth": results.where(metric="exit_accuracy"),
+        "at loop 2H": endpoint.where(length=length, loop=2 * length),
+        "at loop 4H": endpoint.where(length=length, loop=4 * length),
         "floor": results.where(metric="guess_accuracy"),
-        "every answer at 2H": exact.where(loop=2 * length),
+        "all answers at loop 2H": exact.where(loop=2 * length),
     }
     page.summary_table(columns, PERCENT, "retention")
     longer = endpoint.where(length=2 * length)

@@ -15,37 +15,37 @@ PUBLISHED_ONSET = 3.27
 Comparisons = Sequence[tuple[str, str, str, str]]
 MATHS = (
     ("Loops lower maths bits per byte", "1.687 against 2.163", "loop3", "base"),
-    ("They lower them to below a model of the same FLOPs", "1.687 against 1.801", "loop3", "deep"),
-    ("Five loops lower them further", "", "loop5", "loop3"),
-    ("Seven loops lower them further", "1.659 against 1.687", "loop7", "loop3"),
-    ("Memory lowers them further", "1.616 against 1.687", "open", "loop3"),
-    ("With memory they stay below the same FLOPs", "1.616 against 1.761", "open", "deep_wide"),
+    ("Loops beat a model of the same FLOPs on maths", "1.687 against 1.801", "loop3", "deep"),
+    ("Five loops beat three on maths", "", "loop5", "loop3"),
+    ("Seven loops beat three on maths", "1.659 against 1.687", "loop7", "loop3"),
+    ("Memory lowers maths bits per byte", "1.616 against 1.687", "open", "loop3"),
+    ("Memory beats the same FLOPs on maths", "1.616 against 1.761", "open", "deep_wide"),
     ("Gates that start open beat balanced ones", "", "open", "balanced"),
     ("Gates that start open beat closed ones", "", "open", "closed"),
 )
 COMMONSENSE = (
     ("Loops raise commonsense accuracy", "50.1% against 47.7%", "loop3", "base"),
-    ("Three loops have more of it than seven", "", "loop3", "loop7"),
-    ("Memory raises it", "51.1% against 50.1%", "open", "loop3"),
-    ("A deeper model has more still", "52.3% against 51.1%", "deep", "open"),
+    ("Three loops beat seven on commonsense", "", "loop3", "loop7"),
+    ("Memory raises commonsense accuracy", "51.1% against 50.1%", "open", "loop3"),
+    ("A deeper model beats memory on commonsense", "52.3% against 51.1%", "deep", "open"),
 )
 TEXT = (
     ("Our text: loops lower validation bits per byte", "", "loop3", "base"),
-    ("Our text: they lower them to below a model of the same FLOPs", "", "loop3", "deep"),
-    ("Our text: memory lowers them further", "", "open", "loop3"),
+    ("Our text: loops beat a model of the same FLOPs", "", "loop3", "deep"),
+    ("Our text: memory lowers validation bits per byte", "", "open", "loop3"),
 )
 # Each claim of the thesis on the controlled pair, the model that it favours, and the other.
 PAIR = {
     "lookups": (
-        ("loops buy manipulation", "loop3", "base"),
-        ("they buy more of it than a model of the same FLOPs has", "loop3", "deep"),
-        ("they buy more of it than a wider model has", "loop3", "wide"),
-        ("memory adds to it", "open", "loop3"),
+        ("loops raise accuracy", "loop3", "base"),
+        ("loops beat a model of the same FLOPs", "loop3", "deep"),
+        ("loops beat a wider model", "loop3", "wide"),
+        ("memory raises accuracy further", "open", "loop3"),
     ),
     "facts": (
         ("a model of the same FLOPs stores more than loops do", "deep", "loop3"),
-        ("memory buys storage", "open", "loop3"),
-        ("the model of the same FLOPs stores more still", "deep", "open"),
+        ("memory raises accuracy", "open", "loop3"),
+        ("that deeper model stores more than memory does", "deep", "open"),
         ("memory stores more than its weights would in a wider model", "open", "wide"),
     ),
 }

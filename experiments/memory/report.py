@@ -25,15 +25,15 @@ PUBLISHED = {
     "deep_wide": ("1.761", "53.5%"),
 }
 MEANINGS = {
-    "base": "A plain transformer with the parameters of loop3",
+    "base": "A plain transformer with as many parameters as loop3",
     "base_plain": "As base, without step scales",
     **{f"loop{n}": f"Each layer runs up to {n} times, with no memory" for n in (3, 5, 7)},
-    "deep": "A plain transformer with the FLOPs of loop3",
+    "deep": "A deeper plain transformer with the FLOPs of loop3",
     **{
         n: f"loop3 with memory banks, whose gates start {n}" for n in ("open", "balanced", "closed")
     },
     "scalar": "As open, with one number for each gate",
-    "wide": "A plain transformer with the parameters of open",
+    "wide": "A wider plain transformer with as many parameters as open",
     "deep_wide": "A plain transformer with the FLOPs of open",
     **{f"{n}_published_start": f"As {n}, with step scales from -7" for n in ("loop3", "open")},
 }
