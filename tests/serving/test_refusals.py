@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import loopjax
 from loopjax import UserError
 from loopjax.cli import main
-from loopjax.serving import visits
+from loopjax.serving import bodies, served, visits
 from loopjax.serving.access import Access
 
 pytestmark = pytest.mark.interpreted
@@ -220,3 +221,21 @@ def test_closing_ends_what_is_running_and_frees_the_port(serve, http_to, decodin
     assert error_of(http.finish(waiting)) == (503, "The server is stopping.")
     server.wait()
     socket.create_server(("127.0.0.1", http.port)).close()
+
+
+def test_the_manual_gives_the_limits():
+    page = (Path(__file__).parents[2] / "docs/reference/sharing.md").read_text()
+    limits = {
+        "Size of a request's body": f"{visits.MOST_BODY_BYTES // 2**20} MiB",
+        "Time for the body to arrive": f"{visits.BODY_SECONDS} seconds",
+        "Choices in a request": bodies.MOST_CHOICES,
+        "Messages in a chat": f"{bodies.MOST_MESSAGES:,}",
+        "Stop strings": bodies.MOST_STOPS,
+        "Characters in a stop string": bodies.LONGEST_STOP,
+        "`top_k`": bodies.FEWEST_CANDIDATES,
+        "`logprobs`": bodies.MOST_LOGPROBS,
+        "`top_logprobs`": bodies.MOST_TOP_LOGPROBS,
+        "Log-probabilities in a reply": f"{served.MOST_LOG_PROBS:,}",
+    }
+    table = page.partition("### Limits")[2]
+    assert not [what for what, most in limits.items() if f"| {what} | {most} |" not in table]
