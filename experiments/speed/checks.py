@@ -82,7 +82,8 @@ def cache(reference: Path, scratch: Path) -> Iterator[Row]:
         prompts = ids[:, :-8].tolist()
         write = functools.partial(loopjax.generate, model, stop_tokens=())
         new = np.array(write(prompts, 8))
-        greedy = np.argmax(model(np.hstack([prompts, new])).logits[:, -9:-1], -1)
+        prefix = len(prompts[0]) if model.config.visibility == "prefix" else None
+        greedy = np.argmax(model(np.hstack([prompts, new]), prefix=prefix).logits[:, -9:-1], -1)
         yield _row(f"{name}, tokens that are not the full pass's", (new != greedy).sum(), 0)
         drafted = np.array(write(prompts, 8, speculate=1))
         yield _row(f"{name}, tokens that speculation changes", (new != drafted).sum(), 0)
