@@ -148,7 +148,8 @@ def _new_mixture(
             return {}
         require(
             old.fingerprint == folder.record()["inputs"]["data.train"],
-            "The trunk's data.train has changed, so its place in that text is lost. Restore it.",
+            "The original run's data.train has changed, so the branch cannot continue from the "
+            "same place in that text. Restore the files.",
         )
         begun = [weights for since, weights in old.config.phases if since <= step]
         # A branch that names other sources mixes them as a new run would.

@@ -108,7 +108,7 @@ def test_the_record_keeps_what_trained_each_step():
     assert finished["earlier_settings"] == [change]
 
     with pytest.raises(
-        loopjax.UserError, match=r"nothing in it: optimizer\.learning_rate was 0\.01"
+        loopjax.UserError, match=r"would have no effect: optimizer\.learning_rate was 0\.01"
     ):
         loopjax.train(RUN, "adamw", own | {"optimizer.learning_rate": 0.5})
     assert record() == finished

@@ -72,20 +72,24 @@ def compare_readouts(
         config, mesh, dtype, param_dtype: As for `load`.
     """
     require(accuracy is None or depth is None, "Give one target: an accuracy or a depth.")
-    require(accuracy is None or 0 <= accuracy <= 1, "The target accuracy is a fraction, as 0.7.")
+    require(
+        accuracy is None or 0 <= accuracy <= 1,
+        "The target accuracy is a fraction from 0 to 1, such as 0.7.",
+    )
     require(depth is None or depth >= 1, "The target depth must be at least 1.")
     require(
         not any(name in PUZZLES for name, _ in named_paths(task)),
-        "Readouts are compared on text and benchmarks, and take no puzzles. Give a puzzle model to "
-        "solve, which halts by itself, or to eval or diagnose, which score each depth.",
+        "Readouts are compared on text and benchmarks, and take no puzzles. Use `loopjax solve`, "
+        "where a puzzle model halts by itself, or `loopjax eval` or `loopjax diagnose`, which "
+        "score each depth.",
     )
     require_used(task, {"format": format, "shots": shots})
     folder, tasks = as_path(workdir), read_tasks(task, format, shots, (), limit, None)
     require(len(tasks) == 1, "Readouts are compared on one task at a time.")
     require(
         not tasks[0].questions,
-        f"Readouts are compared on scores, and {tasks[0].name} has the model write. Give it to "
-        "eval with --readout.",
+        f"Readouts are compared on likelihood scores, and the task {tasks[0].name} generates its "
+        "answers. Use `loopjax eval --readout` for that task.",
     )
     require_nothing_lost(folder, REPORT_FILES, "empty", is_ours=False)
     model = loaded(model, mesh, config, dtype, param_dtype)

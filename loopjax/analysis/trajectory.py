@@ -116,7 +116,8 @@ def recordable(model: Network, readouts: Sequence[ReadoutLike] | None) -> tuple[
     if not (isinstance(model, LoopedTransformer) and model.shares_prefix):
         raise UserError(
             "In this model an exit changes what later loops start from, so one recording cannot "
-            "stand for other thresholds. Evaluate it with a readout and each threshold instead."
+            "predict the results of other thresholds. Evaluate the model with the readout at each "
+            "threshold instead."
         )
     if readouts is None:
         return tuple(r for r in READOUTS.values() if not refusal(model.config, r))

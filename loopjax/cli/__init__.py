@@ -33,7 +33,13 @@ class _Version(argparse.Action):
 
 def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     """That of the whole command line, and each subcommand's."""
-    parser = argparse.ArgumentParser("loopjax", description="Looped transformers in JAX.")
+    parser = argparse.ArgumentParser(
+        "loopjax",
+        description="Train, run and study looped transformers, which apply the same layers "
+        "several times. A model's depth is the number of loops that it runs. Start "
+        "with `loopjax list`, and use `loopjax COMMAND --help` for a command's "
+        "options.",
+    )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version, and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for _, name, _ in pkgutil.iter_modules(__path__):
@@ -96,15 +102,26 @@ def accept_overrides(parser: argparse.ArgumentParser) -> None:
 
 
 def accept_hosts(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("several hosts", "A TPU pod or SLURM needs none.").add_argument
-    add("--coordinator", metavar="HOST:PORT", help="process 0's address, and a free port there")
-    add("--num-processes", type=int, metavar="N", help="1 runs alone, even on a cluster")
+    add = parser.add_argument_group(
+        "several hosts", "A TPU pod or a SLURM job needs none of these options."
+    ).add_argument
+    add(
+        "--coordinator",
+        metavar="HOST:PORT",
+        help="the address of process 0, and a free port on that host",
+    )
+    add(
+        "--num-processes",
+        type=int,
+        metavar="N",
+        help="the number of processes in all; 1 runs alone, even on a cluster",
+    )
     add("--process-id", type=int, metavar="I", help="this process's number, from 0")
     add(
         "--peer-timeout",
         type=int,
         metavar="SECONDS",
-        help=f"the silence after which a process is taken for dead (default: {PEER_TIMEOUT})",
+        help=f"how long a process may be silent before it counts as dead (default: {PEER_TIMEOUT})",
     )
 
 
@@ -127,15 +144,30 @@ def _join_hosts(args: argparse.Namespace) -> None:
 
 def accept_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub name")
-    add("--config", metavar="FILE.py", help="the config that trained it, if it has your own code")
+    add(
+        "model",
+        metavar="MODEL",
+        help="the folder of a training run, a Hugging Face model folder, or a name on the Hugging "
+        "Face hub",
+    )
+    add(
+        "--config",
+        metavar="FILE.py",
+        help="the config file that trained the model, if the model uses your own code",
+    )
     add(
         "--step",
         type=kept_step,
         metavar="N",
-        help="a step whose checkpoint the run has kept, or best (default: the newest)",
+        help="load the checkpoint of this step, or `best` for the one that train.keep_best chose "
+        "(default: the newest)",
     )
-    add("--averaged", action="store_true", help="the run's weight average, not its last weights")
+    add(
+        "--averaged",
+        action="store_true",
+        help="load the moving average of the weights, which a run keeps if "
+        "optimizer.average_decay is set",
+    )
 
 
 def accept_cache_sharing(parser: argparse.ArgumentParser) -> None:
@@ -143,7 +175,8 @@ def accept_cache_sharing(parser: argparse.ArgumentParser) -> None:
         "--cache-sharing",
         type=lambda text: int(text) if text.isdecimal() else text,
         metavar="none|first|last|N",
-        help="all loops read the first or the last one's keys and values, or take N slots in turn",
+        help="shrink the KV cache: all loops read the keys and values of the first loop or of the "
+        "last loop, or the loops take turns in N cache slots",
     )
 
 
@@ -157,7 +190,8 @@ def accept_dtypes(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--dtype",
         metavar="NAME",
-        help="compute in float32 or bfloat16 (default: the model's; bfloat16 on an accelerator)",
+        help="compute in float32 or bfloat16 (default: the model's setting, which is usually "
+        "bfloat16 on an accelerator)",
     )
     parser.add_argument(
         "--param-dtype",
@@ -168,7 +202,10 @@ def accept_dtypes(parser: argparse._ActionsContainer) -> None:
 
 def accept_mesh(parser: argparse._ActionsContainer, default: str) -> None:
     parser.add_argument(
-        "--mesh", type=integers, metavar="DATA,FSDP,TENSOR[,EXPERT]", help=f"default: {default}"
+        "--mesh",
+        type=integers,
+        metavar="DATA,FSDP,TENSOR[,EXPERT]",
+        help=f"the number of devices along each axis of parallelism (default: {default})",
     )
 
 
@@ -193,8 +230,17 @@ def accept_writing(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="tell the chat template whether the model should think first",
     )
-    add("--think-end-token", metavar="TEXT", help="the answer is what follows this text, or id")
-    add("--chat-template-args", type=json_object, metavar="JSON", help="variables for the template")
+    add(
+        "--think-end-token",
+        metavar="TEXT",
+        help="the text or token id that ends the model's thinking; the answer is what follows it",
+    )
+    add(
+        "--chat-template-args",
+        type=json_object,
+        metavar="JSON",
+        help="variables for the chat template",
+    )
     accept_generation_config(parser)
 
 
@@ -211,7 +257,7 @@ def accept_generation_config(parser: argparse.ArgumentParser) -> None:
         "--no-generation-config",
         dest="generation_config",
         action="store_false",
-        help="take only the end tokens from that file",
+        help="ignore the model's generation_config.json, except for its end-of-text tokens",
     )
 
 
@@ -219,17 +265,26 @@ def accept_readout(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--readout",
         metavar="NAME",
-        help="let each token exit early, by gate, entropy, top1, margin, kl, logit_change, "
-        "hidden_l2, hidden_cosine or fixed",
+        help="let each token leave the loop early, when this score reaches --threshold: gate, "
+        "entropy, top1, margin, kl, logit_change, hidden_l2, hidden_cosine or fixed",
     )
-    parser.add_argument("--threshold", type=float, metavar="T", help="what the readout must reach")
     parser.add_argument(
-        "--delay", type=int, metavar="N", help="loops to run after that (default: 0)"
+        "--threshold",
+        type=float,
+        metavar="T",
+        help="the value of the --readout score at which a token leaves the loop",
+    )
+    parser.add_argument(
+        "--delay",
+        type=int,
+        metavar="N",
+        help="extra loops that a token runs after it reaches --threshold (default: 0)",
     )
     parser.add_argument(
         "--policy",
         metavar="FILE",
-        help="loops, readout, threshold and delay, from loopjax diagnose",
+        help="take --loops, --readout, --threshold and --delay from a policy.json that `loopjax "
+        "diagnose` wrote",
     )
 
 
@@ -238,7 +293,8 @@ def accept_schedule(parser: argparse.ArgumentParser) -> None:
         "--schedule",
         type=step_sizes,
         metavar="A,B,...",
-        help="step sizes that sum to 1, such as 0.5,0.5 or 3/8,1/8,1/2",
+        help="each loop's step size, for a model that is conditioned on it; the sizes sum to 1, "
+        "as in 0.5,0.5 or 3/8,1/8,1/2",
     )
 
 

@@ -1,4 +1,4 @@
-"""Go on from a run's checkpoint in a new folder, with another schedule, mixture or depth."""
+"""Continue a run in a new folder, with another learning-rate schedule, data mixture or depth."""
 
 import argparse
 
@@ -8,15 +8,20 @@ from loopjax.cli import accept_hosts, accept_overrides, kept_step, picked, sugge
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("trunk", metavar="RUN", help="the run to go on from, which is left as it is")
-    add("--workdir", required=True, metavar="DIR", help="the branch's folder")
+    add("trunk", metavar="RUN", help="the folder of the run to continue, which is left unchanged")
+    add("--workdir", required=True, metavar="DIR", help="the folder for the new run")
     add(
         "--step",
         type=kept_step,
         metavar="N",
-        help="a step whose checkpoint the run has kept, or best (default: the newest)",
+        help="start from the checkpoint of this step, or `best` for the one that train.keep_best "
+        "chose (default: the newest)",
     )
-    add("--config", metavar="FILE.py", help="the config that trained it, if it has your own code")
+    add(
+        "--config",
+        metavar="FILE.py",
+        help="the config file that trained the run, if the run uses your own code",
+    )
     accept_hosts(parser)
     accept_overrides(parser)
 

@@ -1,4 +1,4 @@
-"""Look for a token that sees the future, a wrong cache, mixed rows and unused parameters."""
+"""Test a model for broken causality, a wrong KV cache, leaks across a batch and unused weights."""
 
 import argparse
 import json
@@ -11,9 +11,24 @@ from loopjax.terminal import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="CONFIG|MODEL", help="NAME[:SIZE], FILE.py[:SIZE], a folder or a hub name")
-    add("--config", metavar="FILE.py", help="for a folder with your own code, its config")
-    add("--frozen", action="append", default=[], metavar="PATTERN", help="needs no gradient")
+    add(
+        "model",
+        metavar="CONFIG|MODEL",
+        help="a config, as NAME[:SIZE] or FILE.py[:SIZE]; or a model, as a folder or a Hugging "
+        "Face hub name",
+    )
+    add(
+        "--config",
+        metavar="FILE.py",
+        help="the config file that trained the model, if the model uses your own code",
+    )
+    add(
+        "--frozen",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="do not expect a gradient for the parameters that match this pattern; may be repeated",
+    )
     add("--json", action="store_true", help="print the findings as JSON")
     accept_overrides(parser)
 

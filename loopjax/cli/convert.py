@@ -10,30 +10,68 @@ from loopjax.errors import UserError, require
 
 OPTIONS = ("loop_layers", "prelude", "coda", "loops", "fold", "fold_by", "rank", "config", "seed")
 MECHANISMS = {
-    "injection": "add, adapter or decay: the loop's input enters every iteration",
-    "gate": "linear or mlp: an exit gate",
-    "modulation": "iteration or time_and_step: blocks are told where the run stands",
+    "injection": "feed the loop's input into every iteration, by the method add, adapter or decay",
+    "gate": "add an exit gate, which can learn when a token should stop looping: linear or mlp",
+    "modulation": (
+        "condition the looped blocks on the loop's number (iteration), or on its time and step "
+        "size (time_and_step)"
+    ),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a run folder, a Hugging Face folder or a hub name")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="the folder of a training run, a Hugging Face model folder, or a name on the Hugging "
+        "Face hub",
+    )
     add("--out", required=True, metavar="DIR", help="a new or empty folder")
-    add("--loop-layers", type=integers, metavar="FIRST,LAST", help="from 0, and both included")
-    add("--prelude", type=int, metavar="N", help="keep only the first N layers before the loop")
-    add("--coda", type=int, metavar="N", help="keep only the last N layers after the loop")
-    add("--loops", type=int, metavar="N", help="the depth (default: that of --fold, or else 4)")
-    add("--fold", type=int, metavar="N", help="share the loop's layers, as a stack run N times")
-    add("--fold-by", metavar="NAME", help="mean (default), stride or lowest")
-    add("--rank", type=int, metavar="R", help="of each loop's adapters (default: none)")
+    add(
+        "--loop-layers",
+        type=integers,
+        metavar="FIRST,LAST",
+        help="the first and the last layer to loop, counted from 0",
+    )
+    add(
+        "--prelude",
+        type=int,
+        metavar="N",
+        help="of the layers before the loop, keep only the first N",
+    )
+    add("--coda", type=int, metavar="N", help="of the layers after the loop, keep only the last N")
+    add(
+        "--loops",
+        type=int,
+        metavar="N",
+        help="the number of loops (default: the N of --fold, or else 4)",
+    )
+    add(
+        "--fold",
+        type=int,
+        metavar="N",
+        help="replace the looped layers with 1/N as many shared layers, which run N times",
+    )
+    add(
+        "--fold-by",
+        metavar="NAME",
+        help="how --fold makes the shared layers: by averaging (mean, the default), from evenly "
+        "spaced layers (stride) or from the first layers (lowest)",
+    )
+    add(
+        "--rank",
+        type=int,
+        metavar="R",
+        help="with --fold, give each loop LoRA adapters of this rank (default: no adapters)",
+    )
     for name, text in MECHANISMS.items():
         add(f"--{name}", metavar="NAME", help=text)
-    add("--config", metavar="FILE.py", help="a config that has your own cell or block")
-    add("--seed", type=int, metavar="N", help="for the new weights (default: 0)")
-    add("--json", action="store_true", help="print the sizes as JSON")
+    add("--config", metavar="FILE.py", help="a config file with your own model.cell or model.block")
+    add("--seed", type=int, metavar="N", help="the seed for new random weights (default: 0)")
+    add("--json", action="store_true", help="print the parameter and FLOP counts as JSON")
     parser.set_defaults(overrides={})
-    parser.epilog = "Add any other mechanism with --config.model.KEY=VALUE."
+    parser.epilog = "Add any other option of the model with --config.model.KEY=VALUE."
 
 
 def _as_flag(key: re.Match[str]) -> str:
@@ -62,4 +100,4 @@ def run(args: argparse.Namespace) -> None:
         print(f"{words:18}{before:16,.0f}{sizes['after'][name]:16,.0f}")
     keys = f"--config.init.source={args.out}", "--config.data.train=TEXT"
     command = "train", "finetune", "--workdir", "healed", *keys
-    suggest(f"The model is in {args.out}, and needs healing.", *command)
+    suggest(f"The model is in {args.out}. It needs some training to recover its quality.", *command)

@@ -1,4 +1,4 @@
-"""Report what a model computes, retains and can reuse, and find how shallow it can safely run."""
+"""Report how a model's predictions change with each loop, and find how few loops it needs."""
 
 import argparse
 
@@ -12,19 +12,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model_arguments(parser)
     given = parser.add_mutually_exclusive_group().add_argument
-    given("--text", metavar="FILE", help="leave it out for a run on a synthetic task")
-    given("--tokens", metavar="FILE", help="token ids as JSON: a list, or a list of lists")
-    add("--workdir", required=True, metavar="DIR", help="for the report, results and policy")
+    given(
+        "--text",
+        metavar="FILE",
+        help="the text to run the model on; leave it out for a model that was trained on a "
+        "synthetic task",
+    )
+    given(
+        "--tokens",
+        metavar="FILE",
+        help="token ids in place of --text, as a JSON list or list of lists",
+    )
+    add(
+        "--workdir",
+        required=True,
+        metavar="DIR",
+        help="the folder for the report, its results, and the recommended exit settings "
+        "(policy.json)",
+    )
     add(
         "--tolerance",
         type=float,
         default=0.01,
         metavar="SHARE",
-        help="the rise in loss, or on a task the fall in accuracy, that is safe (default: 0.01)",
+        help="the share by which the loss may rise, or a task's accuracy may fall, with fewer "
+        "loops (default: 0.01)",
     )
-    add("--loops", type=int, metavar="N", help="the full depth (default: as trained)")
-    add("--limit", type=int, metavar="N", help="read the first N windows of text, or examples")
-    add("--max-length", type=int, metavar="N", help="tokens in a window (default: up to 1024)")
+    add("--loops", type=int, metavar="N", help="the full number of loops (default: as trained)")
+    add("--limit", type=int, metavar="N", help="read only the first N examples, or windows of text")
+    add(
+        "--max-length",
+        type=int,
+        metavar="N",
+        help="the tokens in each window of text (default: up to 1024)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -23,8 +23,9 @@ from loopjax.terminal import printable
 PUZZLE_NAMES = ("sudoku", "pairs", "maze", "arc_agi")
 TASK_NAMES = (
     "arc_easy, arc_challenge, hellaswag, piqa, winogrande, openbookqa, copa, socialiqa, sciq, "
-    "race, lambada, gsm8k, math, olmes or text; or, to have answers written, answers or "
-    f"gsm8k_answers; or {', '.join(PUZZLE_NAMES)}"
+    "race, lambada, gsm8k, math, olmes or text, which are scored by likelihood; answers or "
+    "gsm8k_answers, for which the model generates answers; or one of the puzzles "
+    f"{', '.join(PUZZLE_NAMES)}"
 )
 NAMED: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "NAME=PATH"}
 
@@ -32,34 +33,90 @@ NAMED: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "NAME=PATH
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_scoring_arguments(parser)
-    add("--loops", type=integers, metavar="1,2,4", help="the depths (default: as trained)")
-    accept_schedule(parser)
-    add("--examples", default=[], help="a file whose first rows are a task's examples", **NAMED)
-    add("--seed", type=int, metavar="N", help="for drawing examples and samples (default: 0)")
     add(
-        "--samples", type=int, metavar="K", help="draw K answers to each item, for pass@k and votes"
+        "--loops",
+        type=integers,
+        metavar="1,2,4",
+        help="the numbers of loops to score at (default: as trained)",
     )
-    add("--temperature", type=float, metavar="T", help="of samples (default: the model's, or 1)")
+    accept_schedule(parser)
+    add(
+        "--examples",
+        default=[],
+        help="take the task's few-shot examples from the first rows of this file",
+        **NAMED,
+    )
+    add(
+        "--seed",
+        type=int,
+        metavar="N",
+        help="the seed for few-shot examples and for sampling (default: 0)",
+    )
+    add(
+        "--samples",
+        type=int,
+        metavar="K",
+        help="sample K answers to each item, for pass@k and majority votes",
+    )
+    add(
+        "--temperature",
+        type=float,
+        metavar="T",
+        help="the sampling temperature (default: the model's, or 1)",
+    )
     add("--top-k", type=int, metavar="K", help="draw samples from the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="draw from the likeliest that add up to P")
-    add("--noise", type=float, metavar="S", help="by which a puzzle's samples differ, as in solve")
-    add("--contrast", type=float, metavar="W", help="for written answers, as in generate")
+    add(
+        "--top-p",
+        type=float,
+        metavar="P",
+        help="sample from the likeliest tokens whose probabilities add up to P",
+    )
+    add(
+        "--noise",
+        type=float,
+        metavar="S",
+        help="for puzzles, the standard deviation of the noise that is added to each sample's "
+        "hidden state",
+    )
+    add(
+        "--contrast",
+        type=float,
+        metavar="W",
+        help="when generating, add W times (the last loop's logits minus the first loop's) to the "
+        "logits",
+    )
     accept_readout(parser)
-    add("--batch-size", type=int, metavar="N", help="rows at once (default: what memory allows)")
-    add("--max-new-tokens", type=int, metavar="N", help="the most that a written answer may have")
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="sequences in a batch (default: what memory allows)",
+    )
+    add("--max-new-tokens", type=int, metavar="N", help="the most tokens in a generated answer")
     accept_writing(parser)
-    add("--outputs", metavar="FILE.jsonl", help="where to save written answers")
-    add("--json", action="store_true", help="print a list of rows, and nothing else")
+    add("--outputs", metavar="FILE.jsonl", help="where to save generated answers")
+    add("--json", action="store_true", help="print only the results, as JSON")
     accept_hosts(parser)
-    parser.epilog = "To see what rounding costs, name two types: --param-dtype float32,int8."
+    parser.epilog = (
+        "To measure what quantization costs, name two types: --param-dtype float32,int8."
+    )
 
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model_arguments(parser)
-    add("--task", required=True, help=f"NAME is {TASK_NAMES}", **NAMED)
-    add("--format", help="the prompts' wording: harness (default) or olmes")
-    add("--shots", type=int, metavar="N", help="examples in a prompt (default: 0)")
+    add(
+        "--task",
+        required=True,
+        help=f"a task and the path of its data. NAME is {TASK_NAMES}",
+        **NAMED,
+    )
+    add(
+        "--format",
+        help="word the prompts as lm-evaluation-harness does (harness, the default) or as OLMES "
+        "does (olmes)",
+    )
+    add("--shots", type=int, metavar="N", help="few-shot examples in each prompt (default: 0)")
     add("--limit", type=int, metavar="N", help="score the first N items, or windows of text")
     add("--max-length", type=int, metavar="N", help="tokens of context (default: up to 4096)")
 

@@ -1,4 +1,4 @@
-"""Write a model as safetensors, in its family's layout where it has one."""
+"""Save a model as safetensors, in the layout of its architecture's releases if there is one."""
 
 import argparse
 
@@ -10,19 +10,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     accept_model(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
-        "--unroll", action="store_true", help="as a plain model that transformers loads"
+        "--unroll",
+        action="store_true",
+        help="write a model without loops, with the layers repeated, that transformers loads",
     )
-    parser.add_argument("--loops", type=int, metavar="N", help="to unroll (default: as trained)")
+    parser.add_argument(
+        "--loops", type=int, metavar="N", help="the number of loops to unroll (default: as trained)"
+    )
     parser.add_argument(
         "--to",
         choices=("transformers", "peft"),
-        help="still looped, with code for transformers; or only the adapters, for PEFT",
+        help="`transformers` keeps the loop and adds the code that transformers needs to run it; "
+        "`peft` writes only the LoRA adapters",
     )
     parser.add_argument(
-        "--base", metavar="MODEL", help="what the adapters are for (default: the run's source)"
+        "--base",
+        metavar="MODEL",
+        help="with --to peft, the base model of the adapters (default: the run's init.source)",
     )
     parser.add_argument(
-        "--param-dtype", default="float32", metavar="NAME", help="float32 (the default) or bfloat16"
+        "--param-dtype",
+        default="float32",
+        metavar="NAME",
+        help="store the weights in float32 (the default) or bfloat16",
     )
 
 

@@ -1,4 +1,4 @@
-"""Continue a text or answer a message, printing it as it is written."""
+"""Continue a text or answer a chat message, and print the output as it is generated."""
 
 import argparse
 import sys
@@ -29,25 +29,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", required=True, metavar="TEXT", help="the text to continue")
     add("--chat", action="store_true", help="reply to the prompt, in the model's chat template")
     add("--system", metavar="TEXT", help="the system message of a --chat")
-    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
     add(
         "--max-new-tokens",
         type=int,
         metavar="N",
-        help=f"default: the model's own setting, or {USUAL_NEW_TOKENS}, within its context",
+        help="the most tokens to generate (default: the model's own setting, or else "
+        f"{USUAL_NEW_TOKENS} if its context has room)",
     )
-    add("--loops", type=int, metavar="N", help="the depth (default: as trained)")
+    add("--loops", type=int, metavar="N", help="the number of loops (default: as trained)")
     accept_schedule(parser)
-    add("--contrast", type=float, metavar="W", help="add W x (last - first loop's logits); try 0.3")
-    add("--temperature", type=float, metavar="T", help="sample (default: greedy)")
+    add(
+        "--contrast",
+        type=float,
+        metavar="W",
+        help="add W times (the last loop's logits minus the first loop's) to the logits; try 0.3",
+    )
+    add(
+        "--temperature",
+        type=float,
+        metavar="T",
+        help="sample at this temperature (default: greedy decoding)",
+    )
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
-    add("--seed", type=int, metavar="N", help="for sampling (default: 0)")
+    add(
+        "--top-p",
+        type=float,
+        metavar="P",
+        help="sample from the likeliest tokens whose probabilities add up to P",
+    )
+    add("--seed", type=int, metavar="N", help="the seed for sampling (default: 0)")
     accept_writing(parser)
-    add("--speculate", type=int, metavar="N", help="draft with N loops, verify at full depth")
-    add("--lookahead", type=int, metavar="N", help="the most tokens in a draft (default: 16)")
+    add(
+        "--speculate",
+        type=int,
+        metavar="N",
+        help="decode speculatively: draft tokens with N loops, and verify them with all the loops",
+    )
+    add(
+        "--lookahead",
+        type=int,
+        metavar="N",
+        help="with --speculate, the most tokens in a draft (default: 16)",
+    )
     accept_readout(parser)
-    add("--show-depth", action="store_true", help="colour each token by its exit depth")
+    add(
+        "--show-depth",
+        action="store_true",
+        help="colour each token by the number of loops that it ran",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Name the configs and the studies that come with loopjax."""
+"""List the configs and the studies that come with loopjax."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Compile training or inference for TPUs or GPUs that are not here, and say whether it fits."""
+"""Say whether a job fits in the memory of TPUs or GPUs, by compiling it without them."""
 
 import argparse
 import json
@@ -17,22 +17,41 @@ EXCHANGES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("config", metavar="CONFIG", help="loopformer:paper, FILE.py[:variant] or a model's folder")
+    add(
+        "config",
+        metavar="CONFIG",
+        help="a config such as loopformer:paper or FILE.py[:SIZE], or a model's folder",
+    )
     add(
         "--topology",
         required=True,
         metavar="NAME",
-        help="v4, v5e, v5p, v6e or tpu7x, as in v5e-256 or 4xv5e-256; "
-        "a100, h100, h200 or l4, as in h100-8 or h100-64",
+        help="the chips and their number. TPUs are v4, v5e, v5p, v6e or tpu7x, as in v5e-256, or "
+        "4xv5e-256 for four slices. GPUs are a100, h100, h200 or l4, as in h100-8 or h100-64",
     )
     add("--job", metavar="NAME", help="train (the default), generate or score")
-    add("--memory", type=float, metavar="GB", help="a device's memory (default: the real one's)")
-    add("--json", action="store_true", help="print one object, and nothing else")
-    inference = parser.add_argument_group("generate and score")
+    add(
+        "--memory",
+        type=float,
+        metavar="GB",
+        help="the memory of each device (default: that of the real chip)",
+    )
+    add("--json", action="store_true", help="print only the plan, as JSON")
+    inference = parser.add_argument_group("for --job generate and --job score")
     add = inference.add_argument
-    add("--batch-size", type=int, metavar="N", help="rows at once (default: what memory allows)")
-    add("--length", type=int, metavar="N", help="tokens in a row, in all (default: up to 4096)")
-    add("--loops", type=int, metavar="N", help="the depth (default: as trained)")
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="sequences in a batch (default: what memory allows)",
+    )
+    add(
+        "--length",
+        type=int,
+        metavar="N",
+        help="tokens in a sequence, with its prompt (default: up to 4096)",
+    )
+    add("--loops", type=int, metavar="N", help="the number of loops (default: as trained)")
     accept_dtypes(inference)
     accept_mesh(inference, "a copy of the model on every device")
     accept_overrides(parser)

@@ -15,11 +15,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="text, JSON, JSON Lines, CSV or TSV (also .gz, .zst, .xz, .bz2), Parquet or Arrow; "
         "FOLDER[@SPLIT]; a glob; hf:NAME[/CONFIG][@SPLIT]; or tfds:NAME[@SPLIT]",
     )
-    add("--out", required=True, metavar="DIR", help="a new or empty folder, or an earlier store")
+    add(
+        "--out",
+        required=True,
+        metavar="DIR",
+        help="a new or empty folder, or one that this command wrote before",
+    )
     add(
         "--tokenizer",
         default="bytes",
-        help="bytes (the default), bpe:SIZE to train one, a hub name, or a tokenizer.json",
+        help="bytes (the default), bpe:SIZE to train a BPE tokenizer, a Hugging Face hub name, or "
+        "a tokenizer.json",
     )
     add(
         "--format",
@@ -29,14 +35,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--separator",
         metavar="TEXT",
-        help=r"divides a text file into documents, such as '\n\n' (default: one document a file)",
+        help="the text between documents in a text file, such as '\\n\\n' (default: each file is "
+        "one document)",
     )
     add(
         "--special-tokens",
         action="store_true",
-        help="read such text as <|im_start|> as its token (default: spell it out)",
+        help="read text such as <|im_start|> as a special token (default: as ordinary text)",
     )
-    add("--workers", type=int, metavar="N", help="threads that tokenize (default: one a core)")
+    add(
+        "--workers",
+        type=int,
+        metavar="N",
+        help="threads that tokenize (default: one for each core)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

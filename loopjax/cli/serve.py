@@ -1,4 +1,4 @@
-"""Answer OpenAI's completion and chat requests over HTTP."""
+"""Serve a model over HTTP, with OpenAI's completion and chat API."""
 
 import argparse
 
@@ -24,24 +24,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--host",
         default="127.0.0.1",
         metavar="ADDRESS",
-        help="any but loopback needs an API key (default: %(default)s)",
+        help="the address to listen on; an API key is needed unless it is a loopback address "
+        "(default: %(default)s)",
     )
-    add("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
+    add(
+        "--port",
+        type=int,
+        default=8000,
+        metavar="N",
+        help="the port to listen on, or 0 for any free port (default: 8000)",
+    )
     add("--name", metavar="TEXT", help="the model's name in requests (default: MODEL's last part)")
-    add("--batch-size", type=int, metavar="N", help="choices at a time (default: by the memory)")
-    add("--max-queue", type=int, default=256, metavar="N", help="how many may wait (default: 256)")
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="completions that are generated at once (default: what memory allows)",
+    )
+    add(
+        "--max-queue",
+        type=int,
+        default=256,
+        metavar="N",
+        help="completions that may wait in the queue (default: 256)",
+    )
     add(
         "--max-length",
         type=int,
         metavar="N",
-        help="tokens in a prompt and its output (default: the model's context, up to 4,096)",
+        help="the most tokens in a prompt and its output together (default: the model's context, "
+        "up to 4,096)",
     )
-    add("--max-loops", type=int, metavar="N", help="the deepest request (default: as trained)")
+    add(
+        "--max-loops",
+        type=int,
+        metavar="N",
+        help="the most loops that a request may ask for (default: as trained)",
+    )
     add(
         "--readouts",
         type=lambda text: [] if text == "none" else text.split(","),
         metavar="A,B|none",
-        help="those that a request may choose (default: gate and entropy, if the model has them)",
+        help="the early-exit scores that a request may choose (default: gate and entropy, if the "
+        "model has them)",
     )
     accept_generation_config(parser)
 

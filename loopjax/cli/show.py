@@ -9,10 +9,18 @@ from loopjax.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="lm:tiny, or path/to/file.py[:variant]")
+    parser.add_argument(
+        "config",
+        metavar="CONFIG",
+        help="a config such as lm:tiny (see `loopjax list`), or path/to/file.py[:SIZE]",
+    )
     shown = parser.add_mutually_exclusive_group().add_argument
-    shown("--all", action="store_true", help="also the keys that have their defaults")
-    shown("--json", action="store_true", help="print every key and both counts as JSON")
+    shown("--all", action="store_true", help="also print the keys that are at their defaults")
+    shown(
+        "--json",
+        action="store_true",
+        help="print every key, the parameter count and the FLOPs as JSON",
+    )
     accept_overrides(parser)
 
 

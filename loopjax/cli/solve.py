@@ -1,4 +1,4 @@
-"""Answer the puzzles in a file with a trained model, one answer a line."""
+"""Answer the puzzles in a file with a trained model, and print one answer on each line."""
 
 import argparse
 import itertools
@@ -21,22 +21,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     accept_model(parser)
     add("puzzles", metavar="FILE", help="a file of puzzles, with or without their answers")
     add("--kind", metavar="NAME", help="sudoku, pairs, maze or arc_agi (default: as trained)")
-    add("--loops", type=int, metavar="N", help="the most segments (default: as trained)")
-    add("--samples", type=int, metavar="K", help="run K noisy copies, each for up to --loops")
-    add("--noise", type=float, metavar="S", help="its deviation, before each segment; try 0.5")
-    add("--choose", metavar="RULE", help="among the copies: by halting (default) or by vote")
-    add("--seed", type=int, metavar="N", help="for the noise (default: 0)")
+    add(
+        "--loops",
+        type=int,
+        metavar="N",
+        help="the most loops, also called segments, that a puzzle may take (default: as trained)",
+    )
+    add(
+        "--samples",
+        type=int,
+        metavar="K",
+        help="run K copies of each puzzle with different --noise, and choose one answer",
+    )
+    add(
+        "--noise",
+        type=float,
+        metavar="S",
+        help="the standard deviation of the noise that is added to the hidden state before each "
+        "loop; try 0.5",
+    )
+    add(
+        "--choose",
+        metavar="RULE",
+        help="how to choose among the copies: halting takes the one that the halting head is "
+        "surest of (the default), and vote takes the commonest answer",
+    )
+    add("--seed", type=int, metavar="N", help="the seed for the noise (default: 0)")
     add(
         "--draw",
         type=int,
         default=1,
         metavar="N",
-        help="draw the first N puzzles after each segment, on standard error (default: 1)",
+        help="draw the first N puzzles after each loop, on standard error (default: 1)",
     )
     add("--limit", type=int, metavar="N", help="answer the first N puzzles")
-    add("--batch-size", type=int, metavar="N", help="puzzles at once")
-    add("--submission", metavar="FILE", help="for ARC, write Kaggle's submission.json there")
-    add("--json", action="store_true", help="print a list of results, and nothing else")
+    add("--batch-size", type=int, metavar="N", help="puzzles in a batch")
+    add("--submission", metavar="FILE", help="for ARC-AGI, write a Kaggle submission to this file")
+    add("--json", action="store_true", help="print only the results, as JSON")
     accept_mesh(parser, "a copy of the model on every device")
     accept_dtypes(parser)
     parser.set_defaults(cache_sharing=None)

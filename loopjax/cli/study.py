@@ -1,4 +1,4 @@
-"""Train and measure every condition and seed of a study, and write its report."""
+"""Compare several training settings, each over several seeds, and write a report."""
 
 import argparse
 
@@ -7,8 +7,14 @@ from loopjax.cli import accept_hosts, accept_overrides, picked, suggest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("study", metavar="STUDY", help="mealy:small, or path/to/file.py[:size]")
-    parser.add_argument("--workdir", required=True, metavar="DIR", help="the study's folder")
+    parser.add_argument(
+        "study",
+        metavar="STUDY",
+        help="a study such as mealy:small (see `loopjax list`), or path/to/file.py[:SIZE]",
+    )
+    parser.add_argument(
+        "--workdir", required=True, metavar="DIR", help="the folder for the study's runs and report"
+    )
     parser.add_argument(
         "--report-only", action="store_true", help="report the runs in DIR, and train nothing"
     )

@@ -11,9 +11,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "config",
         nargs="?",
         metavar="CONFIG",
-        help="lm:tiny, or path/to/file.py[:variant]; leave it out to resume the run in DIR",
+        help="a config such as lm:tiny (see `loopjax list`), or path/to/file.py[:SIZE]; leave it "
+        "out to resume the run in DIR",
     )
-    parser.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
+    parser.add_argument(
+        "--workdir",
+        required=True,
+        metavar="DIR",
+        help="the run's folder, for its config, checkpoints and metrics",
+    )
     accept_hosts(parser)
     accept_overrides(parser)
 

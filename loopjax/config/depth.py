@@ -80,7 +80,10 @@ class DepthConfig(Settings):
             keys = ["depth.extra", "depth.gradient_loops", "depth.ramp_steps"]
             yield keys, "with depth.kind='fixed_point', which runs model.loops at the most"
         elif kind == "progressive":
-            yield ["depth.gradient_loops"], "with depth.kind='progressive', which draws its own"
+            yield (
+                ["depth.gradient_loops"],
+                "with depth.kind='progressive', which itself chooses the loops that get gradients",
+            )
         elif kind not in ("jitter", *POISSON) and not callable(values.get("model.cell")):
             loops = values.get("model.loops")
             if all(type(x) is int for x in (loops, extra, kept)) and kept > loops + extra:

@@ -102,7 +102,7 @@ class OptimizerConfig(Settings):
         if values["optimizer.schedule"] != "wsd":
             yield decay, "unless optimizer.schedule is 'wsd'"
         elif values["optimizer.final_share"] == 1:
-            yield decay, "with optimizer.final_share=1, as the rate never falls"
+            yield decay, "with optimizer.final_share=1, as the learning rate never falls"
         elif values["optimizer.decay_steps"]:
             yield ["optimizer.decay_share"], "beside optimizer.decay_steps"
         kind = values["optimizer.kind"]
@@ -132,6 +132,6 @@ def _multiplier(rate: str) -> tuple[str, float]:
         if pattern and 0 <= float(number) < math.inf:
             return pattern.strip(), float(number)
     raise UserError(
-        "Each of optimizer.rates is a pattern and a multiplier from 0, as 'embedding=10', "
-        f"not {rate!r}."
+        "Each of optimizer.rates is a pattern and a multiplier of 0 or more, such as "
+        f"'embedding=10', not {rate!r}."
     )

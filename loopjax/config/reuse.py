@@ -55,15 +55,20 @@ class ReuseConfig(Settings):
     def check_model(self, model: ModelConfig | None) -> None:
         if not self.share:
             return
-        require(model, "reuse.share needs the transformer. In your own network, use Freeze.")
+        require(
+            model,
+            "reuse.share needs loopjax's own transformer. In your own network, use loopjax.Freeze.",
+        )
         require(
             not (model and model.reads_schedule),
-            "reuse.share has no use in a model that plans its steps for a budget, since none of "
-            "its tokens can exit early. Set it to 0, and train for fewer loops by objective.kind.",
+            "reuse.share has no use in a model whose steps depend on its total number of loops, "
+            "since none of its tokens can exit early. Set it to 0, and choose an objective.kind "
+            "that trains for fewer loops.",
         )
         require(
             not (model and model.halts_by_row),
-            "reuse.share has no use in a model whose positions halt together. Set it to 0.",
+            "reuse.share has no use in a model whose positions all leave the loop together. Set "
+            "it to 0.",
         )
         require(
             self.at == "random" or (model and model.shares_prefix),

@@ -119,13 +119,15 @@ class RunConfig:
             raise unknown("config key", f"task.{name}", [f"data.{key}" for key in vars(self.data)])
         model = self.transformer
         if model is None:
-            raise UserError("Text needs the transformer. Put your own code in model.cell.")
+            raise UserError(
+                "Training on text needs loopjax's own transformer. Put your own code in model.cell."
+            )
         require(
             model.visibility == "causal"
             or (model.visibility == "prefix" and self.task.kind in EXAMPLE_TASKS),
-            f"Text is trained to predict each next token, which model.visibility="
-            f"'{model.visibility}' would let it see. Use 'causal', or 'prefix' with "
-            "task.kind='answers', or a task of your own.",
+            "On text, the model learns to predict the next token, and "
+            f"model.visibility='{model.visibility}' would let it see that token. Use 'causal', or "
+            "'prefix' with task.kind='answers', or a task of your own.",
         )
         length = self.train.length or model.context
         require(
@@ -167,7 +169,7 @@ class RunConfig:
             )
         require(
             model.visibility == "bidirectional",
-            "A puzzle's answer is written over all of its input. Set model.visibility to "
+            "A puzzle model must see the whole puzzle at every position. Set model.visibility to "
             "'bidirectional'.",
         )
         return dataclasses.replace(self, model=model)
@@ -260,8 +262,8 @@ def check_with_source(run: RunConfig) -> None:
         value = run.asked[key]
         require(
             values[key] == (tuple(value) if isinstance(value, list) else value),
-            f"{key} is {value!r} here, and {values[key]!r} in the model of init.source="
-            f"{run.init.source}, which keeps its own. Leave it out.",
+            f"{key} is {value!r} here, and {values[key]!r} in the model of "
+            f"init.source={run.init.source}, whose value cannot be changed. Leave the key out.",
         )
     _check_depth(run)
 
@@ -276,15 +278,16 @@ def _check_depth(run: RunConfig) -> None:
             and not run.reuse.share
             and (run.objective.kind == "last_loop" or callable(run.objective.kind))
         ),
-        "With depth.by_row, a shallow row starts late. That needs a transformer whose iterations "
-        "are all alike, objective.kind='last_loop' or your own, and no reuse.share.",
+        "With depth.by_row, a row with fewer loops skips the first iterations. That needs a "
+        "transformer whose iterations are all alike. It also needs objective.kind='last_loop' or "
+        "your own objective, and no reuse.share.",
     )
     if run.depth.kind == "fixed_point":
         require(
             (run.objective.kind in ("last_loop", "distill") or callable(run.objective.kind))
             and not run.reuse.share,
-            "depth.kind='fixed_point' keeps no iteration but the last. It needs objective.kind="
-            "'last_loop', 'distill' or your own, and no reuse.share.",
+            "depth.kind='fixed_point' keeps no iteration but the last. It needs "
+            "objective.kind='last_loop', 'distill' or your own, and no reuse.share.",
         )
         require(
             not run.transformer or run.transformer.cell or run.transformer.injection_mechanism,
@@ -298,8 +301,8 @@ def _check_depth(run: RunConfig) -> None:
         )
         require(
             not model.depth_limit or deepest <= model.loops,
-            f"config.depth can exceed the {model.loops} loops that the model has "
-            f"{model.depth_limit} for.",
+            f"config.depth can exceed {model.loops} loops, and the model has {model.depth_limit} "
+            "for only that many. Lower the depths that config.depth draws.",
         )
         require(
             run.depth.min_loops <= model.loops + run.depth.extra,

@@ -66,11 +66,13 @@ class TrainConfig(Settings):
     def check(self) -> None:
         require(
             not self.keep_best or self.keep_best.startswith(("valid/", "eval/")),
-            f"train.keep_best is a metric of validation, as 'valid/loss', not {self.keep_best!r}.",
+            "train.keep_best must name a validation metric, such as 'valid/loss', not "
+            f"{self.keep_best!r}.",
         )
         require(
             not self.keep_best or self.validate_every,
-            "train.keep_best has nothing to choose from without train.validate_every. Set that.",
+            "train.keep_best has nothing to choose from without train.validate_every. Set "
+            "train.validate_every too.",
         )
         traced = list(self.profile_steps)
         require(

@@ -283,7 +283,11 @@ def _add_context(messages: Chat, context: str) -> None:
     if len(context.split()) > 1 and any(context in each.get("content", "") for each in asking):
         return
     questions = [message for message in asking if message["role"] == USER]
-    require(questions, "The row has a 'context', and no user's message to put it in.")
+    require(
+        questions,
+        "The row has a 'context', but no user message to add it to. Add a user message, or remove "
+        "the field.",
+    )
     questions[0]["content"] = f"{context}\n\n{questions[0].get('content', '')}"
 
 
@@ -345,8 +349,9 @@ def _untrained(messages: Chat, first: int) -> frozenset[int]:
         is_asked = asks_for_training(flags, MESSAGE_FLAGS)
         if is_asked and role != ASSISTANT:
             raise UserError(
-                f"a message of the role {role!a:.40} asks to be trained on, by {listing(flags)}, "
-                "and only the assistant's have a loss. Remove that key from it."
+                f"a message of the role {role!a:.40} is marked for training by {listing(flags)}, "
+                "but only the assistant's messages are trained on. Remove that key from the "
+                "message."
             )
         if role == ASSISTANT and (is_asked is False or (number < first and not is_asked)):
             untrained.add(number)

@@ -89,7 +89,9 @@ class DataConfig(Settings):
         try:
             datetime.fromisoformat(self.date or "2025-03-01")
         except ValueError:
-            raise UserError(f"data.date must be as 2025-03-01, not {self.date!r}.") from None
+            raise UserError(
+                f"data.date must be a date such as 2025-03-01, not {self.date!r}."
+            ) from None
         bpe_size(self.tokenizer, key="data.tokenizer")
         self._check_mixture()
 
@@ -112,9 +114,11 @@ class DataConfig(Settings):
         steps = [step for step, _ in self.phases]
         require(
             steps == sorted(set(steps)),
-            f"The steps of data.later_weights must rise, from above {self.first_step}.",
+            "The steps of data.later_weights must rise, and the first must be greater than "
+            f"{self.first_step}.",
         )
         require(
             len(self.places) in (0, len(self.weights) or 1),
-            "data.places needs a pair for each source. Leave it to `loopjax branch`.",
+            "data.places needs a pair for each source. Do not set it yourself: `loopjax branch` "
+            "sets it.",
         )

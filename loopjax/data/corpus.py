@@ -75,8 +75,9 @@ class CorpusCache:
         for source in sources:
             require(
                 not source.is_tokenized,
-                f"data.tokenizer={name} trains a new tokenizer, but {source} holds another's "
-                "tokens. Name the text, or set data.tokenizer to the one that made them.",
+                f"data.tokenizer={name} trains a new tokenizer, but {source} holds the tokens of "
+                "another tokenizer. Name the original text, or set data.tokenizer to the "
+                "tokenizer that made those tokens.",
             )
         if self.read_only:  # Every store holds the tokenizer that made it.
             return TokenStore.open(self._left_by_first_host("train-0")).tokenizer

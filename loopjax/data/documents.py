@@ -56,7 +56,10 @@ def read_pieces(
     `skipped` counts the empty and null rows of each source.
     """
     for source in sources:
-        require(not source.is_tokenized, f"{source} holds tokens, and text is needed here.")
+        require(
+            not source.is_tokenized,
+            f"{source} holds tokens, and text is needed here. Name the original text files.",
+        )
         has_text = in_document = False
         for piece in _pieces(source, field, separator):
             if piece.text or in_document:

@@ -173,7 +173,8 @@ def _configs(card: Path) -> dict[str, dict[str, Any]]:
     except Exception as error:  # It passes on whatever its YAML parser raises.
         cause = listing([" ".join(str(error).split())])
         raise UserError(
-            f"{card}: its header is not a dataset card's ({cause}). Mend it, or name the files."
+            f"{card}: its header is not a dataset card's ({cause}). Correct it, or name the data "
+            "files."
         ) from None
     return {str(name): config for name, config in configs.items()}
 

@@ -168,4 +168,6 @@ def _as_json(value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except TypeError:
-        raise UserError(f"A message holds {value!a:.60}, which JSON cannot spell.") from None
+        raise UserError(
+            f"A message holds {value!a:.60}, which cannot be written as JSON."
+        ) from None

@@ -87,8 +87,8 @@ def _as_pair(
     first = shared_length(good.messages, bad.messages)
     require(
         all(first in answer_turns(side) for side in (good, bad)),
-        f"'{names[0]}' and '{names[1]}' must be the same up to an answer that is trained on, and "
-        f"differ there. They part at message {first + 1}.",
+        f"'{names[0]}' and '{names[1]}' must be the same chat up to an answer that is trained on, "
+        f"and differ in that answer. They first differ at message {first + 1}.",
     )
     good, bad = (_from_turn(side, first) for side in (good, bad))
     return good._replace(rejected=bad)

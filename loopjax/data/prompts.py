@@ -54,8 +54,8 @@ def _as_prompt(
     for name in extra:
         require(
             typed(name) in row,
-            f"task.reward takes '{name}', and the row has no such field. Its other arguments may "
-            "be prompt, completion, answer, depths and ended, each of one sample.",
+            f"task.reward takes '{name}', and the row has no such field. A reward's arguments are "
+            "the row's fields, or prompt, completion, answer, depths and ended.",
         )
     fields = {name: row[typed(name)] for name in extra}
     if not layout.prompt:

@@ -78,7 +78,7 @@ class Turn:
         for opening in (asked, marked.rpartition(_MARK)[0]):
             if opening and whole.startswith(opening):
                 return whole[len(opening) :]
-        remedy = "Give the model a template whose prompt is the start of its answered chat"
+        remedy = "Use a template in which a chat with its answer starts with the generation prompt"
         if _reasoning_of(self.message).strip():
             remedy = "If thinking is turned off, turn it on, or remove the answer's reasoning"
         raise UserError(

@@ -98,7 +98,7 @@ class RunText:
             self.division = self.division.holding_out().without_copies(self._cache, self.tokenizer)
             self.valid = None
         self.validation = self._validation()
-        self._report("A search over the rate" if for_search else "No data.valid")
+        self._report("A learning-rate search" if for_search else "No data.valid")
 
     def _divided(self, tokenizer: Tokenizer) -> tuple[Corpus | None, Division]:
         # Validation comes first: it is the smaller, so a fault in it shows without a long wait.
@@ -157,9 +157,10 @@ class RunText:
             name = source.kind == "store" and TokenStore.open(source.path).origin.get("tokenizer")
             require(
                 bpe_size(name) is None,
-                f"The tokenizer of {source} was learnt from text that this run scores. Name the "
-                f"text itself, with data.tokenizer={name}. Or prepare the training text alone, and "
-                "then the held-out text with that folder as its --tokenizer.",
+                f"The tokenizer of {source} was learnt from text that this run scores, which "
+                "would make the scores too good. Name the original text files, with "
+                f"data.tokenizer={name}. Or run `loopjax prepare` on the training text alone, and "
+                "then on the held-out text with the first folder as --tokenizer.",
             )
 
     def _validation(self) -> list[Validation]:

@@ -49,7 +49,9 @@ def prepared_folder(dataset: str) -> Path:
     except registered.DatasetNotFoundError:
         known = tfds.list_builders(with_community_datasets=False)
         nearest = str(unknown("TFDS dataset", name.name, known)).partition(" Choose from")[0]
-        raise UserError(f"{nearest} TFDS_DATA_DIR says where prepared datasets lie.") from None
+        raise UserError(
+            f"{nearest} Set TFDS_DATA_DIR to the folder that holds your prepared datasets."
+        ) from None
     require(
         not in_bucket(data_dir or ""),
         f"tfds:{dataset} is not in {data_dir}, and cannot be built in a bucket. "
@@ -81,8 +83,9 @@ def read_split(folder: Path, split: str) -> Iterator[dict[str, Any]]:
     if builder.info.file_format in tfds.core.FileFormat.with_random_access():
         require(
             not in_bucket(folder),
-            f"Of TFDS's formats only TFRecord is read from a bucket, and {folder} has another. "
-            "Copy it to a disk, and run `loopjax prepare` with --out in the bucket.",
+            f"Only TFDS datasets in the TFRecord format can be read from a bucket, and {folder} "
+            "has another format. Copy it to a disk, and run `loopjax prepare` with --out in the "
+            "bucket.",
         )
         try:
             yield from builder.as_data_source(split=split)

@@ -152,7 +152,7 @@ class Marker:
         if rest and self._tokenizer.decode(rest).strip():
             token = self._tokenizer.decode_verbatim(written[-1:], special=True)
             raise UserError(
-                f"the answer goes on after {token!a}, at which generation stops, so the model "
+                f"the answer continues after {token!a}, at which generation stops, so the model "
                 "could never write it. Take that token out of the answer."
             )
         return written

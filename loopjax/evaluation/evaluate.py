@@ -149,7 +149,11 @@ def evaluate(
     options |= writing.given | {"outputs": outputs, "noise": noise}
     require_used(tasks, {**options, "schedule": schedule, "readout": exit})
     paths, types = named_paths(tasks), param_dtypes(param_dtype)
-    require(outputs is None or len(types) == 1, "outputs holds the answers of one param_dtype.")
+    require(
+        outputs is None or len(types) == 1,
+        "outputs can save the answers of only one param_dtype. Name one type, or leave out "
+        "outputs.",
+    )
     if all(name in PUZZLES for name, _ in paths):
         require(not examples, "examples has no effect on puzzles. Leave it out.")
         is_sampled = any(value is not None for value in (samples, noise, seed))
@@ -213,7 +217,11 @@ def loaded(
         if not for_task:
             require_config_read(network, config)
         return network
-    require(mesh is None, "A loaded model runs where it is. Give the mesh to loopjax.load.")
+    require(
+        mesh is None,
+        "A loaded model stays on the devices that it was loaded on. Give the mesh to loopjax.load "
+        "instead.",
+    )
     require(
         config is None or for_task,
         "config has no effect on a model that is already loaded. Leave it out.",

@@ -154,7 +154,11 @@ def read_gsm8k(path: str, **prompting: Any) -> Questions:
 def read_answers(
     path: str, data: DataConfig, *, shots: int, examples: str | None, limit: int | None, seed: int
 ) -> Questions:
-    require(shots or not examples, f"Examples were given in {examples}, but no shots.")
+    require(
+        shots or not examples,
+        f"Examples were given in {examples}, but no shots. Set shots (--shots) to the number of "
+        "examples to show.",
+    )
     rows = _read(path, data, "scoring")
     items = pool = list(filter(_is_comparable, rows))
     require(

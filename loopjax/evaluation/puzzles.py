@@ -49,7 +49,10 @@ class Answers(NamedTuple):
 def puzzle_model(model: Network) -> LoopedTransformer:
     if isinstance(model, LoopedTransformer) and model.config.visibility == "bidirectional":
         return model
-    raise UserError("Puzzles need a model that sees whole rows, such as one trained by trm:demo.")
+    raise UserError(
+        "Puzzles need a model with model.visibility='bidirectional', such as one trained by "
+        "trm:demo."
+    )
 
 
 def puzzle_task(model: LoopedTransformer, kind: str | None, source: Any, config: Any) -> PuzzleTask:
@@ -111,8 +114,8 @@ def rows_at_once(
 def require_resumes(model: LoopedTransformer) -> None:
     require(
         model.config.resumes,
-        "This model cannot go on from a segment's state, as its loops differ. Use loopjax eval, "
-        "without samples.",
+        "This model cannot be run one loop at a time, as its loops differ from each other. Use "
+        "loopjax eval, without samples.",
     )
 
 

@@ -86,8 +86,8 @@ def read_tasks(
     pools = _example_paths(examples, names)
     require(
         seed is None or draws_answers or (shots and _USERS["shots"] & set(names) - set(pools)),
-        "seed has no effect: it draws samples, and few-shot examples for shots that no file of "
-        "examples gives. Leave it out.",
+        "seed has no effect: it is used only to draw samples, or to draw few-shot examples when "
+        "no file of examples is given. Leave it out.",
     )
     format = FORMATS[0] if format is None else format
     shots, seed = (0 if count is None else count for count in (shots, seed))
@@ -99,7 +99,8 @@ def read_tasks(
     for name, path in paths:
         require(
             name not in PUZZLES,
-            f"Score the task '{name}' in a call of its own. In training, name it in data.valid.",
+            f"Score the task '{name}' in a call of its own, without text or benchmarks. To score "
+            "it during training, name its file in data.valid.",
         )
         task = EvalTask(name, f"/{path}" if names.count(name) > 1 else "", [])
         asked: dict[str, Any] = {"shots": shots, "examples": pools.get(name)}

@@ -121,14 +121,16 @@ class Engine:
         model.check({"inputs": np.zeros((1, 1), np.int32)}, max_loops)
         require(
             isinstance(contrasts, bool),
-            f"contrasts must be True or False, not {contrasts!r}. Give the weight to submit.",
+            f"contrasts must be True or False, not {contrasts!r}. Pass the contrast's weight to "
+            "Engine.submit.",
         )
         if contrasts:
             require_first_logits(model.config)
         require_counts(0, alternatives=alternatives)
         require(
             alternatives <= model.config.vocab_size,
-            f"alternatives={alternatives} is more than the model's tokens. Lower it.",
+            f"alternatives={alternatives} is more than the size of the model's vocabulary. Lower "
+            "it.",
         )
         settings = DecodeSettings(
             model,
@@ -144,8 +146,8 @@ class Engine:
         if speculate is not None:
             require(
                 not settings.reads_whole_prompts,
-                "With cache_sharing='last' a token needs the last loop of the one before, so no "
-                "draft can be checked in one pass. Leave out speculate, or use "
+                "With cache_sharing='last' each token needs the last loop of the token before it, "
+                "so no draft can be checked in one pass. Leave out speculate, or use "
                 "cache_sharing='none'.",
             )
             ahead = math.ceil((lookahead or LONGEST) / REDRAFTED) * REDRAFTED
@@ -155,8 +157,8 @@ class Engine:
         if edit is not None or observe is not None:
             require(
                 not settings.readouts,
-                "A run whose tokens leave the loop, by a readout or by a router, takes no edit or "
-                "observer.",
+                "A run whose tokens leave the loop early, by a readout or by a router, takes no "
+                "edit or observer. Leave those out.",
             )
             carry = checked_carry(model, Plan.fixed(max_loops), edit, observe)
             self._observed_bytes = held_bytes(carry)
@@ -232,7 +234,7 @@ class Engine:
         )
         require(
             seed is not None or not options.sampling.temperature,
-            "A sampled request needs a seed. Give each sample of a prompt another one.",
+            "A sampled request needs a seed. Give each sample of a prompt a different seed.",
         )
         request = Request(model, prompt, options, *first_states(model, state, 1))
         if max_new_tokens is None:
@@ -267,8 +269,8 @@ class Engine:
             _require_shallower(settings.draft_plan.max_loops, depth.loops)
             require(
                 not request.options.warm_start,
-                "With warm_start each token needs the last one's state, so no draft can be checked "
-                "in one pass. Leave out speculate or warm_start.",
+                "With warm_start each token needs the state of the token before it, so no draft "
+                "can be checked in one pass. Leave out speculate or warm_start.",
             )
         self._waiting.append(request)
 
@@ -486,7 +488,8 @@ def _draft_plan(speculate: int | None, lookahead: int | None, loops: int) -> Pla
     if speculate is None:
         require(
             lookahead is None,
-            "lookahead has no effect without speculate. Give a draft's depth, or leave it out.",
+            "lookahead has no effect without speculate. Set speculate to the number of loops for "
+            "drafts, or leave lookahead out.",
         )
         return None
     require_counts(1, speculate=speculate, lookahead=1 if lookahead is None else lookahead)

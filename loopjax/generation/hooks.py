@@ -78,9 +78,10 @@ def checked_carry(
     state = token_state(model)
     shapes = functools.partial(jax.tree.map, jnp.shape)
     rule = (
-        f"In generation, an edit or observer is given one token's state, of shapes {shapes(state)},"
-        " and must keep those and its carry's. An edit returns (carry, state), and loopjax.Fold "
-        "gives a function its first carry. Choose tokens by at.position, and not by an array."
+        "In generation, an edit or observer is given one token's state, of shapes "
+        f"{shapes(state)}. It must not change the shapes of that state or of its carry. An edit "
+        "returns (carry, state), and loopjax.Fold gives a function its first carry. Choose tokens "
+        "by at.position, and not by an array."
     )
     try:
         before, after = jax.eval_shape(once, state, np.int32(1))
@@ -93,8 +94,9 @@ def checked_carry(
 def require_own_start(model: LoopedTransformer, option: str) -> None:
     require(
         iteration_cost(model.config).reads_source and not model.config.routes,
-        f"{option} would erase each token, which enters this model's loop only as its first state. "
-        "Use a model that takes its input in at every iteration, as with model.injection.",
+        f"{option} would erase each token: it replaces the loop's first state, which is the only "
+        "way in which this model's loop sees the token. Use a model that takes its input in at "
+        "every iteration, as with model.injection.",
     )
 
 

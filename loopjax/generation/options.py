@@ -73,8 +73,8 @@ def checked_options(
         require_own_start(model, "warm_start")
         require(
             model.config.groups == 1,
-            "warm_start needs a model with one loop: the last loop's state is no start for the "
-            "first. Leave it out.",
+            "warm_start needs a model with one loop (model.groups=1), since the last group's "
+            "state cannot start the first group. Leave it out.",
         )
     return Options(
         depth=depth,

@@ -35,7 +35,10 @@ def prompt_ids(
     model: LoopedTransformer, prompt: Any, arguments: Mapping[str, Any] | None = None
 ) -> list[int]:
     """An empty text starts a new document. `arguments` are for the chat template."""
-    require(not isinstance(prompt, Mapping), "A chat is one prompt: write [messages].")
+    require(
+        not isinstance(prompt, Mapping),
+        "A chat is one prompt, and prompts is a list: write [messages].",
+    )
     prompt = as_trained(model, prompt)
     if isinstance(prompt, str) or is_chat(prompt):
         tokenizer, is_text = tokenizer_of(model), isinstance(prompt, str)

@@ -52,7 +52,7 @@ class Request:
             require(
                 is_chat(as_trained(model, prompt)),
                 f"{next(iter(arguments))} is for the chat template, so it has no effect on a "
-                "prompt that is no chat. Give a list of messages (--chat), or leave it out.",
+                "prompt that is not a chat. Give a list of messages (--chat), or leave it out.",
             )
             require_read(tokenizer_of(model), arguments)
         self.prompt = prompt_ids(model, prompt, arguments)

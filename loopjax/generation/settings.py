@@ -147,7 +147,8 @@ def require_given_once(asked: SettingsLike, **arguments: Any) -> None:
     for name, value in asked.items() if isinstance(asked, Mapping) else ():
         require(
             value is None or arguments.get(name) is None,
-            f"The setting {name} has no effect, as another option sets the same. Leave out one.",
+            f"The setting {name} has no effect, as another option sets the same thing. Leave out "
+            "one of them.",
         )
 
 

@@ -114,7 +114,8 @@ def find_readout(readout: ReadoutLike) -> Readout:
         return Readout(name, readout)
     require(
         readout != ORACLE,
-        "The oracle needs the answers, so it cannot stop a run. It is a bound in recorded sweeps.",
+        "The oracle needs the answers, so it cannot stop a run. It serves only as an upper bound "
+        "when readouts are compared. Choose another readout.",
     )
     if readout not in READOUTS:
         raise unknown("readout", readout, READOUTS)

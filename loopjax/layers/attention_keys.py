@@ -78,7 +78,8 @@ class AttentionKeys(RotaryKeys, NormKeys):
         )
         require(
             not any(self.windows) or self.visibility == "causal",
-            "model.windows count back from each token, so they need model.visibility='causal'.",
+            "model.windows are sliding windows over earlier tokens, so they need "
+            "model.visibility='causal'.",
         )
 
     @property

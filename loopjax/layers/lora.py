@@ -117,9 +117,9 @@ def _own_adapters(
             shape = declared[name].matrices
             if not (shape and is_real):
                 raise UserError(
-                    f"model.lora_rank cannot adapt {name} of {type(block).__name__}, which is no "
-                    "floating-point matrix from inputs to outputs, nor a stack of them. Give it "
-                    "role='vectors' to leave it as it is."
+                    f"model.lora_rank cannot adapt {name} of {type(block).__name__}, which is "
+                    "neither a floating-point matrix from inputs to outputs nor a stack of such "
+                    "matrices. Give it role='vectors' to leave it as it is."
                 )
             adapters[name] = _factors(loops + shape, rank, rngs)
         elif loops and x.ndim == 1 and is_real:

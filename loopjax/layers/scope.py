@@ -118,7 +118,11 @@ class Scope:
             self.records += Records(captured={name: jnp.asarray(value)[None]})
 
     def report(self, name: str, value: ArrayLike) -> None:
-        require(name != GATE_LOGIT, f"Leave the side value '{GATE_LOGIT}' to Cell.gate_logit.")
+        require(
+            name != GATE_LOGIT,
+            f"The name '{GATE_LOGIT}' is reserved for Cell.gate_logit. Report your value under "
+            "another name.",
+        )
         self.capture(name, value)
         if self.rows is None:
             return

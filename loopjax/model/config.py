@@ -167,23 +167,23 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         budget, causal = self.cache_budget, self.visibility == "causal"
         require(
             budget is None or (budget >= 1 and causal),
-            f"model.cache_sharing={budget} must be at least 1, and needs causal visibility: "
-            "tokens then run one after another.",
+            f"model.cache_sharing={budget} must be at least 1, and needs causal visibility, "
+            "because tokens that share cache slots run one after another.",
         )
         require(
             self.norm_placement != "post" or not (self.loop_norm or self.coda_norm),
-            "With model.norm_placement='post' no norm comes after the blocks, and loop_norm and "
-            "coda_norm each need one.",
+            "With model.norm_placement='post' no norm comes after the blocks, so model.loop_norm "
+            "and model.coda_norm cannot be used. Set both to False.",
         )
         require(
             self.cache_sharing != "last" or self.visibility != "bidirectional",
-            "model.cache_sharing='last' is for tokens that follow a prompt, and under "
-            "bidirectional visibility none do. Leave it out.",
+            "model.cache_sharing='last' is for tokens that follow a prompt, and a model with "
+            "model.visibility='bidirectional' generates none. Leave it out.",
         )
         require(
             not (self.routes and any(self.windows)),
-            "In a cell that routes its tokens, a token sees only those that were chosen with it, "
-            "which a window cannot count. Leave out model.windows.",
+            "In a cell that routes its tokens, a token sees only the other tokens that the router "
+            "chose, so a sliding window cannot be applied. Leave out model.windows.",
         )
         has_own_or_first = self.cache_sharing in ("none", "first")
         require(
@@ -198,17 +198,18 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         require(
             not self.halts_by_row
             or (self.visibility, self.cache_sharing) == ("bidirectional", "none"),
-            "This model's registers, cell or block work on whole rows. They need "
-            "model.visibility='bidirectional', and have no model.cache_sharing.",
+            "This model's registers, cell or block work on whole sequences. Set "
+            "model.visibility='bidirectional', and leave out model.cache_sharing.",
         )
         require(
             self.attends or self.positions != "rotary",
-            "This block has no attention to turn. Set model.positions to 'none' or 'learned'.",
+            "This block has no attention for rotary positions to act on. Set model.positions to "
+            "'none' or 'learned'.",
         )
         require(
             not self.identifiers or self.identifier_size <= self.registers * self.width,
-            f"An identifier's {self.identifier_size} numbers do not fit in model.registers="
-            f"{self.registers}. Raise that.",
+            f"An identifier's vector of {self.identifier_size} numbers does not fit in "
+            f"model.registers={self.registers}. Raise model.registers.",
         )
 
     @property

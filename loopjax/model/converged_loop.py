@@ -31,7 +31,7 @@ def converged_loop(
     require(
         not (config.routes or config.mixes_states) and config.reads_own_keys,
         "This model has no fixed point, as it routes its tokens, mixes its states or shares keys "
-        "between iterations. Give it a depth.",
+        "between iterations. Run it for a fixed number of loops.",
     )
     require(
         spec.depth is None and cache.layers is None,

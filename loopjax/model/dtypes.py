@@ -37,7 +37,8 @@ def with_dtypes(model: Model, dtype: Any = None, param_dtype: Any = None) -> Mod
         return model
     require(
         isinstance(model, LoopedTransformer),
-        "dtype and param_dtype are for the transformer. A network of your own chooses its types.",
+        "dtype and param_dtype are for loopjax's own transformer. A network of your own chooses "
+        "its types, so leave them out.",
     )
     held = None if param_dtype is None else _name("param_dtype", param_dtype, PARAM_DTYPES)
     computed = None if dtype is None else _name("dtype", dtype, ("auto", *DTYPES))

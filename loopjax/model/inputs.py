@@ -51,13 +51,14 @@ def _check_whole_rows(config: ModelConfig, batch: Batch) -> None:
     rows, length = batch["inputs"].shape[:2]
     require(
         not config.has_fixed_length or length == config.context,
-        f"This model mixes exactly {config.context} positions, and these rows have {length}.",
+        f"This model takes rows of exactly {config.context} positions, and these rows have "
+        f"{length}.",
     )
     require(
         not (config.registers or config.has_fixed_length)
         or not {"segments", "positions"} & batch.keys(),
-        "A model whose positions halt together takes one example a row, with no segments or "
-        "positions.",
+        "A model whose positions all leave the loop together takes one example in each row. Leave "
+        "out segments and positions.",
     )
     ids = batch.get("identifiers")
     if not config.identifiers or isinstance(ids, jax.core.Tracer):

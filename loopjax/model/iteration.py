@@ -63,7 +63,7 @@ class Iteration:
         """Its `time` and `step_size` depend on the length of the whole run."""
         require(
             self.model.config.reads_schedule,
-            "A cell that reads step.tick computes something else under each budget. Say so with "
+            "A cell that reads step.tick depends on the total number of loops. Declare that with "
             "`reads_schedule = True` in its class, or read step.number.",
         )
         return self._tick
@@ -88,7 +88,8 @@ class Iteration:
         adapts_own_code = config.lora_rank and callable(config.block) and config.applies_to == "all"
         require(
             isinstance(block, nnx.Module) or not adapts_own_code,
-            "A function hides your block's adapters. Give step.apply the block itself.",
+            "step.apply was given a function, so it cannot find your block's LoRA adapters. Give "
+            "step.apply the block itself.",
         )
         if config.applies_to == "all" or (self.has_opened and holds_shipped_block(block)):
             scales = block_scales(self.cell, block, self._tick)

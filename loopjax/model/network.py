@@ -66,7 +66,7 @@ class Network(nnx.Module):
     def check_readout(self, readout: Readout) -> None:
         """Raises UserError if the network cannot stop by `readout`."""
         raise UserError(
-            "Readouts need the transformer. A network of your own can stop early with "
+            "Readouts need loopjax's own transformer. A network of your own can stop early with "
             "loopjax.loop(..., until=...)."
         )
 
@@ -136,7 +136,7 @@ class Network(nnx.Module):
         capture = (capture,) if isinstance(capture, str) else tuple(capture)
         require(
             isinstance(config, ModelConfig) or not capture,
-            "capture needs the transformer. In a network of your own, use an observer.",
+            "capture needs loopjax's own transformer. In a network of your own, use an observer.",
         )
         with on_mesh_of(self) as mesh:
             inputs = _as_array(inputs)
@@ -174,8 +174,8 @@ class Network(nnx.Module):
                 )
                 require(
                     not (exit or self.is_teacher),
-                    "A run that halts, and a teacher, always route causally. Leave "
-                    "causal_routing=False out.",
+                    "Routing is always causal in a run with early exits, and in a teacher model. "
+                    "Leave causal_routing=False out.",
                 )
             prompts = None
             if prefix is not None:

@@ -30,13 +30,15 @@ def refusal(config: ModelConfig, readout: Readout) -> str | None:
     """Why a model cannot supply this readout, if it cannot."""
     if config.reads_schedule:
         return (
-            "This model plans its steps for a budget, so a state part of the way is not an "
-            "answer, and no token can exit early. Give it fewer loops, or a schedule."
+            "This model's steps depend on its total number of loops, so a state before the last "
+            "loop is not an answer, and no token can exit early. Give it fewer loops, or a "
+            "schedule."
         )
     if config.halts_by_row:
         return (
-            "This model's positions halt together, so no token can exit early. Use loopjax solve, "
-            "which stops each puzzle when the model's head says so."
+            "This model's positions all leave the loop together, so no token can exit early. Use "
+            "loopjax solve, which stops each puzzle when the model's halting head says that it is "
+            "done."
         )
     if readout.name == "gate" and not config.has_gate:
         return (
@@ -45,8 +47,8 @@ def refusal(config: ModelConfig, readout: Readout) -> str | None:
         )
     if readout.reads_logits and not config.every_state_answers:
         return (
-            f"The readout '{readout.name}' reads logits, which this model has only after the "
-            "last of its layers' loops. Choose gate, hidden_l2 or hidden_cosine."
+            f"The readout '{readout.name}' reads logits, which this model has only after its last "
+            "group of looped layers. Choose gate, hidden_l2 or hidden_cosine."
         )
     return None
 

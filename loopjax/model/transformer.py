@@ -268,12 +268,20 @@ class LoopedTransformer(Network):
         """The form of loop that the spec and the cache policy call for."""
         sharing, follows_prompt = self.config.cache_sharing, spec.prompt_lengths is not None
         if spec.plan.seeks_fixed_point:
-            require(not follows_prompt, "A loop that runs until it converges has no last cache.")
+            require(
+                not follows_prompt,
+                "A loop that runs until it converges cannot use cache_sharing='last'. Run it for "
+                "a fixed number of loops.",
+            )
             return converged_loop
         looks_inside = spec.edit is not None or spec.observe is not None or spec.capture
         run, by_row = full_loop, isinstance(spec.depth, Span)
         if isinstance(spec.depth, Exit):
-            require(not looks_inside, "A run that halts takes no edit or observer, and no capture.")
+            require(
+                not looks_inside,
+                "A run that halts takes no edit or observer, and no capture. Leave those out, or "
+                "leave out the readout.",
+            )
             run, by_row = exit_loop, spec.depth.decide_at is not None
         are_new_tokens = sharing == "last" and spec.continues and length > 1
         if not (self.config.cache_budget or are_new_tokens or follows_prompt):

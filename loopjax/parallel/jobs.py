@@ -72,7 +72,7 @@ def side_by_side(jobs: int, function: Callable, arguments: tuple) -> None:
             processes.append(_start(number, share, payload))
         for number, process in enumerate(processes, 1):
             if (status := process.wait()) < 0:
-                log.info(f"Job {number} was killed by signal {-status}. Its run is taken up again.")
+                log.info(f"Job {number} was killed by signal {-status}. Its run will be resumed.")
     finally:
         for process in processes:
             with contextlib.suppress(BrokenPipeError):
@@ -86,14 +86,14 @@ def _own_shares(jobs: int) -> list[Share]:
     distributed = getattr(sys.modules.get("jax"), "distributed", None)
     require(
         not (distributed and distributed.is_initialized()),
-        "The hosts of a cluster train each run together, so they take no jobs. To give each host "
-        "jobs of its own, pass --num-processes 1.",
+        "The hosts of a cluster train each run together, so they cannot run jobs side by side. To "
+        "give each host jobs of its own, pass --num-processes 1.",
     )
     asked = subprocess.run([sys.executable, "-c", _ASK_JAX], capture_output=True, text=True)
     require(
         asked.returncode == 0,
-        "A job cannot start JAX. If this process has used an accelerator, it still holds it: start "
-        f"the study in a new one. The job said: {asked.stderr.strip()[-300:]}",
+        "A job cannot start JAX. If this process has used an accelerator, it still holds it: "
+        f"start the study in a new process. The job said: {asked.stderr.strip()[-300:]}",
     )
     backend, devices = asked.stdout.split()[-2:]
     has_affinity = hasattr(os, "sched_getaffinity")

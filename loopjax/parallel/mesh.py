@@ -112,7 +112,10 @@ def choose_shape(
 
 def _misfit(shape: MeshShape, model: ModelConfig | None) -> str:
     if shape.expert > 1 and not getattr(model, "experts", 0):
-        return f"mesh.expert={shape.expert} needs model.experts to share out."
+        return (
+            f"mesh.expert={shape.expert} needs model.experts, since it splits the experts between "
+            "devices."
+        )
     if model is None:
         return "" if shape.tensor == 1 else "mesh.tensor must be 1 for a network of your own."
     for axis, key, value in (

@@ -81,7 +81,10 @@ def settled(run: RunConfig) -> tuple[RunConfig, Shapes]:
         return _text(run)
     if run.has_puzzles:
         names = _data_names(run)
-        require(not any(map(in_bucket, names)), "Planning reads no puzzles from a bucket.")
+        require(
+            not any(map(in_bucket, names)),
+            "Planning reads no puzzles from a bucket. Name a local copy.",
+        )
         for name in (name for name in names if name.startswith(HUB)):
             with _on_this_machine(name, f"{name} must be downloaded already."):
                 find_sources([name], validation=name not in split_names(run.data.train), quiet=True)
@@ -101,7 +104,10 @@ def _with_source_model(run: RunConfig) -> tuple[RunConfig, Tokenizer | None]:
         f"init.source={source} must be a local folder or be downloaded already. "
         "Or leave it empty, and give the model's sizes in config.model."
     )
-    require(not in_bucket(run.data.tokenizer), "Planning reads no tokenizer from a bucket.")
+    require(
+        not in_bucket(run.data.tokenizer),
+        "Planning reads no tokenizer from a bucket. Name a local copy.",
+    )
     with _on_this_machine(source, remedy):
         run, start = start_from(run, None)
     return run, start.tokenizer

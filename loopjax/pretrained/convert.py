@@ -98,14 +98,17 @@ def convert(
     settings = {"model": own_code | experts, "seed": 0 if seed is None else seed}
     asked = parse_config(load_config(settings, overrides)).transformer
     if not (isinstance(saved.settings, ModelConfig) and asked):
-        raise UserError("Only the transformer can be converted, and not a network of your own.")
+        raise UserError(
+            "Only loopjax's own transformer can be converted, and not a network of your own."
+        )
     chosen = chosen_keys(asked, overrides)
     make = functools.partial(
         LoopedTransformer, derived_settings(saved.settings, init, asked, chosen)
     )
     require(
         init.changes or set(chosen) - experts.keys(),
-        "Nothing was asked for. Give loop_layers, fold, or a mechanism to add.",
+        "Nothing was asked for. Give loop_layers, fold, or a model option to add, such as "
+        "injection.",
     )
 
     drawn: Parameters = {}

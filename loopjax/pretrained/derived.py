@@ -61,8 +61,8 @@ def derived_settings(
     if init.gate:
         require(
             source.shares_prefix,
-            f"init.gate needs a model with one loop whose every state is an answer, which "
-            f"{init.source} is not.",
+            "init.gate needs a model with model.groups=1 that can predict after every iteration, "
+            f"and {init.source} is not one.",
         )
         source = dataclasses.replace(source, gate=init.gate)
     # No weight depends on these.

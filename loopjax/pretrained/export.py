@@ -116,8 +116,8 @@ def write(
 def _exportable(model: Network) -> LoopedTransformer:
     if type(model) is not LoopedTransformer:
         raise UserError(
-            f"Only the transformer can be exported, and this is a {type(model).__name__}. "
-            "Keep its run folder, which loopjax.load reads with config=."
+            "Only loopjax's own transformer can be exported, and this is a "
+            f"{type(model).__name__}. Keep its run folder, which loopjax.load reads with config=."
         )
     require(
         all(getattr(value, "is_fully_addressable", True) for value in jax.tree.leaves(model)),

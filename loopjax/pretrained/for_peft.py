@@ -63,7 +63,10 @@ def _plain_mapping(model: LoopedTransformer) -> CheckpointMapping:
     require(not config.experts, "PEFT stores experts' adapters in another form. Use --unroll.")
     plain = config.changed(lora_rank=0)
     if not (mapping := mapping_that(lambda each: each.is_plain and each.fits(plain))):
-        raise UserError(f"Without its adapters, it is no model that transformers has. {MERGE}")
+        raise UserError(
+            "Without its adapters, this model is not an architecture that transformers has. "
+            f"{MERGE}"
+        )
     return mapping
 
 
@@ -71,7 +74,7 @@ def _require_frozen(model: LoopedTransformer, base: str | os.PathLike) -> None:
     """Otherwise the adapter would load without complaint, and give another model."""
     original = load(base)
     if not isinstance(original, LoopedTransformer):
-        raise UserError(f"{base} is no transformer. Give another base (--base).")
+        raise UserError(f"{base} is not a transformer. Give another base (--base).")
     ours = function_of(model.config.changed(lora_rank=0))
     theirs = function_of(original.config) | {"context": ours["context"]}
     differing = [f"model.{key}" for key in ours if ours[key] != theirs[key]]

@@ -73,7 +73,11 @@ class ForTransformers(CheckpointMapping):
         for name in ("loops", *names.values()):
             require(name in fields, f"the field {name} is missing. Add it.")
         config = ModelConfig.of({key: fields[name] for key, name in names.items()})
-        require(not fields.get("schedule"), "loopjax takes a schedule with each call. Remove it.")
+        require(
+            not fields.get("schedule"),
+            "the field schedule is set, but loopjax takes a schedule with each call. Remove the "
+            "field.",
+        )
         require(
             fields["loops"] == config.loops or not (config.depth_limit or config.residual_scaling),
             f"the model's scales are for {config.loops} loops. Set loops to that, and give loopjax "

@@ -76,7 +76,11 @@ def load(
     keep_compiled_programs()
     saved = open_model(source, None if config is None else load_config(config), step, averaged)
     if cache_sharing is not None:
-        require(isinstance(saved.settings, ModelConfig), "cache_sharing is for the transformer.")
+        require(
+            isinstance(saved.settings, ModelConfig),
+            "cache_sharing is for loopjax's own transformer, and not for a network of your own. "
+            "Leave it out.",
+        )
         saved = saved._replace(skeleton=reconfigured(saved.skeleton, cache_sharing=cache_sharing))
     return saved.load(mesh, dtype, param_dtype)
 

@@ -59,7 +59,8 @@ def _plain_settings(config: ModelConfig, loops: int) -> ModelConfig:
     )
     require(
         layers <= MOST_BLOCKS,
-        f"{loops} loops make {layers:,} layers, past the limit of {MOST_BLOCKS:,}. Lower them.",
+        f"{loops} loops make {layers:,} layers, past the limit of {MOST_BLOCKS:,}. Unroll fewer "
+        "loops.",
     )
     plain = config.changed(**plain_loop(), prelude=0, coda=0, blocks=layers, lora_rank=0)
     plain = plain.changed(**_by_pass(config, loops))

@@ -61,7 +61,7 @@ def fixed_point(
     require(
         not any(jax.tree.leaves(place_is_read)),
         "This loop has no fixed point, as its iterations differ: it reads their number, time or "
-        "step size, or has weights for each. Make them alike, or give it a depth.",
+        "step size, or has weights for each. Make them alike, or run a fixed number of loops.",
     )
 
     def closed(constants: list[Array], state: PyTree) -> PyTree:

@@ -121,7 +121,7 @@ def loop(
             require(
                 hook is None,
                 f"A loop that runs until it converges keeps no iteration, so it takes no {name}. "
-                "Give it a depth instead.",
+                "Run a fixed number of loops instead.",
             )
         return _converged(step, state, plan, key)
 

@@ -70,7 +70,8 @@ def report_runs(runs: Name | Sequence[Name], workdir: Name = "report") -> Result
     out = as_path(workdir)
     require(
         not (own := RunFolder(out)).is_run() or own.path in {x.path for x in folders.values()},
-        f"The report's folder, {out}, is another run. To draw that too, give the runs as a list.",
+        f"The report's folder, {out}, is another run. Name another folder for the report. To draw "
+        "that run too, give the runs as a list.",
     )
     with owning(out):
         require_nothing_lost(out, REPORT_FILES, "a report of runs", _is_ours(out))

@@ -22,7 +22,8 @@ def begin_branch(trunk: RunFolder, step: int, folder: RunFolder, has_keys: bool)
     """Whether the branch is still at that step. One that has trained further is left as it is."""
     require(
         not folder.path.is_relative_to(trunk.checkpoints) and folder.path != trunk.path,
-        f"A branch needs a folder of its own, and {folder.path} is its trunk's.",
+        f"A branch needs a folder of its own, and {folder.path} holds the original run. Name a "
+        "new or empty folder.",
     )
     origin = {"run": str(trunk.path), "step": step, "checkpoint": digest(trunk.checkpoint(step))}
     with owning(folder.path):
@@ -48,8 +49,8 @@ def require_begun(folder: RunFolder) -> None:
     """Or it would train on as a plain copy of its trunk."""
     require(
         not (folder.record_file.exists() and folder.record().get(AWAITS_KEYS)),
-        f"{folder.path} is a branch that was refused or stopped before it took its keys. Repeat "
-        "`loopjax branch` with them, or name another folder.",
+        f"{folder.path} is a branch that was refused or stopped before its new settings were "
+        "saved. Repeat `loopjax branch` with those settings, or name another folder.",
     )
 
 

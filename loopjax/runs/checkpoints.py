@@ -214,8 +214,8 @@ class CheckpointWriter:
         except Exception as error:
             raise UserError(
                 f"The checkpoint of step {self.step} was not saved in {self.folder} "
-                f"({_cause(error)}). Older ones are whole. Free some space or mend the storage, "
-                "and run the same command to go on."
+                f"({_cause(error)}). Older checkpoints are intact. Free some space or repair the "
+                "storage, and run the same command to resume."
             ) from error
 
     def _finish(self, rankings: Sequence[Sequence[int]], prunes: bool) -> None:

@@ -147,7 +147,7 @@ def require_same_code(changes: Mapping[str, str], owner: object) -> None:
     require(
         not changes,
         f"{owner} was saved with other code: {'; '.join(changes.values())}. Give the code that "
-        "trained it. To go on from its weights under the new code, train a new run with "
+        "trained it. To use its weights with the new code, train a new run with "
         f"init.source={owner}.",
     )
 

@@ -60,8 +60,8 @@ SCORED = {
     ),
 }
 RESTORE = (
-    "To resume it, restore the old data, and score nothing that it has trained on. "
-    "`loopjax branch` goes on with another mixture."
+    "To resume it, restore the old data, and do not evaluate on anything that it has trained on. "
+    "To continue with another data mixture, use `loopjax branch`."
 )
 # What a record hands on to the next, when its run is resumed.
 CARRIED = (
@@ -125,15 +125,19 @@ def allowed_changes(folder: RunFolder, config: RunConfig, defaults: Mapping[str,
     }
     require(
         not (refused and _is_branching(record, step)),
-        f"A branch keeps its trunk's model, batches and kind of optimizer: {described(refused)}. "
-        + _from_weights(record["branch"] and record["branch"]["run"]),
+        "A branch must keep the original run's model, batches and kind of optimizer: "
+        f"{described(refused)}. " + _from_weights(record["branch"] and record["branch"]["run"]),
     )
     limit = "model.loops" in changes and config.transformer and config.transformer.depth_limit
-    require(refused or not limit, f"model.loops cannot change: the model has {limit} for each.")
+    require(
+        refused or not limit,
+        f"model.loops cannot change: the model has separate {limit} for each loop. Leave "
+        "model.loops as it was.",
+    )
     require(
         not refused,
-        f"{folder.path} holds a different run: {described(refused)}. Leave out the config and "
-        "those keys to resume it as it was saved, or name another folder.",
+        f"{folder.path} holds a different run: {described(refused)}. To resume that run as it was "
+        "saved, leave out the config and those keys. To start a new run, name another folder.",
     )
     steps = config.train.steps
     idle = {key: x for key, x in changes.items() if not matches(key, (*INCIDENTAL, *PATH_KEYS))}
@@ -210,13 +214,14 @@ def _require_steps_left(config: RunConfig, changes: Changes, step: int) -> None:
     require(
         step < steps,
         f"A branch from step {step} has no steps to take with train.steps={steps}, which counts "
-        "from the start of the trunk. Raise it, or branch from an earlier step.",
+        "from the start of the original run. Raise it, or branch from an earlier step.",
     )
     if decay and "optimizer.decay_steps" in changes:
         require(
             decay <= steps - step,
-            f"A fall over optimizer.decay_steps={decay} does not fit between step {step} and "
-            f"train.steps={steps}. Set train.steps={step + decay}, or shorten the fall.",
+            f"A learning-rate decay over optimizer.decay_steps={decay} does not fit between step "
+            f"{step} and train.steps={steps}. Set train.steps={step + decay}, or shorten the "
+            "decay.",
         )
 
 
@@ -320,9 +325,9 @@ def _end_contests(record: dict[str, Any], changed: Collection[str], step: int) -
 def _require_no_change(folder: RunFolder, changes: Changes) -> None:
     require(
         not changes,
-        f"{folder.path} has finished its {folder.newest_step()} steps, so this could change "
-        f"nothing in it: {described(changes)}. Raise train.steps to go on with these settings, or "
-        "name another folder.",
+        f"{folder.path} has finished its {folder.newest_step()} steps, so these changes would "
+        f"have no effect: {described(changes)}. Raise train.steps to continue with these "
+        "settings, or name another folder.",
     )
 
 
@@ -342,5 +347,6 @@ def _require_no_results_lost(
 
 def _from_weights(run: Path | str) -> str:
     return (
-        f"To go on from its weights, start a run in a new folder with --config.init.source={run}."
+        "To train on from its weights, start a run in a new folder with "
+        f"--config.init.source={run}."
     )

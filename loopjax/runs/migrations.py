@@ -155,14 +155,15 @@ def _run_of_version_3(record: Record, folder: Path, newest_step: Callable[[], in
         "kept": [],
         "start_tokens": settings["task.kind"] != "text",
         "if_data_differs": (
-            "An earlier release began it, which may have trained on held-out data, or left a "
-            "source out. That is not repeated."
+            "An earlier release of loopjax began this run. That release may have trained on "
+            "held-out data or left a source out, and this release cannot repeat that."
         ),
     }
     if settings["task.kind"] == "answers":
         migrated["if_data_differs"] = (
-            "An earlier release began it, which may have trained on held-out data, dropped a row's "
-            "fields, or had a loss on more than the answers. That is not repeated."
+            "An earlier release of loopjax began this run. That release may have trained on "
+            "held-out data, dropped a row's fields, or had a loss on more than the answers, and "
+            "this release cannot repeat that."
         )
     if settings["data.date"]:
         migrated["if_data_differs"] += (
@@ -353,7 +354,7 @@ def exported_arc_tasks(task: ArcTask, model: ModelConfig) -> ArcIdentifiers:
     require(
         known.count == model.identifiers,
         "The files of data.train and data.valid no longer hold the tasks that this model was "
-        "trained on, so its identifiers cannot be told. Restore them.",
+        "trained on, so its identifiers cannot be matched to tasks. Restore them.",
     )
     return known
 
@@ -418,9 +419,9 @@ def require_not_trained(checkpoint: Path, buffers: Collection[str]) -> None:
     has_state = buffers and (holds(checkpoint, _MOMENTS) or holds(checkpoint, "optimizer"))
     if has_state and (trained := kept_by_adam(checkpoint, buffers)):
         raise UserError(
-            f"This run has trained {trained[0]}, which is no nnx.Param, and so now has no "
-            "gradient. To go on as it began, make it one. Or give the run as init.source of a "
-            "new one."
+            f"This run has trained {trained[0]}, which is not an nnx.Param and so no longer gets "
+            "a gradient. To resume the run, make it an nnx.Param. Or give the run as init.source "
+            "of a new run."
         )
 
 

@@ -35,8 +35,8 @@ def config_for(folder: RunFolder, source: Any, overrides: Mapping[str, Any]) -> 
     for key, value in values.items():
         require(
             not _only_names_code(value),
-            f"{folder.path} uses your own code in {key}, which a folder cannot supply. Resume it "
-            "with the config that began it: loopjax train FILE.py --workdir RUN. For a branch, "
+            f"{folder.path} uses your own code in {key}, which is not saved in the folder. Resume "
+            "it with the config that began it: loopjax train FILE.py --workdir RUN. For a branch, "
             "add --config FILE.py.",
         )
     again = [key for key in values if key in saved and as_json(values[key]) == saved[key]]

@@ -104,8 +104,8 @@ def with_own_code(saved: Any, config: Any, owner: object, section: str = "model"
         if is_code(value):
             require(
                 callable(given),
-                f"{owner} uses your own code ({key} is {value['python']}), which a folder cannot "
-                "supply. Load it with the config that trained it: config=... in Python, or "
+                f"{owner} uses your own code ({key} is {value['python']}), which is not saved in "
+                "the folder. Load it with the config that trained it: config=... in Python, or "
                 "--config FILE.py.",
             )
             return given

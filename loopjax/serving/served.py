@@ -187,8 +187,8 @@ class Served:
         if config.visibility != "causal" or config.cache_sharing == "last":
             raise refusal(
                 "echo",
-                "This model reads a prompt in another way than the text that follows it, so echo "
-                "has no log-probabilities to give. Score it with loopjax eval.",
+                "This model attends differently to a prompt and to the text that follows it, so "
+                "echo has no log-probabilities to give. Score it with loopjax eval.",
             )
 
 

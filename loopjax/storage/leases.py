@@ -59,7 +59,7 @@ class InUse(UserError):
 
 def in_use(folder: os.PathLike, holder: str = "") -> InUse:
     who = f" ({holder})" if holder else ""
-    return InUse(f"Another process is using {folder}{who}. Stop it, or name another.")
+    return InUse(f"Another process is using {folder}{who}. Stop it, or name another folder.")
 
 
 def require_held(path: os.PathLike) -> None:
@@ -106,9 +106,9 @@ class Lease:
                 self._renew()
         require(
             not self._is_lost,
-            f"This command no longer holds {self.file.parent}, so it writes nothing more there. "
-            f"Another took over while it was paused or cut off, or {self.file.name} was deleted. "
-            "If no other is running, run this one again.",
+            f"This command no longer holds the lock on {self.file.parent}, so it writes nothing "
+            "more there. Another command took over while this one was paused or disconnected, or "
+            f"{self.file.name} was deleted. If no other command is running, run this one again.",
         )
 
     def _acquire(self) -> None:
@@ -120,8 +120,8 @@ class Lease:
             if holder and generation != watched:
                 if watched is None:
                     log.info(
-                        f"{self.file.parent} is held by {holder.name}. If that has ended, this "
-                        f"goes on within {EXPIRY_SECONDS:.0f} seconds."
+                        f"{self.file.parent} is held by {holder.name}. If that process has ended, "
+                        f"this command will continue within {EXPIRY_SECONDS:.0f} seconds."
                     )
                 elif not self.blocking:
                     raise in_use(self.file.parent, holder.name)

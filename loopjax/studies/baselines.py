@@ -57,8 +57,8 @@ def _parsed(config: Any) -> tuple[RunConfig, ModelConfig]:
     run = parse_config(load_config(config))
     if run.transformer is None or run.init.source:
         raise UserError(
-            "A baseline is derived from a transformer's model.* keys, "
-            "so it cannot follow model.kind or init.source."
+            "A baseline is derived from a transformer's model.* keys, so it cannot be used with "
+            "model.kind or init.source."
         )
     require(
         run.task.kind != "mealy",

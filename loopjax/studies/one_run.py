@@ -43,8 +43,8 @@ def carry_out(design: Design, run: Run, folder: Path) -> None:
             require_inputs_unchanged(stored(design, folder), [run], with_code=False)
             require(
                 "train.for_search" not in design.pinned[run.condition],
-                f"The search in {folder} chooses rates by the reported data, so it cannot go on. "
-                "Name another folder for the study.",
+                f"The search in {folder} chose learning rates on the data that the study reports, "
+                "so it cannot be continued. Name another folder for the study.",
             )
     with hosts.together(), _owning(run):
         if hosts.is_first():
@@ -52,7 +52,8 @@ def carry_out(design: Design, run: Run, folder: Path) -> None:
             saved.require_free()
             require(
                 saved.newest_step() <= run.config.train.steps,
-                f"{run.folder} has trained past train.steps={run.config.train.steps}. Raise that.",
+                f"{run.folder} has trained past train.steps={run.config.train.steps}. Raise "
+                "train.steps.",
             )
             require_not_trained_on(run)
             if steps := records.finished_earlier(run):

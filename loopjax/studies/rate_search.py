@@ -120,5 +120,5 @@ def _overrides(design: Design, trial: Trial) -> dict[str, Any]:
 
 def _last_loss(model: Any, run: Run) -> Iterator[Row]:
     last = read_metrics(run.folder)[-1]
-    require("valid/loss" in last, "A search over the rate needs a task that holds examples out.")
+    require("valid/loss" in last, "A learning-rate search needs a task that holds examples out.")
     yield {"metric": "loss", "value": last["valid/loss"]}

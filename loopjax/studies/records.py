@@ -94,7 +94,7 @@ def keep_as_begun(design: Design, workdir: Path) -> None:
     design.pinned = {name: begun.get(name, inherited(values[name])) for name in now}
     if kept := {key: old for own in begun.values() for key, old in own.items()}:
         listed = ", ".join(f"{key}={value!r}" for key, value in kept.items())
-        log.info("This folder goes on with the settings that it was begun with: %s.", listed)
+        log.info("This folder keeps the settings that it was begun with: %s.", listed)
         shared = inherited(flatten(as_json(design.config)))
         design.config = as_config(
             override(design.config, shared), dict.fromkeys(shared, Origin.INHERITED)
@@ -160,9 +160,9 @@ def require_same_start(run: Run) -> None:
         keys = sorted({*record["beside_source"]} ^ {*_beside_source(run)})
         require(
             not keys,
-            f"{run.folder} belongs to a study with other settings: {' and '.join(keys)} followed "
-            "init.source either then or now, but not both times. Name another folder, or delete "
-            "that run.",
+            f"{run.folder} belongs to a study with other settings: {' and '.join(keys)} came from "
+            "init.source in one of the two studies, and from the config in the other. Name "
+            "another folder, or delete that run.",
         )
 
 

@@ -101,9 +101,13 @@ class RunExamples:
             "Name other examples in data.train, or else in data.valid and eval.tasks.",
         )
         if for_search:
-            train, valid = _held_out(train, "A search over the rate", at_least=1)
+            train, valid = _held_out(train, "A learning-rate search", at_least=1)
             train = _without(train, [entry.example for entry in valid])
-            require(train and valid, "data.train has too few prompts to spare any for a search.")
+            require(
+                train and valid,
+                "data.train has too few prompts to spare any for a learning-rate search. Add "
+                "prompts.",
+            )
             valid_names, too_long = (), []
         self.valid_names = valid_names or names
         self.too_long = {TOO_LONG: len(too_long), TOO_LONG_TO_TRAIN: len(untrained)}

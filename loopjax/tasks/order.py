@@ -108,9 +108,10 @@ def places_after(
             continue
         require(
             all(source.files.isdisjoint(each.files) for each in known),
-            f"Source {number} of the branch shares files with one of its trunk's, but is not the "
-            "same text, so it could not go on from where the trunk was. Keep each of the trunk's "
-            "sources as it is, with the same data.valid, and give new ones weights of their own.",
+            f"Source {number} of the branch shares files with a source of the original run, but "
+            "is not the same text. The branch therefore cannot continue from where that run was. "
+            "Keep each of the original sources as it is, with the same data.valid, and give new "
+            "sources weights of their own.",
         )
         fresh += 1
         places.append((fresh, 0))

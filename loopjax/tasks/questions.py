@@ -164,8 +164,8 @@ class QuestionTask(ShippedTask):
             if self._is_in(split, tokens, level):
                 return tokens, answer
         raise UserError(
-            f"Too few questions of difficulty {level} differ for any to be in the split '{split}'. "
-            "Raise task.difficulty or task.modulus."
+            f"Too few questions of difficulty {level} exist to fill the split '{split}'. Raise "
+            "task.difficulty or task.modulus."
         )
 
     def _require_questions(self, *splits: Split) -> None:

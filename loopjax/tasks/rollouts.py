@@ -59,8 +59,8 @@ class RolloutKeys(Settings):
         arguments = inspect.signature(self.reward).parameters.values() if self.reward else ()
         require(
             all(each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in arguments),
-            "task.reward gets only what it names, so *args or **kwargs would stay empty. Name each "
-            "field that it reads, as in def reward(completion, answer).",
+            "task.reward gets only the arguments that it names, so *args or **kwargs would stay "
+            "empty. Name each field that it reads, as in def reward(completion, answer).",
         )
         require(
             not self.reward or "completion" in self.reward_arguments,

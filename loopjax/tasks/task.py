@@ -101,13 +101,13 @@ class Task:
         """From now on, validates on examples that are neither trained on nor usually held out."""
         require(
             type(self).validation_batches is not Task.validation_batches,
-            "A search over the rate needs a task that holds examples out.",
+            "A learning-rate search needs a task that holds examples out.",
         )
         raise UserError(
-            f"A search over the rate must not choose by the examples that are reported, and "
-            f"{type(self).__name__} has no others. Give it a method validate_apart(self), after "
-            "which validation_batches gives examples that are neither trained on nor usually held "
-            "out. Or leave rate_factors empty."
+            "A learning-rate search must not choose by the examples that are reported, and "
+            f"{type(self).__name__} has no others. Give it a method validate_apart(self) that "
+            "switches validation_batches to a third set of examples, used neither for training "
+            "nor for the report. Or leave rate_factors empty."
         )
 
     def advance(self, step: int, model: Callable[[], "Network"]) -> None:

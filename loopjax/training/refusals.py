@@ -39,14 +39,14 @@ def require_fitting_objective(config: RunConfig) -> None:
     depth, model = config.depth, config.transformer
     require(
         depth.kind == "fixed" and not (depth.extra or depth.ramp_steps or config.reuse.share),
-        "The loss of a sampled answer must be taken at the depth that wrote it. Leave out "
+        "The loss of a sampled answer must be computed at the depth that generated it. Leave out "
         "depth.kind, depth.extra, depth.ramp_steps and reuse.share, and set model.loops or "
         "task.readout.",
     )
     require(
         not model or model.cache_sharing != "last",
-        "With model.cache_sharing='last', no parallel pass gives the chances by which an answer "
-        "was sampled. Train with model.cache_sharing='none'.",
+        "With model.cache_sharing='last', a training pass cannot reproduce the probabilities with "
+        "which an answer was sampled. Train with model.cache_sharing='none'.",
     )
 
 
@@ -86,8 +86,8 @@ def require_fitting_teacher(learner: Learner, task: Task, folder: RunFolder) -> 
     if teacher.arc_tasks and teacher.arc_tasks.tasks and task.arc_tasks:
         require(
             task.arc_tasks.agrees_with(teacher.arc_tasks),
-            f"train.teacher={name} knows ARC's tasks by other identifiers or views. Train with its "
-            "files, its seed and its task.views.",
+            f"train.teacher={name} was trained with other identifiers or views of the ARC tasks. "
+            "Train with the teacher's files, seed and task.views.",
         )
     if teacher.tokenizer and isinstance(task.tokenizer, Tokenizer):
         require(
@@ -113,8 +113,8 @@ def require_fitting_visibility(learner: Learner, batch: Batch) -> None:
         require(
             visibility != "prefix" or "prefix" in batch,
             f"{name} has model.visibility='prefix', which needs task.kind='answers' or a task "
-            "whose batches have `prefix`: for each row, how many tokens open it and see one "
-            "another. Give it such a task, or use a causal model.",
+            "whose batches have `prefix`: for each row, the number of first tokens that attend to "
+            "one another. Give it such a task, or use a causal model.",
         )
         if visibility == "bidirectional":
             require(

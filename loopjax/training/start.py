@@ -36,7 +36,7 @@ class Start:
     def parameters(self, learner: Learner) -> Parameters:
         if changed := self.saved.code_changes():
             log.info(
-                "The weights of %s go on under other code in %s than that which trained them.",
+                "The weights of %s were trained with other code in %s than this run uses.",
                 learner.config.init.source,
                 " and ".join(changed),
             )

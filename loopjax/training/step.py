@@ -91,8 +91,9 @@ class Learner:
         self.config, self.mesh, source = config, mesh, config.train.teacher
         require(
             not (config.transformer and config.transformer.cache_budget),
-            "Cache slots modulo a budget have no parallel pass, and are for inference only. Train "
-            "with model.cache_sharing 'none' or 'first', and give the budget to loopjax.load.",
+            "A number in model.cache_sharing makes tokens run one after another, so it is for "
+            "inference only. Train with model.cache_sharing 'none' or 'first', and give the "
+            "number to loopjax.load as cache_sharing.",
         )
         self.objective = make_objective(config.objective)
         self.has_carry = isinstance(self.objective, Carries)
@@ -394,8 +395,8 @@ def _require_no_streams(shapes: Parameters) -> None:
 def _require_biases_move(every: Collection[str], moving: Collection[str]) -> None:
     require(
         fnmatch.filter(moving, BIASES) or not fnmatch.filter(every, BIASES),
-        "model.balance_rate has no effect, as optimizer.only or optimizer.frozen holds the "
-        f"routers' biases still. Add '{BIASES}' to optimizer.only, or leave the rate out.",
+        "model.balance_rate has no effect, as optimizer.only or optimizer.frozen freezes the "
+        f"routers' biases. Add '{BIASES}' to optimizer.only, or leave model.balance_rate out.",
     )
 
 

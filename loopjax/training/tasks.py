@@ -129,7 +129,9 @@ def _named_tokenizer(config: RunConfig) -> Tokenizer | None:
         tokenizer = Tokenizer.load(name)
         if not (model and 0 < model.vocab_size < tokenizer.vocab_size):
             return tokenizer
-        fault = f"has {tokenizer.vocab_size:,} ids, more than model.vocab_size. Raise that"
+        fault = (
+            f"has {tokenizer.vocab_size:,} ids, more than model.vocab_size. Raise model.vocab_size"
+        )
     require(
         "data.tokenizer" not in config.chosen,
         f"data.tokenizer={name} {fault}, or leave data.tokenizer out.",

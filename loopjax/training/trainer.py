@@ -214,7 +214,7 @@ class Trainer:
                     for callback in self.callbacks:
                         callback({"step": step, **row})
                 if stopping:
-                    log.info("Stopping at step %d. Run the same command to go on.", step)
+                    log.info("Stopping at step %d. Run the same command to resume.", step)
                     break
         return state
 
@@ -335,10 +335,12 @@ class Trainer:
         return sums
 
     def _diverged(self, fault: str) -> Diverged:
-        remedy = "run again to go on from its newest checkpoint, or use `loopjax branch` for an "
+        remedy = "run again to resume from the newest checkpoint, or use `loopjax branch` for an "
         remedy += "earlier one"
         if self.folder.newest_step() >= max(1, self.health.last_change):
-            remedy = "use `loopjax branch` for an earlier checkpoint, or else a new folder. Its "
+            remedy = (
+                "use `loopjax branch` for an earlier checkpoint, or start in a new folder. The "
+            )
             remedy += "newest checkpoint has the weights that failed"
         return Diverged(
             f"{fault}. `loopjax report` draws the last steps of {self.folder.path}. Lower "

@@ -292,8 +292,9 @@ class TunedStep:
         needed *= sharing
         if asked is not None and needed > asked * 1e9:
             raise OutOfMemory(
-                f"No step fits train.memory_budget={asked}: the leanest takes {needed / 1e9:.3g} "
-                f"GB. Raise the budget, or make the step smaller. {remedy}"
+                f"No step fits train.memory_budget={asked}: the smallest takes "
+                f"{needed / 1000000000.0:.3g} GB. Raise the budget, or make the step smaller. "
+                f"{remedy}"
             )
         if choice != self._told:
             log.info(describe(choice, needed, self._budget * sharing))

@@ -26,7 +26,9 @@ def width_multipliers(
     if config.base_width is None:
         return {}
     if not isinstance(network, LoopedTransformer):
-        raise UserError("optimizer.base_width needs the transformer, whose width is known.")
+        raise UserError(
+            "optimizer.base_width needs loopjax's own transformer, whose width is known."
+        )
     require(
         config.kind in (*ORTHOGONAL, *ADAPTIVE),
         f"optimizer.base_width has rules for {', '.join((*ORTHOGONAL, *ADAPTIVE))}, and none for "
@@ -34,9 +36,9 @@ def width_multipliers(
     )
     require(
         not network.config.tie_head and network.config.init_std is None,
-        "optimizer.base_width needs model.tie_head=False, as the head's rate falls with the width "
-        "and the embedding's does not. It also needs model.init_std=None, so that the first "
-        "weights shrink with the width.",
+        "optimizer.base_width needs model.tie_head=False, as the head's learning rate falls with "
+        "the width and the embedding's does not. It also needs model.init_std=None, so that the "
+        "initial weights shrink with the width.",
     )
     ratio, multipliers = config.base_width / network.config.width, {}
     for name, declared in declarations(network).items():

@@ -82,8 +82,12 @@ def test_every_figure_equals_that_of_plain_calls_of_the_model(tmp_path):
 @pytest.mark.parametrize(
     ("family", "reasons", "absent"),
     [
-        ("loopformer", ["time ends at 1", "is no answer", "Only plain depths"], "safe_delay"),
-        ("adaptive_memory", ["step scales end at loop 4"], "retains"),
+        (
+            "loopformer",
+            ["divides a fixed time", "is not an answer", "Only plain depths"],
+            "safe_delay",
+        ),
+        ("adaptive_memory", ["has step scales for only 4 loops"], "retains"),
     ],
 )
 def test_a_question_without_meaning_gets_its_reason_and_no_number(

@@ -140,7 +140,7 @@ def test_rows_that_are_empty_or_unwanted_are_counted(tmp_path, caplog):
         (PAIR | {"images": ["a.png"]}, "reads only text"),
         ({"messages": [Q, A | {"weight": 0.5}]}, "whole or not at all"),
         ({"messages": [Q, A | {"train_detail": [{"begin_offset": 0}]}]}, "whole or not at all"),
-        ({"messages": [Q | {"train": True}, A]}, "'user' asks to be trained on"),
+        ({"messages": [Q | {"train": True}, A]}, "'user' is marked for training"),
         ({"messages": [Q, {"role": "assistant", "text": "A"}]}, "needs a role and its content"),
         ({"messages": str([Q, A])}, "json.dumps .* Parquet"),
         ({"prompt": str([Q]), "completion": str([A])}, "json.dumps .* Parquet"),

@@ -60,7 +60,7 @@ def test_a_tie_is_skipped_and_counted(tmp_path, caplog):
         ({"chosen": "Why so? Rain.", "rejected": "Why so? No."}, "cannot tell the question"),
         (
             {"chosen": ASKED + GOOD, "rejected": [{"role": "user", "content": "How?"}, *BAD]},
-            "part at message 1",
+            "first differ at message 1",
         ),
     ],
 )

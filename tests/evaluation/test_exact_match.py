@@ -87,7 +87,7 @@ def test_a_thinking_option_that_cannot_apply_is_refused(scored):
     ]:
         with pytest.raises(loopjax.UserError, match=message):
             scored("", "#### 1", task, **options)
-    with pytest.raises(loopjax.UserError, match="no effect on a prompt that is no chat"):
+    with pytest.raises(loopjax.UserError, match="no effect on a prompt that is not a chat"):
         loopjax.generate(loopjax.load(LLAMA3), ["a"], enable_thinking=False)
 
 

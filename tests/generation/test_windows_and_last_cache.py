@@ -130,9 +130,9 @@ def test_requests_that_share_a_context_are_each_scored_as_if_alone(sharing):
 def test_what_has_no_last_cache_is_refused():
     with pytest.raises(UserError, match="no draft can be checked in one pass"):
         Engine(model_with(cache_sharing="last"), speculate=1)
-    with pytest.raises(UserError, match="one run cannot stand for every exit"):
+    with pytest.raises(UserError, match="one run cannot predict the results of every exit"):
         Scorer(model_with(cache_sharing="last"), 3).record([], "test", [])
     with pytest.raises(UserError, match="routes its tokens needs"):
         loopjax.ModelConfig(cell="mor_token", cache_sharing="last")
-    with pytest.raises(UserError, match="under bidirectional visibility none do"):
+    with pytest.raises(UserError, match="'bidirectional' generates none"):
         loopjax.ModelConfig(visibility="bidirectional", cache_sharing="last")

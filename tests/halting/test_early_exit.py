@@ -296,7 +296,11 @@ def test_colours_cover_the_text_and_follow_the_depths(random_model):
     ("name", "rule", "message"),
     [
         ("huginn", {"readout": "gate", "threshold": 0.5}, "needs an exit gate"),
-        ("loopformer", {"readout": "entropy", "threshold": 0.5}, "plans its steps for a budget"),
+        (
+            "loopformer",
+            {"readout": "entropy", "threshold": 0.5},
+            "steps depend on its total number of loops",
+        ),
         ("memory", {"readout": "entropy", "threshold": 0.5}, "reads logits"),
         ("ouro", {"readout": "oracle", "threshold": 0.5}, "needs the answers"),
         ("ouro", {"readout": "entropi", "threshold": 0.5}, "entropy"),

@@ -59,7 +59,7 @@ def test_a_call_sees_later_tokens_only_when_it_asks_for_the_authors_routing(make
 def test_the_authors_routing_is_refused_where_it_cannot_apply(make_model, tokens):
     with pytest.raises(loopjax.UserError, match="has no router"):
         make_model()(tokens, causal_routing=False)
-    with pytest.raises(loopjax.UserError, match="always route causally"):
+    with pytest.raises(loopjax.UserError, match="Routing is always causal"):
         make_model(cell="mor_expert")(tokens, readout="gate", threshold=0.5, causal_routing=False)
 
 

@@ -139,7 +139,7 @@ class Deaf(nnx.Module):
     ("settings", "message"),
     [
         ({"visibility": "prefix"}, "need model.visibility='causal'"),
-        ({"cell": "mor_token"}, "which a window cannot count"),
+        ({"cell": "mor_token"}, "a sliding window cannot be applied"),
         ({"cell": "hrm_text"}, "Give one value for all layers"),
         ({"block": Deaf}, "Deaf ignores model.windows"),
         ({"rotary_bases": (10,), "rotary_base": 5.0}, "no effect with model.rotary_bases"),

@@ -104,7 +104,7 @@ def test_a_users_block_is_named_and_never_imported(tmp_path, assert_same_weights
 
 
 def test_a_users_network_is_refused(tmp_path):
-    with pytest.raises(UserError, match="Only the transformer"):
+    with pytest.raises(UserError, match="Only loopjax's own transformer"):
         loopjax.export(loopjax.Network(), tmp_path / "out")
 
 

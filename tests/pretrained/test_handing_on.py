@@ -72,7 +72,7 @@ def test_a_depth_that_would_change_the_models_scales_is_refused(drawn_model, tmp
         (
             PLAIN | {"lora_rank": 2, "injection": "add"},
             {"to": "peft"},
-            "no model that transformers",
+            "not an architecture that transformers",
         ),
         (PLAIN | {"lora_rank": 2}, {"to": "peft"}, "Give base"),
         ({}, {"to": "onnx"}, "'transformers' or 'peft'"),

@@ -175,7 +175,7 @@ def test_adam_is_found_to_hold_what_muon_once_left_to_it():
     names = [f"groups.0.blocks.0.ffn.up.{name}" for name in ("lora_a", "kernel")]
     assert migrations.kept_by_adam(checkpoint, names) == names[:1]
     migrations.require_not_trained(checkpoint, names[1:])
-    with pytest.raises(loopjax.UserError, match=r"lora_a, which is no nnx\.Param"):
+    with pytest.raises(loopjax.UserError, match=r"lora_a, which is not an nnx\.Param"):
         migrations.require_not_trained(checkpoint, names)
 
 

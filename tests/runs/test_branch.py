@@ -87,7 +87,7 @@ def test_a_cooldown_goes_on_in_the_data_and_lets_the_rate_fall(trunk, tmp_path, 
         loopjax.branch(folder, tmp_path, cooldown | {"train.steps": 6})
     with pytest.raises(UserError, match=r"Set train\.steps=7"):
         loopjax.branch(folder, tmp_path, cooldown | {"train.steps": 6}, step=3)
-    with pytest.raises(UserError, match="before it took its keys"):
+    with pytest.raises(UserError, match="before its new settings were saved"):
         loopjax.train(None, tmp_path)
     loopjax.branch(folder, tmp_path, cooldown, step=3)
     assert seen[:24] == rows[24:] and not set(seen) & set(rows[:24])
@@ -110,14 +110,14 @@ def test_under_another_mixture_each_source_goes_on_from_its_own_place(trunk, tmp
     assert [row for row in seen if b"b" in row] == [row for row in rows[24:] if b"b" in row][:4]
 
     joined = {"data.train": (texts["a"], texts["c"])}
-    with pytest.raises(UserError, match="shares files with one of its trunk's"):
+    with pytest.raises(UserError, match="shares files with a source of the original run"):
         loopjax.branch(folder, tmp_path / "joined", joined, step=3)
-    with pytest.raises(UserError, match="`loopjax branch` goes on with another mixture"):
+    with pytest.raises(UserError, match="with another data mixture, use `loopjax branch`"):
         loopjax.train(None, tmp_path, {"data.weights": (1, 2), "train.steps": 7})
 
 
 def test_a_branch_may_change_the_depth_but_not_the_model(trunk, tmp_path):
-    with pytest.raises(UserError, match=r"A branch keeps .* model\.width was 16"):
+    with pytest.raises(UserError, match=r"A branch must keep .* model\.width was 16"):
         loopjax.branch(trunk[0], tmp_path, {"model.width": 32}, step=3)
     model = loopjax.branch(trunk[0], tmp_path, {"model.loops": 2, "train.steps": 4}, step=3)
     assert model.loops == 2

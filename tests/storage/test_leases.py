@@ -117,7 +117,7 @@ def test_a_holder_that_has_lost_its_folder_changes_nothing_there(store, seconds)
                 (folder / "old/file").unlink,
                 lambda: remove_folder(folder / "old"),
             ):
-                with pytest.raises(UserError, match=f"no longer holds {RUN},"):
+                with pytest.raises(UserError, match=f"no longer holds the lock on {RUN},"):
                     change()
         assert store.objects == before
         write_whole(as_path(RUN + "2/file"), "")

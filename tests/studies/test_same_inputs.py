@@ -60,7 +60,7 @@ def test_a_condition_at_its_default_overrules_the_source(study):
     assert loopjax.load("source").loops == 3
     assert loopjax.study(study, "study").where(metric="loops").values() == [4]
     unset = Study(study.config, {"four": {}}, measure=measure)
-    with pytest.raises(UserError, match=r"model\.loops followed init\.source"):
+    with pytest.raises(UserError, match=r"model\.loops came from init\.source"):
         loopjax.study(unset, "study", MORE)
 
 

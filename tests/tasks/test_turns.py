@@ -295,7 +295,7 @@ def test_arguments_are_json_under_a_template_that_prints_them(tmp_path):
         (PLAIN, {"tool_calls": [call()]}, {}, "leaves out a tool call"),
         (PLAIN, {"reasoning_content": "Hm"}, {}, "leaves out the answer's reasoning"),
         (PLAIN, {}, {"tools": [TOOL]}, "leaves out the row's 'tools'"),
-        (PLAIN, {"content": "<s>old</s> new"}, {}, "goes on after '</s>'"),
+        (PLAIN, {"content": "<s>old</s> new"}, {}, "continues after '</s>'"),
         (PLAIN.replace("messages", "messages[1:]"), {}, {}, "a message of the role 'system'"),
         (PLAIN.replace("messages", "messages[:2]"), {}, {}, "does not follow|answer's text"),
         (

@@ -217,7 +217,7 @@ def test_the_commands_solve_score_diagnose_and_export(tmp_path, capsys, trained,
     [
         (lambda m, x, path: m(x[:, :9]), "exactly 16 positions"),
         (lambda m, x, path: m(x, identifiers=[1] * 11), "from 0 to 0"),
-        (lambda m, x, path: m(x, readout="gate", threshold=0.5), "halt together"),
+        (lambda m, x, path: m(x, readout="gate", threshold=0.5), "all leave the loop together"),
         (lambda m, x, path: loopjax.evaluate(m, {"sudoku": path}, shots=1), "shots has no effect"),
         (lambda m, x, path: loopjax.solve(m, path, kind="sudoko"), "sudoku"),
     ],

@@ -69,7 +69,7 @@ def test_the_loss_and_its_gradient_follow_the_formula(objective, gate, chances, 
 
 @pytest.mark.parametrize(
     ("objective", "options", "message"),
-    [(Gated(), {}, "needs a gate"), (DepthPrior(), {"groups": 2}, "loops of one run")],
+    [(Gated(), {}, "needs a gate"), (DepthPrior(), {"groups": 2}, "every loop of one pass")],
 )
 def test_a_model_that_does_not_fit_is_refused(objective, options, message):
     with pytest.raises(loopjax.UserError, match=message):

@@ -401,5 +401,5 @@ def test_only_a_new_run_takes_a_runs_weights_under_an_edited_network(tmp_path, c
     with caplog.at_level(logging.INFO, "loopjax"):
         start = {"init.source": os.fspath(old), "optimizer.learning_rate": 0.0}
         went_on = loopjax.train(config, new, start)
-    assert "go on under other code in model.kind" in caplog.text
+    assert "were trained with other code in model.kind" in caplog.text
     jax.tree.map(np.testing.assert_array_equal, *map(named_parameters, (trained, went_on)))

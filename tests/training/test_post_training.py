@@ -174,7 +174,7 @@ def test_a_killed_run_resumes_bit_for_bit(config, inputs, start, tmp_path):
         ("finetune:answers", {"objective.kind": "dpo"}, "need each other"),
         ("finetune:grpo", {"task.group_size": 3}, "multiple of task.group_size"),
         ("finetune:grpo", {"task.max_new_tokens": 32}, "max_new_tokens=32, longer than"),
-        ("finetune:grpo", SAMPLING | {"depth.kind": "uniform"}, "depth that wrote it"),
+        ("finetune:grpo", SAMPLING | {"depth.kind": "uniform"}, "depth that generated it"),
         ("finetune:grpo", SAMPLING | {"task.reward": lambda text: 1}, "`completion`"),
         ("finetune:grpo", SAMPLING | {"task.reward": lambda completion, **_: 1}, "stay empty"),
         ("finetune:grpo", SAMPLING | {"task.reward": lambda completion: None}, "finite number"),

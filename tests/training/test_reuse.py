@@ -84,8 +84,8 @@ def test_stopping_every_position_trains_as_a_shallower_model_does(tmp_path, smal
     ("config", "changes", "message"),
     [
         ("lm:smoke", {"reuse.share": 1.5}, "past the limit of 1"),
-        ("maze:smoke", {"reuse.share": 0.5}, "needs the transformer"),
-        ("loopformer:smoke", {"reuse.share": 0.5}, "plans its steps"),
+        ("maze:smoke", {"reuse.share": 0.5}, "needs loopjax's own transformer"),
+        ("loopformer:smoke", {"reuse.share": 0.5}, "whose steps depend on its total"),
         ("memory:smoke", {"reuse.share": 0.5, "reuse.at": "arrival"}, "only at the end"),
     ],
 )

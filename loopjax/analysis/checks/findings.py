@@ -71,15 +71,17 @@ def cache(subject: Subject) -> Finding:
         full = _as_generated(model, unpacked, plan, start)
         decoded = _decoded(model, unpacked, plan, start)
     except NoCache:
-        return Finding(None, "Attention of your own has no cache, so the model cannot generate.")
+        return Finding(
+            None, "Your own attention layer keeps no KV cache, so the model cannot generate."
+        )
     except UserError as refusal:
         return Finding(False, str(refusal))
     if (change := _change(full, decoded)) <= ROUNDING:
         return Finding(True, "Cached decoding equals the full pass.")
     return Finding(
         False,
-        f"Cached decoding differs from the full pass, by {change:.2g} of the largest logit. "
-        "Tokens may meet only in loopjax.Attention, given the context and cache of its block.",
+        f"Cached decoding differs from the full pass, by {change:.2g} of the largest logit. Only "
+        "loopjax.Attention may mix tokens, and it must be given its block's context and cache.",
     )
 
 

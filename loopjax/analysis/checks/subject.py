@@ -63,7 +63,10 @@ def subject_of(source: Any, overrides: Mapping[str, Any], frozen: Sequence[str])
         model = reconfigured(with_dtypes(model, param_dtype="float32"), **EXACT)
         batch = batch or _random_batch(model.config)
     if batch is None:
-        raise UserError("A network of your own needs its task's examples. Check its config.")
+        raise UserError(
+            "A network of your own can be checked only on examples of its task. Pass its config, "
+            "and not the network itself."
+        )
 
     loops = model.loops if isinstance(model, LoopedTransformer) else min(model.loops, 3)
     if run and run.depth.kind == "fixed" and (kept := run.depth.gradient_loops):

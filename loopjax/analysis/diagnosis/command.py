@@ -90,13 +90,20 @@ def diagnose(
     name = None if isinstance(model, Network) else model
     settings: dict[str, Any] = dtypes_of(network) if isinstance(network, LoopedTransformer) else {}
     if text is None:
-        require(max_length is None, "max_length is for text, and a task has its own length.")
+        require(
+            max_length is None,
+            "max_length applies only to text, and a task sets its own length. Leave it out.",
+        )
         examples = sources.of_task(for_model(saved_task(name, config), network))
     else:
         examples, settings["max_length"] = _text(network, text, max_length)
     examples = dataclasses.replace(examples, limit=limit)
     loops = loops or examples.loops or network.loops
-    require(loops > 1, "This model runs one loop, so it has no depths to compare. Give it loops.")
+    require(
+        loops > 1,
+        "This model runs one loop, so it has no depths to compare. Set loops (--loops) to 2 or "
+        "more.",
+    )
     require(
         loops <= MOST_LOOPS // REACH,
         f"loops={loops} is past the limit of {MOST_LOOPS // REACH:,} for a diagnosis, which runs "

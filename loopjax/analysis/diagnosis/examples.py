@@ -41,7 +41,11 @@ class Examples:
         """Each with its half. All have one shape: spare rows are zeros, and count for nothing."""
         rows = itertools.islice(self.rows(), self.limit)
         first = list(itertools.islice(rows, 2))
-        require(len(first) == 2, "Diagnosis needs two examples or windows: one half is to verify.")
+        require(
+            len(first) == 2,
+            "Diagnosis needs two examples or windows of text at least: half choose the exit "
+            "settings, and half verify them. Give more data.",
+        )
         size = shards * max(1, TOKENS_PER_SHARD // first[0]["weights"].size)
         spare = {name: np.zeros_like(value) for name, value in first[0].items()}
         every = itertools.chain(first, rows)

@@ -29,15 +29,21 @@ def why_no_retention(passes: Passes) -> str | None:
     if passes.loops == 1:
         return "this model has no loop"
     if passes.config and passes.config.reads_schedule:
-        return "this model's time ends at 1, so more loops would be finer steps, and not later ones"
+        return (
+            "this model divides a fixed time among its loops, so more loops would be finer steps, "
+            "and not later ones"
+        )
     if passes.config and passes.config.depth_limit:
-        return f"this model's {passes.config.depth_limit} end at loop {passes.config.loops}"
+        return f"this model has {passes.config.depth_limit} for only {passes.config.loops} loops"
     return None
 
 
 def why_no_reuse(passes: Passes, batch: Batch) -> str | None:
     if passes.config and passes.config.reads_schedule:
-        return "this model plans its steps for a budget, so a state part of the way is no answer"
+        return (
+            "this model's steps depend on its total number of loops, so a state before the last "
+            "loop is not an answer"
+        )
     answers = batch["has_answer"].reshape(len(batch["has_answer"]), -1).sum(1)
     return "each example has one answer, which no later one reads" if answers.max() < 2 else None
 

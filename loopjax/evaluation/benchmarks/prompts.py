@@ -123,7 +123,7 @@ def race(row: BenchmarkRow, format: str) -> Item:
             BenchmarkRow(dict(problem), row.place) for problem in ast.literal_eval(text)
         )
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise row.error("'problems' must spell a list of one or more questions.") from None
+        raise row.error("'problems' must hold a list of one or more questions.") from None
 
     def options(problem: BenchmarkRow) -> tuple[list[str], int]:
         texts = [str(option) for option in problem.choices("options")]

@@ -40,7 +40,8 @@ def read_benchmark(
         return read_olmes_requests(path, limit)
     require(
         shots or examples is None,
-        f"Examples were given in {examples}, but no shots. Say how many of them to show.",
+        f"Examples were given in {examples}, but no shots. Set shots (--shots) to the number of "
+        "examples to show.",
     )
 
     rows = read_task_rows(task, path)

@@ -39,8 +39,9 @@ class BenchmarkRow:
         value = self.get(key)
         if value is None:
             raise self.error(
-                f"'{key}' is missing or null. The fields are: {listing(self.fields)}. Mend the "
-                "row, or check that the file is this task's. A table starts with its header."
+                f"'{key}' is missing or null. The fields are: {listing(self.fields)}. Correct the "
+                "row, or check that the file is for this task. A table's first row must name its "
+                "columns."
             )
         return value
 

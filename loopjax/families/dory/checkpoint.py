@@ -172,8 +172,8 @@ def _by_pairs(fields: Fields) -> Fields:
         are_even = not any(count % 2 for count in counts.values() if count)
         require(
             are_even and kinds[1::2] == [FEED_FORWARD] * len(kinds[::2]),
-            f'where layer_types has "{FEED_FORWARD}", that must follow each layer of attention, '
-            "and every count of layers must be even.",
+            f'where layer_types has "{FEED_FORWARD}", one such layer must follow each layer of '
+            "attention, and every count of layers must be even.",
         )
         kinds, counts = kinds[::2], {name: count and count // 2 for name, count in counts.items()}
     total, prelude, looped, coda = counts.values()

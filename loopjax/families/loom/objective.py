@@ -35,8 +35,8 @@ class Segmented(Settings):
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
         require(
             model.shares_prefix,
-            "objective.kind='segmented' needs a model with one loop whose every state is an "
-            "answer. Use objective.kind='last_loop'.",
+            "objective.kind='segmented' needs a model with model.groups=1 that can predict after "
+            "every iteration. Use objective.kind='last_loop'.",
         )
         plan, weights, zero = batch["plan"], batch["weights"], jnp.zeros(())
 

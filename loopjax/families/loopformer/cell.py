@@ -127,8 +127,8 @@ def _take_over_norms(every: Parameters, block: str) -> None:
             if (kernel := every.get(f"{layer}.kernel")) is not None:
                 require(
                     f"{layer}.bias" in every,
-                    "Modulation cannot join a model whose norms have biases and whose layers have "
-                    "none. Leave out model.modulation.",
+                    "Modulation cannot be added to a model whose norms have biases and whose "
+                    "layers have none. Leave out model.modulation.",
                 )
                 every[f"{layer}.bias"] += jnp.matmul(shift, kernel, precision="highest")
 

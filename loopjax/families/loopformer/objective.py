@@ -116,7 +116,10 @@ class Shortcut(Settings):
 
     def __call__(self, model: Network, batch: Batch, key: PRNGKeyArray) -> Terms:
         if not isinstance(model, LoopedTransformer):
-            raise UserError("objective.kind='shortcut' needs the transformer.")
+            raise UserError(
+                "objective.kind='shortcut' needs loopjax's own transformer, and not a network of "
+                "your own."
+            )
         plan, weights = batch["plan"], batch["weights"]
         require(
             plan.max_loops > 1,

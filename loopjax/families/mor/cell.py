@@ -87,7 +87,8 @@ class ExpertChoice(Routed):
             and shares[0] == 1
             and list(shares) == sorted(shares, reverse=True),
             f"model.options.capacities needs a share of the tokens for each of the {loops} loops, "
-            f"from 1 downwards and above 0, such as (1, 0.5, 0.25). It is {shares}.",
+            "such as (1, 0.5, 0.25). The shares start at 1, never rise and stay above 0. These "
+            f"are {shares}.",
         )
         return shares
 

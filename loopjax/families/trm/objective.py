@@ -65,8 +65,9 @@ class DeepSupervision(Settings):
     def initial_carry(self, model: Network, batch: Batch) -> Rows:
         require(
             isinstance(model, LoopedTransformer) and model.config.resumes,
-            "Deep supervision goes on from the state of an earlier step, so it needs a transformer "
-            "with one loop whose iterations are all alike. Choose another objective.kind.",
+            "Deep supervision continues from the hidden state of an earlier training step, so it "
+            "needs a transformer with model.groups=1 whose iterations are all alike. Choose "
+            "another objective.kind.",
         )
         shapes = jax.eval_shape(lambda: model.run(batch, batch["plan"]).state)
         state, rows = jax.tree.map(jnp.zeros_like, shapes), len(batch["inputs"])

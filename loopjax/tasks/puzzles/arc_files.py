@@ -193,6 +193,6 @@ def _checked(grid: Any, name: str, size: int) -> Grid:
     )
     require(
         max(len(grid), len(grid[0])) <= size,
-        f"{name} is {len(grid)} x {len(grid[0])}, and task.size is {size}. Raise that.",
+        f"{name} is {len(grid)} x {len(grid[0])}, and task.size is {size}. Raise task.size.",
     )
     return np.array(grid, np.uint8)

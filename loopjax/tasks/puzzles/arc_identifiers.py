@@ -59,7 +59,8 @@ class ArcIdentifiers:
         require(
             self.tasks,
             f"{model} has no {FILE}, and the files of its data.train and data.valid have moved or "
-            "changed since it was trained, so its identifiers cannot be told. Restore them.",
+            "changed since it was trained, so its identifiers cannot be matched to tasks. Restore "
+            "them.",
         )
 
     def save(self, folder: Path) -> None:

@@ -84,7 +84,7 @@ def read_pairs(source: Origin) -> Iterator[tuple[str, Any, Any]]:
             pair = _pair_in(names, place)
         given, answer = record[pair[0]], record[pair[1]] if len(pair) > 1 else None
         if isinstance(given, bytes) or isinstance(answer, bytes):
-            raise UserError(f"{place}: the text is not UTF-8. Save it as that.")
+            raise UserError(f"{place}: the text is not UTF-8. Save it as UTF-8.")
         yield place, given, None if answer == "" else answer
 
 

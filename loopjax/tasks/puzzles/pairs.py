@@ -135,8 +135,8 @@ def _padded(pairs: Sequence[_Pair], length: int, limit: str) -> Puzzles:
     for pair in pairs:
         require(
             pair.length <= most,
-            f"{pair.place}: the example takes {pair.length:,} tokens with its marks, and {limit} "
-            f"is {most:,}. Shorten it, or train with a greater task.length.",
+            f"{pair.place}: the example takes {pair.length:,} tokens with its special tokens, and "
+            f"{limit} is {most:,}. Shorten it, or train with a greater task.length.",
         )
     arrays = np.full((2, len(pairs), length), PADDING, np.uint16)
     for index, (_, given, answer) in enumerate(pairs):

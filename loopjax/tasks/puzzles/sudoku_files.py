@@ -41,7 +41,7 @@ def read_sudoku(sources: Sequence[Origin], side: int) -> tuple[np.ndarray, Grids
 
     def refuse(faulty: np.ndarray, fault: str) -> None:
         if faulty.any():
-            more = f" So it is in {faulty.sum() - 1:,} more." if faulty.sum() > 1 else ""
+            more = f" The same holds for {faulty.sum() - 1:,} more." if faulty.sum() > 1 else ""
             raise UserError(f"{places[faulty.argmax()]}: {fault}.{more}")
 
     given = solutions.any(1)

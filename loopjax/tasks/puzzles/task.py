@@ -177,8 +177,8 @@ class PuzzleTask(ShippedTask):
         training, apart = self.set_apart(self._prepared.parts.training)
         require(
             training.size and apart.size,
-            "There are too few training puzzles to set any apart for a search over the rate. Give "
-            "more, or set the rate yourself.",
+            "There are too few training puzzles to set any apart for a learning-rate search. Give "
+            "more, or set the learning rate yourself.",
         )
         self.parts = Parts(training, apart)
 

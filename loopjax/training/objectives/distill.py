@@ -54,7 +54,10 @@ class Distill(Settings):
         )
         frozen = as_teacher(jax.lax.stop_gradient(model if teacher is None else teacher))
         if not (isinstance(model, LoopedTransformer) and isinstance(frozen, LoopedTransformer)):
-            raise UserError("objective.kind='distill' needs the transformer, as its teacher too.")
+            raise UserError(
+                "objective.kind='distill' needs loopjax's own transformer, as both the student "
+                "and the teacher."
+            )
         require(
             frozen.config.classes == model.config.classes,
             f"The teacher predicts {frozen.config.classes:,} tokens and the model "

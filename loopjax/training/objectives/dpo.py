@@ -42,7 +42,8 @@ class Dpo(Settings):
     ) -> Terms:
         require(
             REJECTED + "inputs" in batch and teacher is not None,
-            "objective.kind='dpo' needs the pairs of task.kind='preferences', and a reference.",
+            "objective.kind='dpo' needs the pairs of task.kind='preferences', and a reference "
+            "model in train.teacher.",
         )
         assert teacher is not None
         twins = {name: batch[REJECTED + name] for name in batch if REJECTED + name in batch}

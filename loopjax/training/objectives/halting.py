@@ -101,6 +101,7 @@ def _log(chance: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 def _require_one_trajectory(model: Network) -> None:
     require(
         model.shares_prefix,
-        "This objective weights the loops of one run, but this model's short runs are not the "
-        "start of its long ones. Use objective.kind='last_loop', and draw config.depth.",
+        "This objective needs a prediction after every loop of one pass, and this model needs a "
+        "separate pass for each depth. Use objective.kind='last_loop', and vary the depth with "
+        "config.depth.",
     )
