@@ -23,6 +23,7 @@ from loopjax.data.answer_layouts import (
 from loopjax.data.documents import as_text, report_skipped
 from loopjax.data.formats import DEFAULT_FIELD, HAVE_FIELDS, Record, describe_kinds
 from loopjax.data.messages import ASSISTANT, is_missing
+from loopjax.data.number_columns import with_numbers
 from loopjax.data.records import read_records
 from loopjax.data.sources import Source
 from loopjax.errors import UserError, at_place, listing, require
@@ -109,9 +110,7 @@ def _rows(
 ) -> Iterator[tuple[str, Record, Layout]]:
     named = named_fields(fields)
     choose = functools.partial(_choose, source, named, left_out, form)
-    is_whole = functools.cache(functools.partial(_holds_whole_numbers, source))
-    for place, record in read_records(source, choose):
-        record |= {k: int(x) for k, x in record.items() if type(x) is float and is_whole(k)}
+    for place, record in with_numbers(source, read_records(source, choose)):
         row = {
             name if name in named else typed(name): _clean(value, name, place, source.kind)
             for name, value in record.items()
@@ -122,13 +121,6 @@ def _rows(
             unread |= row.keys() & {"label"}
         left_out.update(name for name in unread - {*form.extra} if not is_blank(row[name]))
         yield place, row, layout
-
-
-def _holds_whole_numbers(source: Source, field: str) -> bool:
-    """pandas makes floats of a column of integers if one is missing, and they stay so."""
-    rows = read_records(source, lambda names: [field] if field in names else names[:1])
-    floats = (row[field] for _, row in rows if type(row.get(field)) is float)
-    return all(x.is_integer() and abs(x) <= 2**53 for x in floats)
 
 
 def _layout(row: Record, named: Sequence[str], form: Form) -> Layout:

@@ -196,6 +196,24 @@ def test_integers_that_were_stored_as_floats_are_whole(tmp_path, suffix, column,
 
 
 @pytest.mark.parametrize(
+    ("cells", "texts", "are_numbers"),
+    [
+        (["1.0", "", "-12.0"], ["1", "-12"], True),
+        (["2.5", "3", "4.0"], ["2.5", "3", "4.0"], True),
+        (["110", "10"], ["110", "10"], False),
+        (["3.9", "3.10"], ["3.9", "3.10"], False),
+        (["1.0", "007"], ["1.0", "007"], False),
+        (["1.0", "none"], ["1.0", "none"], False),
+    ],
+)
+def test_a_csv_column_of_decimals_holds_numbers(tmp_path, cells, texts, are_numbers):
+    (path := tmp_path / "a.csv").write_text("Prompt,Answer\n" + "".join(f"Q,{x}\n" for x in cells))
+    examples = list(read_examples(find_sources(str(path)), "text"))
+    assert [example.messages[1]["content"] for example in examples] == texts
+    assert {example.is_number for example in examples} == {are_numbers}
+
+
+@pytest.mark.parametrize(
     "table",
     [
         {"prompt": {"0": "Q"}, "answer": {"0": "A"}},
