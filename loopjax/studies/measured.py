@@ -21,10 +21,11 @@ def measured_digests(design: Design) -> dict[str, str]:
     if names and all("=" in str(name) for name in names):  # A user's option may mean anything.
         run = parse_config(design.run_config(*design.asked[0]))
         digests[BENCHMARKS] = scored_digest(names, run, design.options.get("shots"))
-    if parts := list(_parts(design.study.measure, set())):
-        # Bytecode differs between Pythons, so only the same Python compares this one.
-        name = f"measure under {sys.implementation.cache_tag}"
-        digests[name] = hashlib.sha256(repr(parts).encode()).hexdigest()
+    # A study with no function of the user's has a digest too, so that adding one is noticed.
+    parts = list(_parts(design.study.measure, set()))
+    # Bytecode differs between Pythons, so only the same Python compares this one.
+    name = f"measure under {sys.implementation.cache_tag}"
+    digests[name] = hashlib.sha256(repr(parts).encode()).hexdigest()
     return digests
 
 

@@ -11,7 +11,7 @@ import loopjax
 from loopjax import Study, UserError
 from loopjax.report.claims import compare
 from loopjax.report.rates import best_rate
-from loopjax.studies import one_run, rate_search
+from loopjax.studies import definition, one_run, rate_search
 from loopjax.training.trainer import Diverged
 
 pytestmark = pytest.mark.interpreted
@@ -131,6 +131,20 @@ def test_runs_are_paired_resumed_and_remeasured(tmp_path, trained):
     assert again.where(metric="score").values() == [103, 104, 203, 204]
     with pytest.raises(UserError, match=r"train\.batch_size was \d+ and is now 2\b"):
         loopjax.study(make_study(), tmp_path, {"seed": 3, "train.batch_size": 2})
+
+
+def test_a_measure_that_is_added_or_removed_later_is_used(tmp_path, trained, monkeypatch):
+    def measure(model, run):
+        yield {"metric": "added", "value": 1}
+
+    def metrics(**given):
+        study = loopjax.Study("lm:smoke", {"a": {}}, seeds=1, **given)
+        return loopjax.study(study, tmp_path).distinct("metric")
+
+    monkeypatch.setattr(definition, "read_metrics", lambda folder: [{"step": 1, "loss": 2.0}])
+    usual = metrics()
+    assert metrics(measure=measure) == ["added"]
+    assert metrics() == usual != ["added"]
 
 
 def test_runs_of_two_lengths_are_never_pooled(tmp_path, trained, capsys):
