@@ -25,7 +25,8 @@ def require_nothing_lost(
     """
     require_not_a_file(folder)
     if names is None:
-        held = sorted(path.name for path in folder.glob("*") if path.name != scratch)
+        found = (path.name for path in folder.glob("*") if path.name != scratch)
+        held = sorted(found, key=lambda name: (name.startswith("."), name))  # What users see first.
     else:
         held = [name for name in names if _holds_something(folder / name)]
     for name in held:

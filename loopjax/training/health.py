@@ -114,7 +114,8 @@ class Health:
             return f"the greatest gradient is that of {self.names[gradients.argmax()]}"
         # A state that overflows spoils every gradient, so only the weights can tell.
         before, now = (np.sqrt(x.squares[2] / self._sizes) for x in (self.readings[0], reading))
-        has_grown = (growth := now - before).max() > 0
+        with np.errstate(invalid="ignore"):  # Weights that were already infinite have not grown.
+            has_grown = (growth := now - before).max() > 0
         name = self.names[(growth if has_grown else now).argmax()]
         return f"the weights that {'grew most' if has_grown else 'are largest'} are {name}"
 
