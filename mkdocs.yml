@@ -2,10 +2,10 @@ site_name: loopjax
 use_directory_urls: false
 theme:
   font: false
-  features: [navigation.tabs, navigation.footer, content.code.copy]
+  features: [navigation.tabs, navigation.sections, navigation.footer, content.code.copy]
 markdown_extensions:
   - pymdownx.superfences
-  - toc: {permalink: true}
+  - toc: {permalink: true, toc_depth: 3}
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -19,62 +19,93 @@ nav:
       - tutorials/solve-puzzles.md
       - tutorials/go-to-a-pod.md
   - Guides:
-      - guides/install.md
-      - guides/notebooks.md
-      - guides/training.md
-      - guides/campaigns.md
-      - guides/data.md
-      - guides/finetuning.md
-      - guides/post-training.md
-      - guides/studies.md
-      - guides/pretrained.md
-      - guides/convert.md
-      - guides/generation.md
-      - guides/evaluation.md
-      - guides/export.md
-      - guides/serving.md
-      - guides/model.md
-      - guides/diagnose.md
-      - guides/halting.md
-      - guides/fixed-points.md
-      - guides/reuse.md
-      - guides/loopformer.md
-      - guides/memory.md
-      - guides/experts.md
-      - guides/puzzles.md
-      - guides/families.md
-      - guides/cells.md
-      - guides/own-network.md
-      - guides/accelerators.md
-      - guides/planning.md
-      - guides/pods.md
-      - guides/buckets.md
-      - guides/speed.md
+      - Get started:
+          - guides/install.md
+          - guides/notebooks.md
+      - Pretrain:
+          - guides/training.md
+          - guides/data.md
+          - guides/campaigns.md
+          - guides/studies.md
+          - guides/loopformer.md
+          - guides/memory.md
+          - guides/experts.md
+          - guides/families.md
+      - Adapt a released model:
+          - guides/pretrained.md
+          - guides/convert.md
+          - guides/finetuning.md
+          - guides/post-training.md
+          - guides/generation.md
+          - guides/evaluation.md
+      - Halt and look inside:
+          - guides/halting.md
+          - guides/fixed-points.md
+          - guides/model.md
+          - guides/diagnose.md
+      - Solve puzzles:
+          - guides/puzzles.md
+      - Extend:
+          - guides/cells.md
+          - guides/objectives.md
+      - Scale up:
+          - guides/accelerators.md
+          - guides/planning.md
+          - guides/pods.md
+      - Share:
+          - guides/export.md
+          - guides/serving.md
   - Reference:
-      - reference/commands.md
-      - reference/config.md
-      - reference/tasks.md
-      - reference/api.md
-      - reference/benchmarks.md
-      - reference/metrics.md
-      - reference/formats.md
-      - reference/limits.md
-      - reference/glossary.md
-      - reference/architecture.md
+      - Names and options:
+          - reference/commands.md
+          - reference/config.md
+          - reference/tasks.md
+          - reference/api.md
+          - reference/glossary.md
+      - When something goes wrong:
+          - reference/errors.md
+          - reference/limits.md
+      - Training:
+          - reference/training.md
+          - reference/data.md
+          - reference/finetuning.md
+          - reference/studies.md
+          - reference/devices.md
+          - reference/extending.md
+      - Models:
+          - reference/families.md
+          - reference/models.md
+          - reference/puzzles.md
+          - reference/halting.md
+          - reference/generation.md
+          - reference/benchmarks.md
+      - Files:
+          - reference/formats.md
+          - reference/sharing.md
   - Results:
-      - results/mealy.md
-      - results/maze.md
-      - results/halting.md
-      - results/loopformer.md
-      - results/memory.md
-      - results/puzzles.md
-      - results/contrast.md
-      - results/families.md
-      - results/convert.md
-      - results/reuse.md
-      - results/rewards.md
-      - results/pretraining.md
-      - results/scaling.md
-      - results/checks.md
-      - results/performance.md
-      - results/planning.md
+      - results/index.md
+      - Papers:
+          - results/mealy.md
+          - results/halting.md
+          - results/loopformer.md
+          - results/memory.md
+          - results/puzzles.md
+          - results/contrast.md
+      - Our own questions:
+          - results/families.md
+          - results/convert.md
+          - results/reuse.md
+          - results/rewards.md
+          - results/scaling.md
+      - The library:
+          - results/checks.md
+          - results/gpu.md
+          - results/performance.md
+          - results/planning.md
+  - Papers: papers.md
+  - Developers:
+      - developers/architecture.md
+      - developers/testing.md
+      - developers/storage.md
+      - developers/performance.md
+      - developers/checks.md

@@ -73,7 +73,7 @@ def report(results: loopjax.Results, page: loopjax.Page) -> None:
         rates = ", ".join(f"{size}: {rate:.2g}" for size, rate in best.items())
         rows.append([recipe, varied, rates, f"{spread:.1f}x", losses])
         page.finding(f"{recipe}: across {varied}, the best rate moves by {spread:.1f}x.")
-    header = ["Recipe", "Varied", "Size: best learning rate", "Ratio", "Best losses"]
+    header = ["Recipe", "Varied", "Best learning rate at each size", "Ratio", "Best losses"]
     page.table(header, rows, "best")
     if sweeps:
         _figure(sweeps, search, page)

@@ -14,12 +14,12 @@ COLUMNS = {
     "Loss after": ("loss", ".3f"),
 }
 MEANINGS = {
-    "original": "The source, tuned on the same tokens",
+    "original": "The unconverted source model, given the same further training",
     "drop": "A sixth of the layers are dropped",
     "fold_mean": "A third of the layers are averaged in pairs, and the averages run twice",
     "fold_stride": "As fold_mean, but evenly spaced layers are kept in place of averages",
     "fold_lowest": "As fold_mean, but the lower half of those layers is kept",
-    "relaxed": "As fold_mean with one more pair. The saved weights go to LoRA for each loop",
+    "relaxed": "As fold_mean with one more pair of layers, plus a LoRA adapter for each loop",
     "relaxed_more": "As relaxed, with two more pairs",
     "retrofit": "As drop, and a sixth of the layers run twice, with a learned input adapter",
     "damped": "As drop, and a third of the layers run again, with their update scaled down",

@@ -96,7 +96,7 @@ def _gap(results: Results, name: str, other: str) -> str:
 def _steps(results: Results, name: str) -> str:
     runs = [run for run in results.runs if run.condition == name and run.curve]
     if not runs or any(run.is_falling for run in runs):
-        return "not level"
+        return "not levelled off"
     steps = [steps_to_level(run.curve) for run in runs]
     return f"{np.mean(steps):,.0f}" + f" ({min(steps):,} to {max(steps):,})" * (len(set(steps)) > 1)
 

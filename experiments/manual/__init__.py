@@ -17,6 +17,7 @@ from loopjax.report.page import DPI, Page
 from loopjax.report.training import report_training
 from loopjax.storage.outputs import PNG_SOFTWARE
 from loopjax.studies.definition import find_study
+from loopjax.studies.runner import publish
 from loopjax_experiments.manual import reference
 from loopjax_experiments.manual.kept import ROWS, keep, read_kept
 
@@ -93,6 +94,18 @@ def remake(root: Path, write: bool = True) -> list[str]:
     return stale
 
 
+def write_report(kept: str, workdir: Path) -> None:
+    """The whole report of kept results, of which the manual shows only parts."""
+    known = [folder.name for folder in sorted(RESULTS.glob("*/"))]
+    require(known, f"There is no {RESULTS} here. Run this in a checkout.")
+    if kept not in known:
+        raise unknown("kept results", kept, known)
+    require(not any(workdir.glob("*")), f"{workdir} is not empty. Name a new or empty folder.")
+    workdir.mkdir(parents=True, exist_ok=True)
+    source, results = read_kept(RESULTS / kept)
+    publish(find_study(source), results, workdir)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
@@ -101,14 +114,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--name", help="of the kept folder (default: STUDY-SIZE)")
     add("--without", metavar="METRIC,...", help="metrics that are too large to keep")
     add("--add", action="store_true", help="add its conditions to those that are kept")
+    add("--report", metavar="KEPT", help="write the whole report of a kept folder to --workdir")
     args, rest = parser.parse_known_args(argv)
     overrides = [re.fullmatch(r"--config\.([^=]+)=(.*)", word) for word in rest]
     if not all(overrides):
         parser.error(f"expected --config.KEY=VALUE, but got {' '.join(rest)}")
-    options = (args.workdir, args.name, args.without, args.add, rest)
-    if not (args.workdir if args.keep else not any(options)):
-        parser.error("--keep needs --workdir, and the other options need --keep")
+    if bool(args.keep) + bool(args.report) != bool(args.workdir):
+        parser.error("give --workdir with one of --keep and --report")
+    if any((args.name, args.without, args.add, rest)) and not args.keep:
+        parser.error("--name, --without, --add and --config.KEY need --keep")
     try:
+        if args.report:
+            write_report(args.report, args.workdir)
+            return
         if args.keep:
             name = args.name or args.keep.replace(":", "-")
             require(re.fullmatch(r"[\w-]+", name), "Give a --name of letters, digits and dashes.")

@@ -18,6 +18,30 @@ NOTICE = "<!-- Written by `python -m loopjax_experiments.manual`. Edit the sourc
 SUPPLIED = ("batch_size", "seed", "data")
 # The keys of `model.` that take a name from one of the families' tables.
 OFFERED = {"cell": "CELLS", "block": "BLOCKS", "injection": "INJECTIONS", "gate": "GATES"}
+# The API's topics, each with its public names in the order in which a user meets them.
+TOPICS = {
+    "Training": "train branch load_config default_config describe shipped prepare read_metrics "
+    "report_runs",
+    "Loading and sharing a model": "load convert export serve",
+    "Running a model": "LoopedTransformer ModelConfig Plan generate Engine evaluate solve",
+    "Stopping early": "record Trajectory compare_readouts exit_distribution exit_loops",
+    "Looking inside": "diagnose answers_by_loop arrival_loops frontier_loops Capture Trace Fold "
+    "Freeze Reset Swap anisotropy cka curvature entropy",
+    "Comparing models": "study Study Run Results Page same_flops same_parameters",
+    "Writing your own parts": "check Cell Iteration Block Context Attention FeedForward Experts "
+    "Buffer Network loop Task",
+    "Devices": "plan make_mesh join_hosts",
+    "Errors": "UserError",
+}
+# Methods that only loopjax itself calls.
+INTERNAL = {
+    "Attention": "gated",
+    "Context": "visible with_columns by_token",
+    "Engine": "enqueue",
+    "LoopedTransformer": "forward begin finish for_chunks prepared",
+    "Network": "shares_prefix check_readout forward",
+    "Page": "shaded publish reported",
+}
 
 
 def pages() -> dict[str, str]:
@@ -43,23 +67,30 @@ def _code(names: Iterable[Any]) -> str:
 
 
 def _api() -> Iterator[str]:
-    yield "# Python API\n\nThese are all the public names. Each is used as `loopjax.NAME`.\n"
-    for name in sorted(loopjax.__all__, key=str.casefold):
-        yield f"## {name}\n"
-        if (public := getattr(loopjax, name)) in SECTIONS.values():
-            yield "Its fields are the [config keys under `model.`](config.md#model).\n"
-            continue
-        yield from _entry(name, public)
-        for member, value in vars(public).items() if inspect.isclass(public) else ():
-            is_property = isinstance(value, property)
-            value = getattr(value, "__func__", getattr(value, "fget", value))
-            if (
-                inspect.isfunction(value)
-                and value.__doc__
-                and (member[0] != "_" or member == "__call__")
-            ):
-                yield f"### {name}.{member.replace('_', chr(92) + '_')}\n"
-                yield from [f"{parsed(value)[0]}\n"] if is_property else _entry(member, value)
+    topics = {topic: names.split() for topic, names in TOPICS.items()}
+    listed = sorted(name for names in topics.values() for name in names)
+    assert listed == loopjax.__all__, f"Give a topic to {set(listed) ^ set(loopjax.__all__)}."
+    yield "# Python API\n\nThese are the public names, by topic. Each is used as `loopjax.NAME`.\n"
+    for topic, names in topics.items():
+        yield f"## {topic}\n"
+        for name in names:
+            yield from _public(name)
+
+
+def _public(name: str) -> Iterator[str]:
+    yield f"### {name}\n"
+    if (public := getattr(loopjax, name)) in SECTIONS.values():
+        yield "Its fields are the [config keys under `model.`](config.md#model).\n"
+        return
+    yield from _entry(name, public)
+    for member, value in vars(public).items() if inspect.isclass(public) else ():
+        is_property = isinstance(value, property)
+        value = getattr(value, "__func__", getattr(value, "fget", value))
+        is_private = member.startswith("_") and member != "__call__"
+        is_internal = is_private or member in INTERNAL.get(name, "").split()
+        if inspect.isfunction(value) and value.__doc__ and not is_internal:
+            yield f"#### {name}.{member.replace('_', chr(92) + '_')}\n"
+            yield from [f"{parsed(value)[0]}\n"] if is_property else _entry(member, value)
 
 
 def _entry(name: str, thing: Any) -> Iterator[str]:
@@ -139,8 +170,8 @@ def _choices(hint: Any) -> Iterator[str]:
 
 def _commands() -> Iterator[str]:
     yield (
-        "# Commands\n\nEach command is a thin call of [a public function](api.md). With `--json`, "
-        "it prints one document on standard output. Progress goes to standard error.\n"
+        "# Commands\n\nEach command calls [a Python function](api.md). With `--json`, "
+        "it prints one JSON document on standard output. Progress goes to standard error.\n"
     )
     for name, parser in make_parsers()[1].items():
         actions = [each for each in parser._actions if each.dest != "help"]

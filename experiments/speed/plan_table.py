@@ -29,7 +29,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "flops_per_step": ("FLOPs a step", "{:.2e}".format),
     "compiled_flops_per_step": ("FLOPs as compiled", "{:.2e}".format),
     "fits": ("Fits", _yes),
-    "peak_bytes_per_chip": ("Peak a chip", _gigabytes),
+    "peak_bytes_per_chip": ("Peak memory per chip", _gigabytes),
     "weight_collectives_in_loop": ("Weight collectives in loops", str),
     "float32_matmuls_in_loop": ("float32 matmuls in loops", str),
     "cache_copies": ("Cache copies", str),

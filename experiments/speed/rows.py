@@ -58,8 +58,11 @@ def table(rows: Sequence[Row]) -> str:
         ]
         return f"| {' | '.join(cells)} |"
 
-    head = "| Work | Peer | Speed-up | Over the other version | Seconds | Peak GB | Compiling, s |"
-    return "\n".join([f"{head} Of product rate |", "|---" * 8 + "|", *map(line, rows)])
+    head = (
+        "| Work | Peer | Speed-up | Speed-up over the other version | Seconds | Peak GB "
+        "| Seconds to compile | Share of the best FLOP rate |"
+    )
+    return "\n".join([head, "|---" * 8 + "|", *map(line, rows)])
 
 
 def _ratios(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float, float]:

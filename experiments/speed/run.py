@@ -17,8 +17,8 @@ KEPT, PAGE = Path("experiments/results/speed.json"), Path("docs/results/performa
 DETAILS = Path("docs/developers/performance.md")
 # What each page shows of the table, after the work and the peer.
 COLUMNS = {
-    PAGE: ("Speed-up", "Seconds", "Peak GB", "Compiling, s"),
-    DETAILS: ("Over the other version", "Of product rate"),
+    PAGE: ("Speed-up", "Seconds", "Peak GB", "Seconds to compile"),
+    DETAILS: ("Speed-up over the other version", "Share of the best FLOP rate"),
 }
 PLACE = re.compile(r"(^<!-- speed -->\n)(?:\|.*\n)*", re.MULTILINE)
 

@@ -40,7 +40,7 @@ def plan(
     """Compiles a job for devices such as `v5e-256` or `h100-8`, and says whether it fits.
 
     It needs no accelerator, data or network, and leaves this process's JAX as it is.
-    docs/guides/planning.md describes the keys of the result.
+    docs/reference/devices.md describes the keys of the result.
 
     Args:
         config: As for `train`. To generate or score, it may also be a model's folder.

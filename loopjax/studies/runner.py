@@ -169,8 +169,13 @@ def _report(design: Design, folder: Path) -> Results:
     with locks.writing(folder):
         if not (results := collect(design, folder)).rows:
             return results
-        results.write_csv(folder / "results.csv")
-        page = Page(design.study.title, results, folder)
-        design.study.report(results, page)
-        report_training(results, page)
-        return page.publish()
+        return publish(design.study, results, folder)
+
+
+def publish(study: Study, results: Results, folder: Path) -> Results:
+    """Writes the study's rows and its report."""
+    results.write_csv(folder / "results.csv")
+    page = Page(study.title, results, folder)
+    study.report(results, page)
+    report_training(results, page)
+    return page.publish()

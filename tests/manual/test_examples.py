@@ -31,7 +31,8 @@ from ..interpreter import interpreting
 
 ROOT = Path(__file__).parents[2]
 GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/tutorials/*.md")), *GUIDES]
+TUTORIALS = sorted(ROOT.glob("docs/tutorials/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "docs/index.md", *TUTORIALS, *GUIDES]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 # The first line of a block that no test can run.
 NEEDS = re.compile(r"# Needs (an accelerator|a network|a large corpus)\b")

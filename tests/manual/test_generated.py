@@ -41,7 +41,7 @@ def test_the_manual_follows_from_the_kept_results():
 
 
 def test_the_reference_names_every_metric_and_each_report_explains_its_conditions():
-    pages = (ROOT / "docs/reference" / name for name in ("metrics.md", "formats.md"))
+    pages = (ROOT / "docs/reference" / name for name in ("studies.md", "formats.md"))
     named = set(re.findall(r"`([\w/]+)`", "".join(page.read_text() for page in pages)))
     for folder in (ROOT / RESULTS).glob("*/"):
         source, results = read_kept(folder)
@@ -60,6 +60,18 @@ def test_the_reference_names_every_metric_and_each_report_explains_its_condition
             unexplained = {name for name in study.conditions if not re.fullmatch(pattern, name)}
             # These are shown as one line, `base`.
             assert all(name.endswith(("base_half", "base_quarter")) for name in unexplained)
+
+
+def test_the_gpu_page_gives_the_kept_measurements():
+    lines = (ROOT / RESULTS / "h100_measured.jsonl").read_text().splitlines()
+    rows, page = list(map(json.loads, lines)), (ROOT / "docs/results/gpu.md").read_text()
+    assert all(row.get("passed", True) for row in rows)
+    steps = [row for row in rows if "theirs" in row]
+    for row in steps:
+        ours, theirs = (f"{row[x] * 1e3:.0f} ms" for x in ("seconds", "torch_compile_seconds"))
+        cells = f"`{row['work']}` | {row['rows']} | {ours} | {theirs} | {row['ratio']:.2f} "
+        assert f"{cells}| {row['utilisation']:.0%} |" in page
+    assert len(steps) == 4
 
 
 def test_kept_results_remake_a_page(tmp_path, monkeypatch):
@@ -84,6 +96,12 @@ def test_kept_results_remake_a_page(tmp_path, monkeypatch):
     assert json.dumps(kept.rows, sort_keys=True) == json.dumps(results.rows, sort_keys=True)
     assert (kept.runs, kept.config.data.train) == (results.runs, "corpus.txt")
     assert str(tmp_path) not in (RESULTS / "toy/settings.json").read_text()
+
+    main(["--report", "toy", "--workdir", "whole"])
+    assert "3.06 against 1.06" in Path("whole/report.html").read_text()
+    for name, message in (("toy", "whole is not empty"), ("toys", "Did you mean 'toy'")):
+        with pytest.raises(SystemExit, match=message):
+            main(["--report", name, "--workdir", "whole"])
 
     adding = ["--keep", "toy.py", "--name", "parts", "--workdir"]
     for name in ("deep", "flat"):
