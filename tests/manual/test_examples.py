@@ -7,7 +7,7 @@ Each page runs from top to bottom in an empty folder. Its file in `pages` has th
     smaller  a table of text to replace in its code, so that it takes seconds
 
 The blocks marked `bash` are run elsewhere: the README's by `.ci/run`, and those that need Google
-Cloud by tests/storage/test_pod_tutorial.py.
+Cloud by tests/storage/test_pod_tutorial.py. `.ci/short` runs the blocks that need PyTorch.
 """
 
 import contextlib
