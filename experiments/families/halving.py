@@ -60,8 +60,9 @@ def _savers(results: Results) -> Iterator[Saver]:
         elif name.startswith("mor_") and not name.endswith(("_untied", "_flops")):
             yield Saver(name, "its router")
         if exited := own.where(metric="exit_loss").rows:
-            rules = (row["readout"] + f" + {row['delay']}" * bool(row["delay"]) for row in exited)
-            yield Saver(name, " or ".join(dict.fromkeys(rules)), "exit_")
+            rules = [row["readout"] + f" + {row['delay']}" * bool(row["delay"]) for row in exited]
+            varies = "By seed: " * (len(set(rules)) > 1)
+            yield Saver(name, varies + "; ".join(dict.fromkeys(rules)), "exit_")
 
 
 def depth_claims(results: Results) -> Iterator[Claim]:

@@ -57,7 +57,7 @@ def _on_a_task(results: Results) -> Iterator[Claim]:
     text = "under the prior, the hardest questions take more loops than the easiest"
     yield compare(text, "", rise, 0, style=".2f")
     text = "under the prior, top1 exits sooner than a refitted gate"
-    yield sooner(text, "Matches or beats it", depth(PRIOR, "top1"), depth(PRIOR, "refit_mlp"))
+    yield sooner(text, "As soon, or sooner", depth(PRIOR, "top1"), depth(PRIOR, "refit_mlp"))
     text = "a refitted gate exits sooner on the prior's model than on joint_linear"
     yield sooner(text, "", depth(PRIOR, "refit_mlp"), depth(JOINT, "refit_mlp"))
     text = "on joint_linear, a refitted gate is within half a loop of its own gate"

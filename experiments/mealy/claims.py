@@ -43,13 +43,13 @@ def claims(results: Results) -> Iterator[Claim]:
     )
     yield higher(
         f"A swap as the answer appears steers {FINAL}; a swap two loops later does not",
-        "237 of 237 follow",
+        "All 237 swaps steer the answer",
         of(FINAL, "swap_success"),
         of(FINAL, "off_frontier_swap_success", loop=middle + OFF_FRONTIER),
         floor="",
     )
     text = "After that swap, all later answers are right, to within 5 points"
-    yield equal(text, "237 of 237", of(FINAL, "swap_continuation_exact"), 1, floor="")
+    yield equal(text, "In all 237 swaps", of(FINAL, "swap_continuation_exact"), 1, floor="")
     text = "The swapped answer has faded by loop 2H"
     yield lower(text, "It fades", of(FINAL, "swap_success_at_2h"), of(FINAL, "swap_success"))
 
@@ -68,7 +68,7 @@ def claims(results: Results) -> Iterator[Claim]:
     sides = of("progressive", "curriculum_step"), of(MATCHED, "curriculum_step")
     stages = {*of("progressive", "curriculum_stage").values()}
     stages |= {*of(MATCHED, "curriculum_stage").values()}
-    claim = compare(text, "1 seed of 3 learns, against 3", *sides, style=",.0f")
+    claim = compare(text, "It learns at 1 of 3 seeds, and the other at all 3", *sides, style=",.0f")
     yield claim.untested("they ended at different stages" if len(stages) > 1 else None)
 
     text = f"{SAMPLED} fails when frozen as its answers appear"
@@ -82,7 +82,7 @@ def claims(results: Results) -> Iterator[Claim]:
     third, second = (frozen(FINAL, 0, "frozen_position", position=k) for k in (3, 2))
     yield lower(
         f"When frozen, {FINAL} is less accurate at position 3 than at position 2",
-        "68%",
+        "68% at position 3",
         third,
         second,
     )

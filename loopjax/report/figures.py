@@ -104,7 +104,7 @@ def legend(figure: Figure, entries: Mapping[str, Any]) -> None:
 def mark(axes: Axes, x: float, label: str) -> None:
     axes.axvline(x, color="#888888", linestyle="--", linewidth=0.8)
     where = axes.get_xaxis_transform()
-    axes.text(x, 0.02, f" {label}", transform=where, color="#666666", fontsize=8)
+    axes.text(x, 0.5, f" {label}", transform=where, color="#666666", fontsize=8)
 
 
 def heat_map(axes: Axes, results: Results, x: str, y: str) -> Any:
