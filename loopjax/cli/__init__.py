@@ -175,8 +175,9 @@ def accept_cache_sharing(parser: argparse.ArgumentParser) -> None:
         "--cache-sharing",
         type=lambda text: int(text) if text.isdecimal() else text,
         metavar="none|first|last|N",
-        help="shrink the KV cache: all loops read the keys and values of the first loop or of the "
-        "last loop, or the loops take turns in N cache slots",
+        help="shrink the KV cache by sharing it between loops. With `first` or `last`, every "
+        "loop reads that loop's keys and values. With a number N, only N caches are "
+        "kept, and the loops use them in turn",
     )
 
 

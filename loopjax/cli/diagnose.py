@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=0.01,
         metavar="SHARE",
-        help="the share by which the loss may rise, or a task's accuracy may fall, with fewer "
-        "loops (default: 0.01)",
+        help="how much worse the loss or a task's accuracy may get with fewer loops, as a "
+        "fraction (default: 0.01, which is 1%%)",
     )
     add("--loops", type=int, metavar="N", help="the full number of loops (default: as trained)")
     add("--limit", type=int, metavar="N", help="read only the first N examples, or windows of text")

@@ -1,4 +1,4 @@
-"""Save a model as safetensors, in the layout of its architecture's releases if there is one."""
+"""Save a model as safetensors, using its architecture's published checkpoint format if any."""
 
 import argparse
 

@@ -52,7 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=1,
         metavar="N",
-        help="draw the first N puzzles after each loop, on standard error (default: 1)",
+        help="show how the first N puzzles look after each loop; they are printed to stderr "
+        "(default: 1)",
     )
     add("--limit", type=int, metavar="N", help="answer the first N puzzles")
     add("--batch-size", type=int, metavar="N", help="puzzles in a batch")

@@ -278,9 +278,10 @@ def _check_depth(run: RunConfig) -> None:
             and not run.reuse.share
             and (run.objective.kind == "last_loop" or callable(run.objective.kind))
         ),
-        "With depth.by_row, a row with fewer loops skips the first iterations. That needs a "
-        "transformer whose iterations are all alike. It also needs objective.kind='last_loop' or "
-        "your own objective, and no reuse.share.",
+        "depth.by_row needs a transformer whose iterations are all alike, because a row "
+        "with fewer loops skips the first iterations. It also needs "
+        "objective.kind='last_loop' or your own objective, and reuse.share=0. Change "
+        "those settings, or leave out depth.by_row.",
     )
     if run.depth.kind == "fixed_point":
         require(

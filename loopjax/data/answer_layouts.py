@@ -340,8 +340,8 @@ def _untrained(messages: Chat, first: int) -> frozenset[int]:
     roles = [message["role"] for message in messages]
     require(
         ASSISTANT in roles[first:],
-        f"the chat has no answer, which is a message of the role '{ASSISTANT}' after another. Its "
-        f"roles are: {listing([*dict.fromkeys(roles)])}.",
+        f"the chat has no answer to train on. Add a message of the role '{ASSISTANT}' "
+        f"after the prompt. Its roles are: {listing([*dict.fromkeys(roles)])}.",
     )
     untrained = set()
     for number, (role, message) in enumerate(zip(roles, messages, strict=True)):

@@ -216,7 +216,7 @@ def _resolved(folder: Path, config: dict[str, Any], names: dict[str, Path]) -> S
                 splits[split] = list(dict.fromkeys([*splits.get(split, ()), *matched]))
     if splits and (unread := sorted(_DROP_ROWS & config.keys())):
         raise UserError(
-            f"{folder / CARD} leaves out rows by {listing(unread)}, which is not applied here. "
-            "Name the data files to read all of their rows."
+            f"{folder / CARD} leaves out rows by {listing(unread)}, and loopjax cannot apply "
+            "that setting. To read every row instead, name the data files directly."
         )
     return splits

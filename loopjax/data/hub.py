@@ -145,8 +145,8 @@ def list_dataset(name: str) -> Listing:
     dataset = name.removeprefix(HUB)
     require(
         _NAME.fullmatch(dataset),
-        f"{name} is not hf:NAME[/CONFIG][@SPLIT], as hf:openai/gsm8k/main@test is. "
-        "Name a local copy by its path, without hf:.",
+        f"{name} is not hf:NAME[/CONFIG][@SPLIT]. Write a hub dataset in that form, as in "
+        "hf:openai/gsm8k/main@test. Name a local copy by its path, without hf:.",
     )
     parts, errors = dataset.split("/"), []
     for length in {1: [1], 2: [2, 1], 3: [2]}[len(parts)]:

@@ -87,8 +87,9 @@ def _as_pair(
     first = shared_length(good.messages, bad.messages)
     require(
         all(first in answer_turns(side) for side in (good, bad)),
-        f"'{names[0]}' and '{names[1]}' must be the same chat up to an answer that is trained on, "
-        f"and differ in that answer. They first differ at message {first + 1}.",
+        f"'{names[0]}' and '{names[1]}' first differ at message {first + 1}, which is not "
+        "an answer that is trained on. Make the two chats the same until the assistant's "
+        "answer that you want to compare.",
     )
     good, bad = (_from_turn(side, first) for side in (good, bad))
     return good._replace(rejected=bad)
@@ -106,8 +107,8 @@ def _require_repeated(row: Record, layout: Layout) -> None:
         asked = [message.get("content") for message in listed_messages(row[name])] or [row[name]]
         require(
             all(any(str(text).strip() in each for each in said) for text in asked),
-            f"'{layout.answer}' is a whole chat, and does not hold '{name}'. Remove one of the "
-            "two prompts.",
+            f"the row has two prompts: one in '{name}', and a different one in the chat in "
+            f"'{layout.answer}'. Remove one of the two prompts.",
         )
 
 

@@ -82,8 +82,9 @@ class Turn:
         if _reasoning_of(self.message).strip():
             remedy = "If thinking is turned off, turn it on, or remove the answer's reasoning"
         raise UserError(
-            f"the chat template ends the prompt with {asked[-60:]!a}, and this answer does not "
-            f"follow from that, so the model could never write it. {remedy}."
+            f"the chat template ends the generation prompt with {asked[-60:]!a}, but writes "
+            "the chat differently once it has this answer. The answer does not follow from "
+            f"that prompt, so the model could never write it. {remedy}."
         )
 
     def _require_whole_prompt(self) -> None:

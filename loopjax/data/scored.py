@@ -181,7 +181,11 @@ def _data_files(task: str, files: list[Path]) -> list[Path]:
 def _request_files(name: str) -> list[str]:
     """Each of OLMES's is a benchmark of its own, whatever split its path names."""
     folder, split = without_split(name)
-    require(not name.startswith(HUB), f"Download the request files of {name}, and name those.")
+    require(
+        not name.startswith(HUB),
+        "OLMES request files cannot be read from the hub. Download the request files of "
+        f"{name}, and give their local path.",
+    )
     require(not split, f"Request files have no splits. Name {folder} without @{split}.")
     path = as_path(name)
     if path.is_dir():

@@ -82,8 +82,8 @@ def as_asked(folder: Path, splits: Splits, asked: str) -> Splits:
             by_word.setdefault(word, []).append(file)
     require(
         asked.lower() in by_word or asked in splits or len(by_word) < 2,
-        f"{folder} has no files named for '{asked}', and several kinds that are like it. Choose "
-        f"one as {folder}@SPLIT: {listing(sorted(by_word))}.",
+        f"{folder} has no files named for '{asked}', and several kinds of file could "
+        f"stand for that split. Choose one as {folder}@SPLIT: {listing(sorted(by_word))}.",
     )
     return splits | {split: by_word.get(asked.lower(), splits[split])}
 

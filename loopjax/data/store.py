@@ -220,7 +220,10 @@ def open_bin(path: Path) -> StoredTokens:
     if magic in _LLM_C_DTYPES:
         return _llm_c_tokens(path, size, _DTYPES[_LLM_C_DTYPES[magic]], count)
     if held := _LLM_C_OTHER_FILES.get(magic):
-        raise UserError(f"{path} is llm.c's file of {held}, not of tokens. Name the shards.")
+        raise UserError(
+            f"{path} is llm.c's file of {held}, and holds no tokens to read. Name llm.c's "
+            "token shards instead."
+        )
     require(size % 2 == 0, f"{path} has an odd number of bytes: it is cut short, or not uint16.")
     tokens = _in_place(path, _DTYPES["uint16"])
     # Wider ids would pass every other check, as tokens with zeros between them.

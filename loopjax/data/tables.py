@@ -99,8 +99,9 @@ def _column(place: str, names: list[str], field: str, caller: Caller) -> int:
     column = column_index(place, names if field in names else typed, field, caller)
     require(
         not (column and names[column].startswith(" ")),  # So may its cells, hiding their quotes.
-        f"{place}: a space comes before the name {field.strip()!r}, and not before the others. "
-        "Save the file with no space between its cells.",
+        f"{place}: a space comes before the name {field.strip()!r} in the header, so that "
+        "column's cells may be misread. Save the file with no spaces after its "
+        "delimiters.",
     )
     return column
 

@@ -86,9 +86,10 @@ def _with_special_tokens(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tok
     encoded = tokenizer.encode_prompts(texts, start=False)
     if (largest := max(ids.max(initial=0) for ids in encoded)) >= tokenizer.vocab_size:
         raise UserError(
-            f"A document holds {tokenizer.decode_verbatim([largest], special=True)!r}, a token "
-            "that only the files beside tokenizer.json declare. Add it to added_tokens there, or "
-            "save the tokenizer again with transformers."
+            "A document holds the token "
+            f"{tokenizer.decode_verbatim([largest], special=True)!r}, which is declared in "
+            "the tokenizer's other files but is missing from tokenizer.json. Add it to "
+            "added_tokens in tokenizer.json, or save the tokenizer again with transformers."
         )
     return encoded
 

@@ -163,8 +163,8 @@ def read_answers(
     items = pool = list(filter(_is_comparable, rows))
     require(
         items,
-        f"Every row of {path} ends in a tool call or in reasoning alone, and only an answer in "
-        "text can be compared with what is written. Score a file that has such answers.",
+        f"Every row of {path} ends in a tool call or in reasoning alone, so there is no "
+        "text to compare the model's answers with. Score a file whose answers are text.",
     )
     if shots and (others := examples or training_split_beside(path, text_format(data))):
         pool = list(filter(_is_comparable, _read(others, data, "examples")))
@@ -261,8 +261,8 @@ def fitted_prompts(scorer: Scorer, questions: Questions, writing: Writing) -> Pr
     stops += as_list(fields.get("stop_strings"))
     require(
         writing.fields.get("max_length") is None,
-        "The setting max_length does not bound written answers. Give max_new_tokens "
-        "(--max-new-tokens) in its place.",
+        "The setting max_length does not limit the length of generated answers here. "
+        "Give max_new_tokens (--max-new-tokens) in its place.",
     )
     require_given_once(writing.fields, max_new_tokens=writing.max_new_tokens)
     new = writing.fields.get("max_new_tokens")
@@ -270,7 +270,8 @@ def fitted_prompts(scorer: Scorer, questions: Questions, writing: Writing) -> Pr
     new = new or writing.max_new_tokens or _room(scorer, questions, writing, max(map(len, prompts)))
     require(
         (kept := scorer.length - new) > 0,
-        f"{new} new tokens leave no room for a prompt among {scorer.length}. Ask for fewer.",
+        f"{new} new tokens leave no room for a prompt in a context of {scorer.length} "
+        "tokens. Lower max_new_tokens (--max-new-tokens).",
     )
     are_cut = [len(prompt) > kept for prompt in prompts]
     return Prompts([prompt[-kept:] for prompt in prompts], are_cut, new, stops)
@@ -381,7 +382,11 @@ def require_free(path: Path) -> None:
     if path.exists():
         with path.open("rb") as file:
             is_ours = f'"{OUTPUTS.name}"'.encode() in file.readline(2**24)
-        require(is_ours, f"loopjax did not write {path}, and it would be lost. Name another file.")
+        require(
+            is_ours,
+            f"{path} is an existing file that loopjax did not write, and its content would be "
+            "lost. Name another file.",
+        )
 
 
 def write_outputs(path: Path, rows: Sequence[dict[str, Any]]) -> None:

@@ -145,8 +145,8 @@ def measure_copies(
     """At each depth. The errors are over puzzles, since copies of one are not independent."""
     require(
         not isinstance(task, ArcTask),
-        "ARC is scored by two attempts, which a vote over each task's augmented copies chooses, "
-        "so it has no pass@k. Leave out samples, or use loopjax solve.",
+        "ARC has no pass@k, because it is scored on two attempts that are chosen by a "
+        "vote over each task's augmented copies. Leave out samples, or use loopjax solve.",
     )
     puzzles.require_answers()
     by_depth: list[list[dict[str, float]]] = [[] for _ in depths]

@@ -94,9 +94,9 @@ def checked_carry(
 def require_own_start(model: LoopedTransformer, option: str) -> None:
     require(
         iteration_cost(model.config).reads_source and not model.config.routes,
-        f"{option} would erase each token: it replaces the loop's first state, which is the only "
-        "way in which this model's loop sees the token. Use a model that takes its input in at "
-        "every iteration, as with model.injection.",
+        f"{option} would erase each token. It replaces the loop's first state, and this "
+        "model's loop sees the token only through that state. Leave it out, or use a "
+        "model that feeds its input into every iteration, as with model.injection.",
     )
 
 
@@ -115,7 +115,8 @@ def first_states(model: LoopedTransformer, state: PyTree, count: int) -> list[Py
     except (TypeError, ValueError):
         wanted = jax.tree.map(lambda x: (count, 1, *x.shape), like)
         raise UserError(
-            f"state must be one position's state for each prompt or for all, of shapes {wanted}, "
-            "such as model(tokens).state[:, -1:]."
+            f"state must have the shapes {wanted}, which hold one position's state for each "
+            "prompt. A batch of 1 is shared by all prompts. For example, give "
+            "model(tokens).state[:, -1:]."
         ) from None
     return [jax.tree.map(operator.itemgetter(index), states) for index in range(count)]

@@ -73,7 +73,11 @@ class Block(nnx.Module):
     def __init__(self, config: BlockKeys, rngs: nnx.Rngs) -> None:
         for name in ("attention", "ffn"):
             is_class = isinstance(getattr(type(self), name, None), type)
-            require(not is_class, f"{type(self).__name__} sets `{name}`. Name it `{name}_type`.")
+            require(
+                not is_class,
+                f"{type(self).__name__} sets `{name}` to a class, but a block reads that class "
+                f"from `{name}_type`. Name it `{name}_type`.",
+            )
         self.attention_norm, self.attention_post_norm = layer_norms(config, config.width)
         self.attention = type(self).attention_type(config, rngs)
         self.ffn_norm, self.ffn_post_norm = layer_norms(config, config.width)

@@ -76,8 +76,9 @@ class RingCache(LayerCache):
     ) -> Bool[Array, "#batch length size"]:
         require(
             window + positions.shape[1] - 1 <= self.size,
-            f"{positions.shape[1]} tokens at once would overwrite keys that the first of them "
-            f"sees, in a cache of {self.size} for a window of {window}. Feed fewer at a time.",
+            f"A cache of {self.size} positions with a window of {window} cannot take "
+            f"{positions.shape[1]} tokens at once, since the later ones would overwrite keys "
+            "that the first still needs. Feed fewer at a time.",
         )
         ages = (positions[..., None] - jnp.arange(self.size)) % self.size
         return (ages < window) & (ages <= positions[..., None])

@@ -134,7 +134,7 @@ class Scope:
             return
         require(
             name != AUXILIARY_LOSS,
-            f"The side value '{name}' is one number, or one for each row or position. It has the "
-            f"shape {value.shape}, so take its sum or its mean.",
+            f"The side value '{name}' has the shape {value.shape}, but it must be one number, "
+            "or one for each row or position. Report its sum or its mean instead.",
         )
         self.records += Records(whole={name: value})

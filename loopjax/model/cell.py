@@ -165,7 +165,8 @@ def make_cell(config: ModelConfig, rngs: nnx.Rngs) -> Cell:
         for name, weights in mechanism.weights(config, rngs).items():
             require(
                 not hasattr(cell, name),
-                f"The config gives the cell a part named '{name}', and it has one. Rename yours.",
+                f"Your cell already has a part named '{name}', and the config needs that name "
+                "for a part that it adds. Rename yours.",
             )
             setattr(cell, name, weights)
     return cell

@@ -160,7 +160,8 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         tables = self.layers_with_value_tables
         require(
             len(set(tables)) == len(tables) and all(0 <= layer < blocks for layer in tables),
-            f"model.value_tables is True, or distinct layers from 0 to {blocks - 1}, not {tables}.",
+            "model.value_tables must be True, or a list of distinct layer numbers from 0 to "
+            f"{blocks - 1}, not {tables}.",
         )
 
     def _check_loop(self) -> None:

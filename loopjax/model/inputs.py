@@ -65,7 +65,8 @@ def _check_whole_rows(config: ModelConfig, batch: Batch) -> None:
         return
     require(
         ids is not None or config.identifiers == 1,
-        f"This model has {config.identifiers:,} identifiers. Give each row's as identifiers=.",
+        f"This model has {config.identifiers:,} identifiers, and needs to know which one "
+        "each row has. Pass identifiers= with one number for each row.",
     )
     ids = np.zeros(rows, int) if ids is None else np.asarray(ids)
     require(

@@ -51,8 +51,9 @@ def _advance(state: PyTree, step: Iteration) -> PyTree:
     before, after = (jax.tree.map(jnp.shape, each) for each in (state, new))
     require(
         before == after and all(x.shape[:2] == rows for x in jax.tree.leaves(state)),
-        f"{type(cell).__name__} turned a state of shapes {before} into {after}. A cell returns "
-        f"the shapes that `start` made, and each begins with the batch and the length, {rows}.",
+        f"{type(cell).__name__} turned a state of shapes {before} into {after}. Make sure "
+        "that the cell returns the shapes that `start` made, and that every array of the "
+        f"state has the batch and the length, {rows}, as its first two axes.",
     )
     return jax.tree.map(lambda x, like: x.astype(like.dtype), new, state)
 
@@ -75,8 +76,9 @@ def _with_what_run_blocks_adds(state: PyTree, step: Iteration) -> PyTree:
     for mechanism in step.cell.config.mechanisms:
         require(
             step.has_opened or type(mechanism).before_blocks is Mechanism.before_blocks,
-            f"{name} never calls self.run_blocks, which is what reads {mechanism.description}. "
-            "Call it, if need be with a list of one block.",
+            f"{name} never calls self.run_blocks, so {mechanism.description} would have no "
+            "effect. Run the blocks with self.run_blocks, which also takes a list of one "
+            "block.",
         )
     if not (step.owes_norm or (step.cell.config.loop_norm and not step.has_opened)):
         return state

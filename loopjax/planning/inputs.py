@@ -121,7 +121,8 @@ def _with_examples_length(run: RunConfig, tokenizer: Tokenizer | None) -> RunCon
     names = _data_names(run)
     require(
         not any(in_bucket(name) or name.startswith((HUB, TFDS)) for name in names),
-        "The examples decide train.length, and planning downloads none. Set train.length.",
+        "train.length is worked out from the examples, and planning does not download "
+        "remote data. Set train.length yourself.",
     )
     task = example_task(
         run,

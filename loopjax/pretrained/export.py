@@ -68,7 +68,10 @@ def export(
         base: For `"peft"`, the model that they were trained on, by default the run's `init.source`.
         param_dtype: What the matrices are stored in: float32, or bfloat16 for half the size.
     """
-    require(to in (None, "transformers", "peft"), f"to is 'transformers' or 'peft', not {to!r}.")
+    require(
+        to in (None, "transformers", "peft"),
+        f"The argument `to` must be 'transformers' or 'peft', not {to!r}.",
+    )
     require(not (to and unroll), "to (--to) and unroll (--unroll) are two layouts. Choose one.")
     require(base is None or to == "peft", "base has no effect without to='peft' (--to peft).")
     require(unroll or loops is None, "loops has no effect without unroll (--unroll).")

@@ -80,8 +80,9 @@ class ForTransformers(CheckpointMapping):
         )
         require(
             fields["loops"] == config.loops or not (config.depth_limit or config.residual_scaling),
-            f"the model's scales are for {config.loops} loops. Set loops to that, and give loopjax "
-            "another depth with each call.",
+            f"the field loops must be {config.loops}, because the model's scales are for "
+            f"{config.loops} loops. Set it back. To run at another depth, pass the number of "
+            "loops with each call.",
         )
         return config.changed(loops=fields["loops"])
 

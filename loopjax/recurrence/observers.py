@@ -34,8 +34,8 @@ def require_loops_named(groups: int | None, *hooks: Any) -> None:
     for loop in (getattr(hook, "loop", None) for hook in hooks):
         if groups and isinstance(loop, int) and not 0 <= loop < groups:
             raise UserError(
-                f"loop={loop} names one of the model's groups, which run from 0 to {groups - 1}. "
-                "To choose a depth, give the iteration."
+                f"loop={loop} is out of range. It chooses one of the model's groups, which are "
+                f"numbered from 0 to {groups - 1}. To choose a depth, give the iteration instead."
             )
 
 

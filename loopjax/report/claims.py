@@ -109,7 +109,11 @@ def compare(
         style: The numbers' format.
     """
     require(expect in ("higher", "lower", "equal"), "expect is higher, lower or equal.")
-    require((expect == "equal") == (within is not None), "Give `within` for equal, and only then.")
+    require(
+        (expect == "equal") == (within is not None),
+        "expect='equal' needs a margin in `within`, and 'higher' and 'lower' take none. "
+        "Add or remove `within`.",
+    )
     if not (gaps := differences(first, second)):
         return Claim(claim, published)
     paired = set.intersection(*(set(by_seed(s)) for s in (first, second) if isinstance(s, Results)))

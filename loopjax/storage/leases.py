@@ -169,5 +169,6 @@ class Lease:
             return generation, Holder(**json.loads(content)) if content else None
         except (ValueError, TypeError):
             raise UserError(
-                f"loopjax did not write {self.file}, and it would be lost. Move it away."
+                f"The lock needs the path {self.file}, which holds a file that loopjax did not "
+                "write. That file would be lost, so move it away."
             ) from None

@@ -48,7 +48,11 @@ def require_own_figure(path: Path) -> None:
 
 
 def _require_written_by_us(path: Path, is_ours: bool) -> None:
-    require(is_ours, f"loopjax did not write {path}, and it would be lost. Move it away.")
+    require(
+        is_ours,
+        f"A file is in the way of the output. Since loopjax did not write {path}, it will "
+        "not replace it, as the content would be lost. Move it away.",
+    )
 
 
 def _holds_something(path: Path) -> bool:

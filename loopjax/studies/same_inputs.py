@@ -98,8 +98,9 @@ def require_not_trained_on(run: Run) -> None:
     _, apart = make_task(dataclasses.replace(config, eval=wider), folder, task.tokenizer)
     require(
         apart.fingerprint == task.fingerprint,
-        f"data.train holds some of what measure.tasks scores ({', '.join(others)}). Name those "
-        "tasks in eval.tasks instead, which keeps them out of training, or train on other data.",
+        "data.train holds examples that are also scored by measure.tasks "
+        f"({', '.join(others)}). Name those tasks in eval.tasks instead, which keeps them "
+        "out of training, or train on other data.",
     )
 
 

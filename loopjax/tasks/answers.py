@@ -67,8 +67,9 @@ class AnswerData(Task):
         require(config.train, self._needs)
         require(
             bpe_size(config.tokenizer) is None,
-            f"data.tokenizer={config.tokenizer} is trained on text. Make it with loopjax prepare, "
-            "and name that folder.",
+            f"data.tokenizer={config.tokenizer} asks for a new tokenizer, which can be "
+            "trained on plain text only. Make it with loopjax prepare, and set "
+            "data.tokenizer to that folder.",
         )
         tokenizer = tokenizer or Tokenizer.load(config.tokenizer or "bytes")
         config = _dated(config, tokenizer)

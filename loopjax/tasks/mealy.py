@@ -262,7 +262,8 @@ class MealyTask(ShippedTask):
         self.stages = self.stages or tuple(range(1, self.length + 1))
         require(
             max(self.stages) == self.stages[-1] == self.length,
-            f"task.stages must be lengths from 1 up that end at task.length={self.length}.",
+            "The last of task.stages must be the longest, and must equal "
+            f"task.length={self.length}. Change one of the two keys.",
         )
 
     @classmethod

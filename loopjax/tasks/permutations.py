@@ -75,7 +75,11 @@ class PermutationsTask(ShippedTask):
 
     def test_rows(self, count: int) -> Batch:
         """The same for every seed."""
-        require(count <= TEST_ROWS, f"Only {TEST_ROWS:,} test rows are kept out of training.")
+        require(
+            count <= TEST_ROWS,
+            f"Only {TEST_ROWS:,} test rows are kept out of training, and more were asked for. "
+            "Ask for fewer.",
+        )
         return {name: x[:count] for name, x in self.held_out.sets["test"].items()}
 
     def _draw(self, stream: tuple[int, ...], count: int) -> Rows:

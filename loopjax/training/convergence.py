@@ -26,8 +26,9 @@ class RecentSteps:
     def add(self, converged: Term) -> None:
         require(
             converged.weight,
-            "depth.kind='fixed_point' has no effect, as the loss comes from no loop that was given "
-            "batch['plan']. Pass that plan on to loopjax.loop, or choose another kind.",
+            "depth.kind='fixed_point' has no effect, because the loop that computes the loss "
+            "was not given batch['plan']. Pass that plan on to loopjax.loop, or choose "
+            "another kind.",
         )
         self._missed.append(1 - float(converged.total / converged.weight))
 

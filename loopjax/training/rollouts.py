@@ -42,8 +42,8 @@ class Rollouts:
             skeleton.check_readout(exit.readout)
             require(
                 not (config.routes or config.mixes_states),
-                "This model itself decides how much of each loop a token takes, so training "
-                "cannot follow a task.readout too. Leave it out.",
+                "task.readout cannot be used with this model, whose router already decides how "
+                "much of each loop a token takes. Leave it out.",
             )
 
     def batch(self, step: int, model: Network) -> Batch:

@@ -99,8 +99,8 @@ def _with_known_tasks(run: RunConfig, saved: Saved) -> RunConfig:
         known.require_found(run.init.source)
         require(
             "task.views" not in run.chosen or run.task.options["views"] == known.views,
-            f"{run.init.source} has {known.views:,} views of each task, which tuning keeps. "
-            "Leave out task.views.",
+            f"{run.init.source} was trained with {known.views:,} views of each task, and "
+            "fine-tuning cannot change that number. Leave out task.views.",
         )
     return dataclasses.replace(run, arc_tasks=known)
 

@@ -90,8 +90,8 @@ def of_ids(model: LoopedTransformer, given: Any, length: int) -> Examples:
         sequences = []
     if not sequences or not all(_are_ids(ids) for ids in sequences):
         raise UserError(
-            "Token ids are a list of at least two whole numbers, or a list of such lists, "
-            f"and text is a file's name. This is neither: {given!r:.60}"
+            f"Cannot read {given!r:.60} as token ids or as text. Token ids are a list of at "
+            "least two whole numbers, or a list of such lists. For text, give a file's name."
         )
     longest = max(map(len, sequences))
     width = min(length, longest - 1 if len(sequences) > 1 else longest // 2)

@@ -172,8 +172,9 @@ def _by_pairs(fields: Fields) -> Fields:
         are_even = not any(count % 2 for count in counts.values() if count)
         require(
             are_even and kinds[1::2] == [FEED_FORWARD] * len(kinds[::2]),
-            f'where layer_types has "{FEED_FORWARD}", one such layer must follow each layer of '
-            "attention, and every count of layers must be even.",
+            f'layer_types has "{FEED_FORWARD}" layers, so it must alternate between an '
+            "attention layer and one of those, and every count of layers must be even. "
+            "Correct those fields.",
         )
         kinds, counts = kinds[::2], {name: count and count // 2 for name, count in counts.items()}
     total, prelude, looped, coda = counts.values()
@@ -181,8 +182,9 @@ def _by_pairs(fields: Fields) -> Fields:
         looped = counts["n_recurrent_layers"] = total - prelude - coda
     require(
         prelude + looped + coda == total <= MOST_BLOCKS and (kinds is None or len(kinds) == total),
-        f"{', '.join(STACKS)} must add up to num_hidden_layers, which is at most {MOST_BLOCKS:,} "
-        "pairs, and layer_types must list as many.",
+        f"{', '.join(STACKS)} must add up to num_hidden_layers, and layer_types must have "
+        f"an entry for each layer. The model may have at most {MOST_BLOCKS:,} pairs of "
+        "attention and feed-forward layers. Correct those fields.",
     )
     kinds = kinds or [SLIDING if (layer + 1) % 4 else FULL for layer in range(total)]
     for kind in kinds:

@@ -94,8 +94,9 @@ class Modulated(Mechanism):
     def scales(self, cell: Holder, block: Any, tick: Tick) -> tuple[Scales, Scales]:
         if not (found := _parts(block, Modulation)):
             raise UserError(
-                f"model.modulation has no weights for {type(block).__name__}. Let the cell run "
-                "its own `blocks`, or ones that it makes with loopjax.Block or with model.block."
+                f"The cell runs a {type(block).__name__} for which model.modulation has no "
+                "weights. Make that block with loopjax.Block or with model.block, or let the "
+                "cell run its own `blocks`."
             )
         if found[0].planned is None:
             signals = found[0].signals(self._condition(cell, tick))

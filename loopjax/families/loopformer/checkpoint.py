@@ -98,8 +98,9 @@ class LoopFormer(CheckpointMapping):
         width, heads = (self.defaults | fields)["n_embd"], self.defaults["n_head"]
         require(
             "n_head" in fields or type(width) is not int or width % heads == 0,
-            f"the field n_head is missing, and its default of {heads} does not divide the width of "
-            f"{width}. The tensors do not show it, so add it.",
+            f"the field n_head is missing, and its default of {heads} does not divide the "
+            f"width of {width}. The tensors do not show the number of heads, so add n_head to "
+            "the config.",
         )
         return super().read(fields)
 

@@ -163,7 +163,11 @@ class PuzzleTask(ShippedTask):
         require(
             training.size,
             "Every puzzle to train on is also held out, or is a held-out one in another form. "
-            + ("Give data.train others." if self.data.train else "Raise task.size or task.count."),
+            + (
+                "Add different puzzles to data.train."
+                if self.data.train
+                else "Raise task.size or task.count."
+            ),
         )
         digests = (f"{key}:{x.digest()}" for key, x in files.items())
         return _Prepared(Parts(training, held_out), " ".join(digests))
