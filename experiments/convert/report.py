@@ -20,7 +20,7 @@ MEANINGS = {
     "fold_stride": "As fold_mean, but evenly spaced layers are kept in place of averages",
     "fold_lowest": "As fold_mean, but the lower half of those layers is kept",
     "relaxed": "As fold_mean with one more pair of layers, plus a LoRA adapter for each loop",
-    "relaxed_more": "As relaxed, with two more pairs",
+    "relaxed_more": "As relaxed, but with two more pairs of layers than fold_mean",
     "retrofit": "As drop, and a sixth of the layers run twice, with a learned input adapter",
     "damped": "As drop, and a third of the layers run again, with their update scaled down",
 }

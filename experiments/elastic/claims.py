@@ -74,7 +74,13 @@ def claims_on_a_task(results: Results, at_full_depth: bool = True) -> Iterator[C
         return min(a - b for a, b in itertools.pairwise(losses))
 
     falls = each_seed(of("loss"), least_fall)
-    yield compare("every added loop lowers the loss, so the smallest drop is above zero", "", falls, 0, style=".4f")
+    yield compare(
+        "every added loop lowers the loss, so the smallest drop is above zero",
+        "",
+        falls,
+        0,
+        style=".4f",
+    )
     for rival, divisor, published in RIVALS:
         if divisor == 1 and not at_full_depth:
             continue

@@ -38,7 +38,7 @@ MEANINGS = {
     "base_loop": "A plain loop, trained only at full depth",
     "tmlt": "As base_loop, but each loop is given its index",
     "early_exit": "As base_loop, with an early exit trained too",
-    "early_exit_consistency": "As early_exit, with a loss that pulls its state to the last loop's",
+    "early_exit_consistency": "As early_exit, plus a loss that matches the early and last states",
     "tmlt_early_exit": "As tmlt, with an early exit trained too",
     "tmlt_early_exit_consistency": "As tmlt, with the early exit and that loss",
     "loopformer_logits": "As loopformer, with consistency between logits, as in the paper's text",

@@ -33,7 +33,8 @@ class OptimizerConfig(Settings):
         kind: `muon`, `normuon`, `adam_atan2`, the name of an optimizer in Optax, or a function
             from the schedule to a transformation.
         learning_rate, warmup_steps: The peak rate, and the steps over which it is reached.
-        schedule: `wsd` holds the peak, and then falls linearly.
+        schedule: `wsd` holds the peak, and then falls linearly. For a constant learning rate, also
+            set `final_share` to 1.
         decay_share, decay_steps: The share of the steps over which `wsd` falls, or else their
             number.
         final_share: The last rate, as a share of the peak.

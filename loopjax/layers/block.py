@@ -176,9 +176,10 @@ def apply_block(
         x, cache, *side = result
         require(
             scales is None or scope.scales_taken,
-            f"{type(block).__name__} ignores model.step_scale and model.modulation. To take them, "
-            "read `attention, ffn = context.scales`, and multiply each layer's normed input by its "
-            "`input` and its output by its `update`. Or subclass loopjax.Block.",
+            f"{type(block).__name__} ignores model.step_scale, model.modulation and "
+            "model.residual_scaling, but one of them is set. To apply it, read `attention, ffn = "
+            "context.scales`, and multiply each layer's normed input by its `input` and its "
+            "output by its `update`. Or subclass loopjax.Block.",
         )
         require(
             context.window is None or scope.has_attended or scope.mask_taken,

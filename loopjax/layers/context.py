@@ -32,7 +32,8 @@ class Context:
 
     Args:
         positions: Each token's position.
-        iteration: Which iteration this is, from 1. It is None in the prelude and the coda.
+        iteration: Which iteration this is, from 1, as a traced array. It is None in the prelude
+            and the coda.
         progress: The share of training that is done, or None outside training.
         live: The tokens that are not padding, or None if all are.
         segments: Tokens attend only within their own segment.
@@ -73,7 +74,10 @@ class Context:
     scope: Scope = dataclasses.field(default_factory=Scope, metadata={"static": True})
 
     def report(self, name: str, value: ArrayLike) -> None:
-        """Adds to a side value. Training logs its mean, and adds the one named `loss` to the loss.
+        """Records a value for the training log. One named `loss` is added to the training loss.
+
+        Values of one name are summed over the blocks of an iteration. Training logs the mean of
+        that sum over iterations and positions.
 
         Args:
             name: Its key in a call's `side`. It is logged as `cell/NAME`.

@@ -71,7 +71,10 @@ def _joined(first: dict, second: dict, join: Callable[[Array, Array], Array]) ->
 
 
 def _clash(name: str) -> UserError:
-    return UserError(f"Values of different shapes are named '{name}'. Give each its own name.")
+    return UserError(
+        f"Values of different shapes are named '{name}'. Give each its own name. `report` and "
+        "`capture` share one set of names, because a reported value can be captured too."
+    )
 
 
 @dataclasses.dataclass(eq=False)

@@ -69,7 +69,10 @@ class Iteration:
         return self._tick
 
     def report(self, name: str, value: ArrayLike) -> None:
-        """Adds to a side value. Training logs its mean, and adds the one named `loss` to the loss.
+        """Records a value for the training log. One named `loss` is added to the training loss.
+
+        Values of one name are summed over the blocks of an iteration. Training logs the mean of
+        that sum over iterations and positions.
 
         Args:
             name: Its key in a call's `side`. It is logged as `cell/NAME`.

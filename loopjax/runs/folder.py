@@ -95,7 +95,8 @@ class RunFolder:
         require(
             step is None or (isinstance(step, Integral) and step is not True and step in steps),
             f"{self.path} has no checkpoint of step {step!r}. {kept} "
-            "Choose one, or train with train.keep_checkpoints=None to keep all.",
+            "Choose one of those. A run saves every train.checkpoint_every steps, and keeps all "
+            "its checkpoints if train.keep_checkpoints=None.",
         )
         return self.checkpoints / str(step or steps[-1])
 
