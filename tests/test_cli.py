@@ -9,6 +9,7 @@ import pytest
 import loopjax
 from loopjax.cli import main
 from loopjax.cli.eval import TASK_NAMES
+from loopjax.data.tokenizer import Tokenizer
 from loopjax.evaluation.tasks import NAMES
 from loopjax.training.step import Learner
 
@@ -29,6 +30,29 @@ def test_prepare_then_train_from_a_users_config_file(tmp_path, corpus, small_run
     main(["train", "mine.py:2", "--workdir", "run", *flags(small_run | {"data.train": "tokens"})])
     assert [row["step"] for row in loopjax.read_metrics("run")] == [1, 2]
     assert json.loads((tmp_path / "run" / "config.json").read_text())["version"] == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_template", "prompt"),
+    [
+        ("answers", True, "--chat --prompt Hello"),
+        ("answers", False, "--prompt The"),
+        ("text", True, "--prompt The"),
+    ],
+)
+def test_the_hint_after_training_formats_the_prompt_as_the_run_did(
+    tmp_path, small_run, capsys, monkeypatch, kind, has_template, prompt
+):
+    monkeypatch.chdir(tmp_path)
+    tokenizer = Tokenizer.load("bytes")
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    (tokenizer.with_template(template) if has_template else tokenizer).save("tokenizer")
+    overrides = small_run | {"task.kind": kind, "data.tokenizer": "tokenizer", "train.steps": 1}
+    if kind == "answers":
+        (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "answer": "b"}')
+        overrides |= {"data.train": "rows.jsonl", "data.valid_tokens": 0}
+    main(["train", "lm:smoke", "--workdir", "run", *flags(overrides)])
+    assert capsys.readouterr().err.endswith(f"loopjax generate run {prompt}\n")
 
 
 @pytest.mark.parametrize(

@@ -33,4 +33,15 @@ def run(args: argparse.Namespace) -> None:
         from loopjax.pretrained.loading import needs_config
 
         own = own if needs_config(model) else ()
-        suggest(f"The run is in {run}.", "generate", run, *own, "--prompt", "The")
+        is_chat = model.tokenizer.config.templates and _trains_on_prompts(run)
+        prompt = ("--chat", "--prompt", "Hello") if is_chat else ("--prompt", "The")
+        suggest(f"The run is in {run}.", "generate", run, *own, *prompt)
+
+
+def _trains_on_prompts(workdir: str) -> bool:
+    """Such a run puts each prompt in the model's chat template, if there is one."""
+    from loopjax.runs.folder import RunFolder
+    from loopjax.tasks.kinds import EXAMPLE_TASKS
+
+    config = RunFolder(workdir).record()["config"]
+    return config["task"]["kind"] in EXAMPLE_TASKS or bool(config["data"].get("answers"))
