@@ -25,7 +25,7 @@ RIVALS = (
     ("tmlt", 1, "10.28 against 10.38"),
     ("early_exit", 1, "10.28 against 11.60"),
     ("early_exit", 2, "11.12 against 11.66"),
-    ("early_exit", 4, "14.30 against 12.61: the rival wins"),
+    ("early_exit", 4, "14.30 against 12.61, so the paper finds the opposite"),
     ("early_exit_consistency", 2, ""),
     ("early_exit_consistency", 4, ""),
     (TMLT, 2, "11.12 against 12.18"),
@@ -101,14 +101,14 @@ def claims_on_a_task(results: Results, at_full_depth: bool = True) -> Iterator[C
     yield compare(text, "", *sides, expect="lower", floor=of("noise/cka", **at))
     for name in ("curvature", "entropy"):
         later, first, noise = of(name, loop=middle), of(name, loop=1), of(f"noise/{name}", loop=1)
-        text = f"{name} rises from the first loop to the middle one"
+        text = f"{name} is higher at the middle loop than at the first"
         claim = compare(text, "", later, first, floor=noise)
         distances = (verdict(differences(part, noise), LIKE_NOISE) for part in (later, first))
         if name == "curvature" and all(each == HELD for each in distances):
             claim = claim.untested("so small a model has only the curvature of noise")
         yield claim
     sides = (of("loop_curvature", loop=loop) for loop in (max(3, middle), 2))
-    text = "curvature across loops rises from the second loop to the middle one"
+    text = "curvature across loops is higher at the middle loop than at the second"
     yield compare(text, "", *sides, floor=of("noise/loop_curvature", loop=2))
 
 
