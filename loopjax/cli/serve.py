@@ -1,6 +1,7 @@
 """Serve a model over HTTP, with OpenAI's completion and chat API."""
 
 import argparse
+import logging
 
 import loopjax
 from loopjax.cli import (
@@ -11,6 +12,8 @@ from loopjax.cli import (
     accept_model,
     picked,
 )
+
+log = logging.getLogger("loopjax")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +82,7 @@ def run(args: argparse.Namespace) -> None:
     checked_access(args.host, args.port, None)
     mesh = args.mesh and mesh_with_shape(args.mesh)
     weights = picked(args, "config", "dtype", "param_dtype", "step", "averaged", "cache_sharing")
+    log.info("Loading and compiling %s. This may take a few minutes.", args.model)
     model = loopjax.load(args.model, mesh=mesh, **weights)
     require_config_read(model, args.config)
     name = public_name(args.model) if args.name is None else args.name

@@ -68,7 +68,9 @@ class Body(pydantic.BaseModel):
         kept = {name: x for name, x in given.items() if x is not None and x != NEUTRAL.get(name)}
         for name in kept:
             if name not in cls.model_fields:
-                message = f"The parameter {name!a:.60} is not supported. Leave it out."
+                means_loops = name == "depth" and "loops" in cls.model_fields
+                remedy = "Use 'loops' to set the depth" if means_loops else "Leave it out"
+                message = f"The parameter {name!a:.60} is not supported. {remedy}."
                 raise refusal(name[:60], message, "unsupported_parameter")
         return kept
 

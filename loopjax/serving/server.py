@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import importlib
 import logging
 import os
 import socket
@@ -11,7 +12,7 @@ from typing import Any, Self
 
 import jax
 
-from loopjax.errors import import_for, require
+from loopjax.errors import UserError, require
 from loopjax.evaluation.evaluate import loaded
 from loopjax.generation.language_model import language_model
 from loopjax.generation.settings import SettingsLike
@@ -139,8 +140,14 @@ def serve(
 
 def checked_access(host: str, port: int, api_key: str | None) -> Access:
     """All that can be refused before a model is loaded."""
-    for module in ("fastapi", "uvicorn"):
-        import_for("Serving, which is the extra `serve`,", module, module)
+    try:
+        for module in ("fastapi", "uvicorn"):
+            importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"Serving needs the extra `serve`, which installs fastapi and uvicorn ({error}). "
+            'Run `pip install ".[serve]"` in your checkout.'
+        ) from None
     return Access.checked(host, port, api_key)
 
 

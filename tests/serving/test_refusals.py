@@ -32,6 +32,7 @@ def error_of(reply):
     ("changes", "message"),
     [
         ({"frequency_penalty": 0.5}, "'frequency_penalty' is not supported"),
+        ({"depth": 2}, "'depth' is not supported. Use 'loops'"),
         ({"\x1b[2J": 1}, r"'\x1b[2J' is not supported"),
         ({"prompt": None}, "prompt is missing"),
         ({"prompt": []}, "prompt must be a text"),
@@ -159,7 +160,16 @@ def test_a_server_that_cannot_start_says_why(server, serve, http_to, monkeypatch
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     with pytest.raises(SystemExit):
         main(["serve", "no-such-model"])
-    assert "the extra `serve`" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert "the extra `serve`" in message and 'pip install ".[serve]"' in message
+
+
+def test_the_command_says_that_it_is_loading_before_it_loads(tmp_path, caplog):
+    pytest.importorskip("fastapi")
+    caplog.set_level("INFO", "loopjax")
+    with pytest.raises(SystemExit):
+        main(["serve", str(tmp_path)])
+    assert f"Loading and compiling {tmp_path}." in caplog.text
 
 
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(serve, http_to, decoding):
