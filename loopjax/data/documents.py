@@ -6,7 +6,7 @@ import re
 import sysconfig
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from loopjax.data.formats import DEFAULT_FIELD
 from loopjax.data.records import read_records
 from loopjax.data.sources import Source
 from loopjax.errors import UserError, counted, listing, require
+from loopjax.terminal import printable
 
 logger = logging.getLogger("loopjax")
 
@@ -71,10 +72,13 @@ def read_pieces(
         require(has_text, f"{source} is empty: it holds no text.")
 
 
-def report_skipped(skipped: Counter[str]) -> None:
+def report_skipped(skipped: Counter[str], places: Sequence[str] = ()) -> None:
+    """`places` are those of the first few rows."""
     if skipped:
         rows = counted(skipped.total(), "empty or null row")
-        logger.info("Skipped %s of %s.", rows, listing(skipped))
+        lead = "See" if len(places) == skipped.total() else "The first are"
+        where = f" {lead} {printable('; '.join(places))}." if places else ""
+        logger.info("Skipped %s of %s.%s", rows, listing(skipped), where)
 
 
 def _pieces(source: Source, field: str, separator: str | None) -> Iterator[Piece]:

@@ -32,6 +32,7 @@ logger = logging.getLogger("loopjax")
 
 # In the other formats, each object has all the keys that any has, and null where it had none.
 _UNPADDED = ("jsonl", "json", "csv", "tsv")
+_MOST_PLACES_SHOWN = 5
 
 
 class Form(NamedTuple):
@@ -61,6 +62,7 @@ def read_examples(
     The names of the fields that are not read are added to `left_out`.
     """
     skipped, unwanted = Counter[str](), Counter[str]()
+    places: list[str] = []
     left_out = set() if left_out is None else left_out
     for source in sources:
         require(
@@ -76,13 +78,17 @@ def read_examples(
             if example and (turns := answer_turns(example)):
                 count += 1
                 yield example._replace(messages=example.messages[: turns[-1] + 1])
+            elif wanted and not example:
+                skipped[str(source)] += 1
+                if len(places) < _MOST_PLACES_SHOWN:
+                    places.append(place)
             else:
-                (skipped if wanted and not example else unwanted)[str(source)] += 1
+                unwanted[str(source)] += 1
         require(
             count,
             f"{source} holds no example that has both a prompt and an answer to train on.",
         )
-    report_skipped(skipped)
+    report_skipped(skipped, places)
     if unwanted:
         logger.info(
             f"Skipped {unwanted.total():,} row(s) of {listing(unwanted)} that are marked as not to "

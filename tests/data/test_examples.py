@@ -131,6 +131,7 @@ def test_rows_that_are_empty_or_unwanted_are_counted(tmp_path, caplog):
     assert [example.place[-1] for example in examples] == ["1", "2"]
     assert left_out == {"id", "source", "label"}
     assert "Skipped 1 empty" in caplog.text and "Skipped 4 row(s)" in caplog.text
+    assert f"See {examples[0].place[:-1]}3." in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -184,6 +185,8 @@ def test_a_chat_with_an_empty_message_is_skipped_and_counted(tmp_path, caplog, s
     examples = read(tmp_path, [{"messages": chat} for chat in empty + kept], suffix)
     assert [example.messages for example in examples] == kept
     assert "Skipped 9 empty" in caplog.text
+    first = "; ".join(examples[0].place.replace(" 10", f" {n}") for n in range(1, 6))
+    assert f"The first are {first}." in caplog.text
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
