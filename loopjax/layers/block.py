@@ -176,8 +176,8 @@ def apply_block(
         x, cache, *side = result
         require(
             scales is None or scope.scales_taken,
-            f"{type(block).__name__} ignores model.step_scale, model.modulation and "
-            "model.residual_scaling, but one of them is set. To apply it, read `attention, ffn = "
+            f"{type(block).__name__} ignores `context.scales`, but a key of the config scales its "
+            "layers, as model.step_scale and model.modulation do. Read `attention, ffn = "
             "context.scales`, and multiply each layer's normed input by its `input` and its "
             "output by its `update`. Or subclass loopjax.Block.",
         )
