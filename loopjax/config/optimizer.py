@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from loopjax.errors import UserError, require
+from loopjax.errors import UserError
 from loopjax.settings import AtLeastOne, Settings, Share, Unread
 
 # A named kind is given those of these settings that it has arguments for.
@@ -99,12 +99,6 @@ class OptimizerConfig(Settings):
 
     @classmethod
     def unread(cls, values: Mapping[str, Any]) -> Unread:
-        # `check` would be too late: by then it is refused with only the list of choices.
-        require(
-            values["optimizer.schedule"] != "constant",
-            "optimizer.schedule must be one of 'cosine', 'wsd', not 'constant'. For a constant "
-            "learning rate, set optimizer.schedule=wsd and optimizer.final_share=1.",
-        )
         decay = ["optimizer.decay_share", "optimizer.decay_steps"]
         if values["optimizer.schedule"] != "wsd":
             yield decay, "unless optimizer.schedule is 'wsd'"

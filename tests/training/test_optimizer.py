@@ -78,11 +78,6 @@ def test_a_mistake_is_named(settings, message):
         moves(draw(), [], **settings)
 
 
-def test_a_constant_schedule_is_refused_with_the_keys_that_give_one():
-    with pytest.raises(UserError, match=r"schedule=wsd and optimizer\.final_share=1"):
-        parse_config(load_config("lm:smoke", {"optimizer.schedule": "constant"}))
-
-
 def test_muon_moves_hidden_matrices_along_the_gradients_singular_vectors():
     start, gradients = draw(), draw()
     moved = moves(start, [gradients], kind="muon", weight_decay=0)
