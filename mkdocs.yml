@@ -70,13 +70,16 @@ nav:
           - reference/data.md
           - reference/finetuning.md
           - reference/studies.md
+          - reference/metrics.md
           - reference/devices.md
           - reference/extending.md
       - Models:
           - reference/families.md
           - reference/models.md
           - reference/puzzles.md
+          - reference/running.md
           - reference/halting.md
+          - reference/diagnosis.md
           - reference/generation.md
           - reference/benchmarks.md
       - Files:

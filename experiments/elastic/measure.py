@@ -1,4 +1,4 @@
-"""One model by budget, by schedule, and from inside. See docs/reference/studies.md."""
+"""One model by budget, by schedule, and from inside. See docs/reference/metrics.md."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""Every readout on one trained trajectory. docs/reference/studies.md defines the metrics."""
+"""Every readout on one trained trajectory. docs/reference/metrics.md defines the metrics."""
 
 import dataclasses
 import tempfile

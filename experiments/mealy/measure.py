@@ -1,4 +1,4 @@
-"""What is measured of each trained model. docs/reference/studies.md defines every metric."""
+"""What is measured of each trained model. docs/reference/metrics.md defines every metric."""
 
 from collections.abc import Iterator
 from typing import Any

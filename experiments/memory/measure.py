@@ -1,4 +1,4 @@
-"""What one model scores, and how it uses loops and memory. See docs/reference/studies.md."""
+"""What one model scores, and how it uses loops and memory. See docs/reference/metrics.md."""
 
 import math
 import re

@@ -41,7 +41,7 @@ def test_the_manual_follows_from_the_kept_results():
 
 
 def test_the_reference_names_every_metric_and_each_report_explains_its_conditions():
-    pages = (ROOT / "docs/reference" / name for name in ("studies.md", "formats.md"))
+    pages = (ROOT / "docs/reference" / name for name in ("metrics.md", "formats.md"))
     named = set(re.findall(r"`([\w/]+)`", "".join(page.read_text() for page in pages)))
     for folder in (ROOT / RESULTS).glob("*/"):
         source, results = read_kept(folder)
