@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     model, run = loopjax.train(args.config, args.workdir, args.overrides), args.workdir
     own = ("--config", args.config) if ".py" in (args.config or "") else ()
-    if model.tokenizer is None:
+    if _trains_on_puzzles(run):
+        suggest(f"The run is in {run}.", "solve", run, "FILE", *own)
+    elif model.tokenizer is None:
         suggest(f"The run is in {run}.", "diagnose", run, *own, "--workdir", "diagnosis")
     else:
         from loopjax.pretrained.loading import needs_config
@@ -36,6 +38,13 @@ def run(args: argparse.Namespace) -> None:
         is_chat = model.tokenizer.config.templates and _trains_on_prompts(run)
         prompt = ("--chat", "--prompt", "Hello") if is_chat else ("--prompt", "The")
         suggest(f"The run is in {run}.", "generate", run, *own, *prompt)
+
+
+def _trains_on_puzzles(workdir: str) -> bool:
+    from loopjax.runs.folder import RunFolder
+    from loopjax.tasks.puzzles import PUZZLES
+
+    return RunFolder(workdir).record()["config"]["task"]["kind"] in PUZZLES
 
 
 def _trains_on_prompts(workdir: str) -> bool:

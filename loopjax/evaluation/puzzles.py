@@ -224,8 +224,7 @@ def values_of(
 ) -> dict[str, np.ndarray]:
     """Each metric, for each puzzle."""
     first, *later = verdicts_of(task, puzzles, tokens)
-    wrong = (~cells_right(tokens, puzzles)[:, 0]).sum(1)
-    values = first | {"cell_accuracy": 1 - wrong / (puzzles.targets != PADDING).sum(1)}
+    values = first | {"cell_accuracy": task.cell_accuracy(puzzles.targets, tokens[:, 0])}
     if later:
         values["solved_in_two"] = first["solved"] | later[0]["solved"]
     return values

@@ -34,7 +34,9 @@ def weighted_sums(
         prediction = predict(model, state, batch)
         values = {"loss": prediction.loss, "accuracy": prediction.right}
         if isinstance(task, PuzzleTask):
-            verdicts = task.verdicts(batch["inputs"], batch["targets"], prediction.answer[..., 0])
+            answers = prediction.answer[..., 0]
+            verdicts = task.verdicts(batch["inputs"], batch["targets"], answers)
+            verdicts |= {"accuracy": task.cell_accuracy(batch["targets"], answers)}
             shares = batch.get("shares", 1)
             values |= {name: (right * shares)[:, None] for name, right in verdicts.items()}
         elif "scored_whole" in batch:

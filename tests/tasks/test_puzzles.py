@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from loopjax import ModelConfig, UserError, load_config
+from loopjax.cli import main
 from loopjax.config.run import parse_config
 from loopjax.data.config import DataConfig
 from loopjax.data.sources import find_sources
-from loopjax.evaluation.puzzles import Answers, attempts, puzzle_sources
+from loopjax.evaluation.puzzles import Answers, attempts, puzzle_sources, values_of
 from loopjax.model.network import Network
 from loopjax.tasks.puzzles import ArcTask, MazeTask, PairsTask
 from loopjax.training.validation import weighted_sums
@@ -69,6 +70,56 @@ def test_new_inputs_are_read_for_a_trained_model_and_drawn(tmp_path):
     path.write_text('{"input": [99]}')
     with pytest.raises(UserError, match=r"line 1: .*greater than any"):
         task.read(find_sources(path), ModelConfig(vocab_size=32, context=12))
+
+
+def test_cell_accuracy_counts_only_the_cells_of_the_solution(tmp_path):
+    pairs = [([[1]], [[1, 2], [3, 4]]), ([[2]], [[5]]), ([[3]], [])]
+    task = PairsTask(data=write_pairs(tmp_path / "a.jsonl", pairs))
+    puzzles = task.read_files()["train"]
+    answers = puzzles.targets.copy()
+    answers[0, 0] = answers[1, 1] = 0  # a cell, and the end of a line
+    values = values_of(task, puzzles, answers[:, None])
+    assert values["cell_accuracy"].tolist() == [0.75, 1, 1]
+    assert values["solved"].tolist() == [False, False, True]
+    bordered = np.array([[5, 6, 1, 1, 1, 0, 0, 0, 0]])
+    assert ArcTask(size=3).cell_accuracy(bordered, bordered.clip(0, 5)) == 0.5
+
+
+def test_a_puzzle_of_another_form_than_in_training_is_named(tmp_path, caplog):
+    new, model = tmp_path / "new.csv", ModelConfig(vocab_size=62, context=6)
+    write_pairs(new, [("312987054", "")])
+    with pytest.raises(UserError, match="are text, but the model was trained on lists or grids"):
+        PairsTask().read(find_sources(new), ModelConfig(vocab_size=14, context=13))
+    task = PairsTask(data=write_pairs(tmp_path / "a.csv", [("98765", "56789")]))
+    write_pairs(new, [([[1, 2], [3, 4]], "")])
+    with pytest.raises(UserError, match="numbers, but the model was trained on text"):
+        task.read(find_sources(new), model)
+    write_pairs(new, [([1], "")])
+    assert task.read(find_sources(new), model).size == 1 and "trained on text" in caplog.text
+
+
+@pytest.mark.parametrize("broken", [("[[1], [2]", "[3]"), ("[3]", "[[1], [2]")])
+def test_a_missing_bracket_is_named_unless_the_puzzles_are_text(tmp_path, broken):
+    path = tmp_path / "a.csv"
+    for line, pairs in ((2, [broken, ([1], [2])]), (3, [([1], [2]), broken])):
+        with pytest.raises(UserError, match=f"line {line}: .* is missing a ']'"):
+            PairsTask(data=write_pairs(path, pairs)).read_files()
+    assert PairsTask(data=write_pairs(path, [broken, ("a", "b")])).read_files()["train"].size == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [("a.xlsx", b"PK\3\4\0", "export it as CSV"), ("a.txt", "input".encode("utf-16"), "UTF-16")],
+)
+def test_a_workbook_or_utf_16_is_named(tmp_path, name, content, message):
+    (path := tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        PairsTask(data=DataConfig(train=str(path))).read_files()
+
+
+def test_a_header_may_be_plural(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Puzzles,Solutions\n[1],[2]\n")
+    assert PairsTask(data=DataConfig(train=str(path))).read_files()["train"].targets.any()
 
 
 def test_copies_of_an_input_are_held_out_together_at_every_seed(tmp_path):
@@ -143,6 +194,23 @@ def test_validation_counts_another_shortest_path_as_solved(tmp_path):
     answers = np.array([[*map("?# SGo".index, x)] for x in ("S oG", "So G", "????")])
     sums = weighted_sums(Writes(), answers, batch, task)
     assert (sums["solved"], sums["exact_match"]) == (2, 1)
+
+
+def test_validation_counts_only_the_cells_of_the_solution(tmp_path):
+    valid = write_pairs(tmp_path / "b.jsonl", [([0], [0, 1])]).train
+    train = write_pairs(tmp_path / "a.jsonl", [([1], [1])]).train
+    task = PairsTask(data=DataConfig(train=train, valid=valid))
+    [batch] = task.validation_batches(2)
+    sums = weighted_sums(Writes(), np.array([[4, 4, 1]] * 2), batch, task)
+    assert sums["accuracy"] == pytest.approx(0.5)
+
+
+def test_training_on_puzzles_suggests_solve(monkeypatch, capsys):
+    monkeypatch.setattr("loopjax.train", lambda *_: None)
+    record = {"config": {"task": {"kind": "pairs"}}}
+    monkeypatch.setattr("loopjax.runs.folder.RunFolder.record", lambda _: record)
+    main(["train", "trm:demo_pairs", "--workdir", "sorter"])
+    assert "loopjax solve sorter FILE" in capsys.readouterr().err
 
 
 def test_a_maze_whose_lines_make_no_square_is_refused():

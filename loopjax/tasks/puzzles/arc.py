@@ -48,6 +48,8 @@ class ArcTask(PuzzleTask):
             and has an identifier of its own.
     """
 
+    first_cell_token = BLACK
+
     size: Annotated[int, Field(ge=1, le=MOST_SIDE)] = 30
     views: Annotated[int, Field(ge=1, le=2**16)] = 1000
 

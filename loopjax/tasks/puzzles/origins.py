@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from loopjax.data.arrow import HasList, plain
+from loopjax.data.files import open_text
 from loopjax.data.formats import HAVE_FIELDS
 from loopjax.data.records import read_records
 from loopjax.data.sources import Source
@@ -20,6 +21,7 @@ FIELDS = {
     "prompt": "answer",
     "puzzle": "solution",
     "quizzes": "solutions",
+    "puzzles": "solutions",
 }
 NAMING = (
     "The first row of a table must name its fields. Name two of them as one of these pairs: "
@@ -93,6 +95,9 @@ def _records(source: Origin) -> Iterator[tuple[str, Mapping[str, Any]]]:
         for number, item in enumerate(source.items, 1):
             yield f"Puzzle {number}", item if item and isinstance(item, dict) else {"input": item}
         return
+    if source.kind == "text":
+        with open_text(source.path) as file:  # It refuses a workbook or UTF-16, and says which.
+            file.read(1)
     require(
         source.kind in HAVE_FIELDS,
         f"{source} has no fields. Give JSON Lines, CSV or Parquet, with an input and an output.",

@@ -6,26 +6,35 @@ A value v, or a text's byte, is token v + 4. Marks end each line of a grid, and 
 import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
-from loopjax.errors import require
+from loopjax.data.sources import split_names
+from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.tasks.puzzles.origins import Origin, read_pairs
 from loopjax.tasks.puzzles.task import PADDING, Cells, Puzzles, PuzzleTask
 
+log = logging.getLogger("loopjax")
+
 # An input that is text ends in a mark of its own, which tells how to write its answer.
 END, LINE_END, TEXT_END, FIRST_VALUE = 1, 2, 3, 4
 MOST_VALUE, MOST_LENGTH = 2**16 - 1 - FIRST_VALUE, 2**16
+_FORMS = {END: "lists or grids of numbers", TEXT_END: "text"}
 
 
 class _Pair(NamedTuple):
     place: str
     given: list[int]
     answer: list[int]
+    # Why a table's row was read as text, if it looks meant as a list.
+    typo: str = ""
 
     @property
     def length(self) -> int:
@@ -40,6 +49,8 @@ class PairsTask(PuzzleTask):
         length: The tokens in a row, by default those of the longest input or output. Raise it to
             leave room for longer inputs later.
     """
+
+    first_cell_token = FIRST_VALUE
 
     length: Annotated[int | None, Field(ge=1, le=MOST_LENGTH)] = None
 
@@ -58,13 +69,34 @@ class PairsTask(PuzzleTask):
 
     def read(self, sources: Sequence[Origin], model: ModelConfig) -> Puzzles:
         pairs = _read(sources)
-        for place, given, _ in pairs:
+        mismatch = self._mismatch(pairs[0], model)
+        for pair in pairs:
+            is_known = max(pair.given) < model.vocab_size
+            require(not mismatch or (is_known and pair.length <= model.context), mismatch)
             require(
-                max(given) < model.vocab_size,
-                f"{place}: the input has a value or a character that is greater than any which "
-                "the model was trained on.",
+                is_known,
+                f"{pair.place}: the input has a value or a character that is greater than any "
+                "which the model was trained on.",
             )
+        if mismatch:  # The training file may have changed, so it alone refuses nothing.
+            log.warning(mismatch)
         return _padded(pairs, model.context, "the model's length")
+
+    def _mismatch(self, pair: _Pair, model: ModelConfig) -> str:
+        """A model does not store its form, so its vocabulary or its training file must tell."""
+        trained = own = pair.given[-1]
+        if model.vocab_size <= FIRST_VALUE + ord(" "):
+            trained = END
+        elif any(map(os.path.isfile, split_names(self.data.train))):
+            with contextlib.suppress(UserError, StopIteration):
+                trained = next(_each(self.sources("train"))).given[-1]
+        if trained == own:
+            return ""
+        example = ", such as [[1, 2], [3, 4]]" * (trained == END)
+        return pair.typo or (
+            f"{pair.place}: the puzzles are {_FORMS[own]}, but the model was trained on "
+            f"{_FORMS[trained]}{example}. Write them as in its training file."
+        )
 
     def written(self, answer: Cells, puzzle: Cells) -> Any:
         ends = np.flatnonzero(np.isin(answer, (PADDING, END, TEXT_END)))
@@ -86,23 +118,43 @@ class PairsTask(PuzzleTask):
 
 def _read(sources: Sequence[Origin]) -> list[_Pair]:
     pairs: list[_Pair] = []
+    for pair in _each(sources):
+        first = pairs[0] if pairs else pair
+        require(
+            all(x[-1] == first.given[-1] for x in (pair.given, pair.answer) if x),
+            pair.typo
+            or first.typo
+            or f"{pair.place}: text and lists of numbers are mixed, here or with {first.place}. "
+            "Give every input and output in the same form.",
+        )
+        pairs.append(pair)
+    require(pairs, f"{', '.join(map(str, sources))} holds no example.")
+    return pairs
+
+
+def _each(sources: Sequence[Origin]) -> Iterator[_Pair]:
     for source in sources:
         for place, given, answer in read_pairs(source):
+            typo = ""
             if source.kind in ("csv", "tsv"):
+                typo = _typo(given, place, "input") or _typo(answer, place, "output")
                 given, answer = _from_cells(given, answer)
             if isinstance(given, str) and type(answer) is int:
                 answer = str(answer)
             tokens = _tokens(given, place, "input")
-            pair = _Pair(place, tokens, [] if answer is None else _tokens(answer, place, "output"))
-            first = pairs[0] if pairs else pair
-            require(
-                all(x[-1] == first.given[-1] for x in (pair.given, pair.answer) if x),
-                f"{place}: text and lists of numbers are mixed, here or with {first.place}. Give "
-                "every input and output in the same form.",
-            )
-            pairs.append(pair)
-    require(pairs, f"{', '.join(map(str, sources))} holds no example.")
-    return pairs
+            output = [] if answer is None else _tokens(answer, place, "output")
+            yield _Pair(place, tokens, output, typo)
+
+
+def _typo(cell: str | None, place: str, name: str) -> str:
+    """It only explains a refusal, as a text puzzle may well have unmatched brackets."""
+    if not cell or not (unclosed := cell.count("[") - cell.count("]")):
+        return ""
+    if not re.fullmatch(r"(?=\D*\d)[\d\s,\[\]]+", cell):
+        return ""
+    return (
+        f"{place}: the {name} {cell!r:.60} is missing a '{']' if unclosed > 0 else '['}'. Add it."
+    )
 
 
 def _from_cells(given: str, answer: str | None) -> tuple[Any, Any]:
@@ -139,6 +191,6 @@ def _padded(pairs: Sequence[_Pair], length: int, limit: str) -> Puzzles:
             f"{limit} is {most:,}. Shorten it, or train with a greater task.length.",
         )
     arrays = np.full((2, len(pairs), length), PADDING, np.uint16)
-    for index, (_, given, answer) in enumerate(pairs):
+    for index, (_, given, answer, _) in enumerate(pairs):
         arrays[0, index, : len(given)], arrays[1, index, : len(answer)] = given, answer
     return Puzzles(np.array([pair.place for pair in pairs], object), *arrays)

@@ -80,6 +80,8 @@ class PuzzleTask(ShippedTask):
     scored_whole = True
     # What tells a puzzle that is given as a string from the name of a file.
     spelling: ClassVar[re.Pattern | None] = None
+    # Lower tokens are padding, or marks that show where a line or an answer ends.
+    first_cell_token: ClassVar[int] = PADDING + 1
 
     batch_size: int = 1
     seed: int = 0
@@ -135,6 +137,12 @@ class PuzzleTask(ShippedTask):
     def verdicts(self, inputs: Any, targets: Any, answers: Any) -> dict[str, Any]:
         """Whether each row of `answers` is `solved`, among other metrics. JAX can trace it."""
         return {"solved": ((answers == targets) | (targets == PADDING)).all(1)}
+
+    def cell_accuracy(self, targets: Any, answers: Any) -> Any:
+        """Of each row. A solution with no cells is judged by its marks. JAX can trace it."""
+        cells = targets >= self.first_cell_token
+        cells |= (targets != PADDING) & ~cells.any(1, keepdims=True)
+        return ((answers == targets) & cells).sum(1) / cells.sum(1).clip(1)
 
     def groups(self, puzzles: Puzzles) -> Int[np.ndarray, " puzzles"]:
         """Numbers from 0. A score is the mean, over these groups, of each one's mean."""
