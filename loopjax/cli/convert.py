@@ -13,8 +13,8 @@ MECHANISMS = {
     "injection": "feed the loop's input into every iteration, by the method add, adapter or decay",
     "gate": "add an exit gate, which can learn when a token should stop looping: linear or mlp",
     "modulation": (
-        "condition the looped blocks on the loop's number (iteration), or on its time and step "
-        "size (time_and_step)"
+        "tell the looped blocks which loop they are in: `iteration` gives them the loop's number, "
+        "and `time_and_step` gives them the progress from 0 to 1 and the size of this loop's step"
     ),
 }
 

@@ -12,7 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--unroll",
         action="store_true",
-        help="write a model without loops, with the layers repeated, that transformers loads",
+        help="repeat the layers once for each loop, which makes a plain model that transformers "
+        "can load",
     )
     parser.add_argument(
         "--loops", type=int, metavar="N", help="the number of loops to unroll (default: as trained)"

@@ -1,4 +1,4 @@
-"""Say whether a job fits in the memory of TPUs or GPUs, by compiling it without them."""
+"""Say whether a job fits in TPU or GPU memory. It only compiles the job, so it needs no chips."""
 
 import argparse
 import json

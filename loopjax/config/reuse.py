@@ -61,9 +61,10 @@ class ReuseConfig(Settings):
         )
         require(
             not (model and model.reads_schedule),
-            "reuse.share has no use in a model whose steps depend on its total number of loops, "
-            "since none of its tokens can exit early. Set it to 0, and choose an objective.kind "
-            "that trains for fewer loops.",
+            "reuse.share prepares a model for tokens that exit early, but no token can exit "
+            "early in a model whose steps depend on its total number of loops. Set reuse.share "
+            "to 0. To train the model to work with fewer loops, choose an objective.kind that "
+            "does so.",
         )
         require(
             not (model and model.halts_by_row),

@@ -262,8 +262,9 @@ def check_with_source(run: RunConfig) -> None:
         value = run.asked[key]
         require(
             values[key] == (tuple(value) if isinstance(value, list) else value),
-            f"{key} is {value!r} here, and {values[key]!r} in the model of "
-            f"init.source={run.init.source}, whose value cannot be changed. Leave the key out.",
+            f"{key} is set to {value!r}, but it is {values[key]!r} in the model of "
+            f"init.source={run.init.source}. This key cannot be changed in a trained model, so "
+            "leave it out.",
         )
     _check_depth(run)
 
@@ -292,8 +293,9 @@ def _check_depth(run: RunConfig) -> None:
         )
         require(
             not run.transformer or run.transformer.cell or run.transformer.injection_mechanism,
-            "With depth.kind='fixed_point', a loop forgets its first state, so its input must "
-            "enter every iteration. Set model.injection.",
+            "depth.kind='fixed_point' runs the loop until it converges, and the result does not "
+            "depend on the starting state. The input would be lost unless it is fed into every "
+            "iteration. Set model.injection.",
         )
     if model := run.transformer:
         require(
@@ -302,8 +304,9 @@ def _check_depth(run: RunConfig) -> None:
         )
         require(
             not model.depth_limit or deepest <= model.loops,
-            f"config.depth can exceed {model.loops} loops, and the model has {model.depth_limit} "
-            "for only that many. Lower the depths that config.depth draws.",
+            f"config.depth can draw more than {model.loops} loops, but the model has "
+            f"{model.depth_limit} for only {model.loops} loops. Lower the depths that "
+            "config.depth draws.",
         )
         require(
             run.depth.min_loops <= model.loops + run.depth.extra,

@@ -110,8 +110,9 @@ class Turn:
                 others = {key: value for key, value in self._variables.items() if key != name}
                 require(
                     self._render(self._before, asks=True, variables=others) != self.prompt,
-                    f"the chat template leaves out the row's '{name}'. Use a template that has "
-                    "them, or describe them in a message and remove the field.",
+                    f"the chat template leaves out the row's '{name}', so the model would never "
+                    f"see them. Use a template that writes {name} into the prompt, or describe "
+                    "them in a message and remove the field.",
                 )
 
     def _require_whole_answer(self, whole: str, reply: str) -> None:

@@ -82,8 +82,9 @@ def as_asked(folder: Path, splits: Splits, asked: str) -> Splits:
             by_word.setdefault(word, []).append(file)
     require(
         asked.lower() in by_word or asked in splits or len(by_word) < 2,
-        f"{folder} has no files named for '{asked}', and several kinds of file could "
-        f"stand for that split. Choose one as {folder}@SPLIT: {listing(sorted(by_word))}.",
+        f"{folder} has no files named for the split '{asked}', and several kinds of file name "
+        f"could mean that split. Choose one by putting one of these names in {folder}@SPLIT: "
+        f"{listing(sorted(by_word))}.",
     )
     return splits | {split: by_word.get(asked.lower(), splits[split])}
 

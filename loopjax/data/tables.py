@@ -77,9 +77,9 @@ def _rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
                 held.clear()
         except csv.Error as error:
             raise UserError(
-                f"{path}, line {line}: a quote is not closed where its cell ends "
-                f"({str(error).expandtabs(1)}). {_QUOTING} "
-                f"Cells are divided by {_DELIMITERS[delimiter]}."
+                f"{path}, line {line}: a quote is not closed, or text follows the closing quote "
+                f"in the same cell ({str(error).expandtabs(1)}). {_QUOTING} Cells are divided by "
+                f"{_DELIMITERS[delimiter]}."
             ) from None
 
 

@@ -182,9 +182,9 @@ class Scorer:
         """Each scored token's `Slots` and readouts after every loop, with no token exiting."""
         require(
             not self._follows_prompts,
-            "With cache_sharing='last', a token reads the keys and values that earlier tokens had "
-            "when they exited, so one run cannot predict the results of every exit. Load the "
-            "model with cache_sharing='none'.",
+            "With cache_sharing='last', each token's output depends on the loop at which earlier "
+            "tokens exited, so one run cannot predict the results of every exit threshold. Load "
+            "the model with cache_sharing='none'.",
         )
         windows, numbers = _distinct(groups)
         plan = Plan.fixed(self.depths[-1])

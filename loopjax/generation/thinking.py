@@ -25,8 +25,8 @@ def template_arguments(
     )
     require(
         isinstance(chat_template_args, Mapping | None),
-        "chat_template_args must map the template's variables to values, such as "
-        f'{{"reasoning_effort": "low"}}, and not be {chat_template_args!r:.60}.',
+        "chat_template_args must be a dict of template variables, such as "
+        f'{{"reasoning_effort": "low"}}, but it is {chat_template_args!r:.60}.',
     )
     arguments = dict(chat_template_args or {})
     for name in arguments:

@@ -166,7 +166,8 @@ def apply_block(
             result = own(x, dataclasses.replace(context, scope=scope), cache)
         require(
             isinstance(result, tuple | list) and len(result) in (2, 3),
-            f"{type(block).__name__} must return (x, cache), or those and a dict of side values.",
+            f"{type(block).__name__} must return (x, cache) or (x, cache, side_values), where "
+            "side_values is a dict.",
         )
         require(
             cache is None or result[1] is not cache or not scope.has_attended,

@@ -168,8 +168,9 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         budget, causal = self.cache_budget, self.visibility == "causal"
         require(
             budget is None or (budget >= 1 and causal),
-            f"model.cache_sharing={budget} must be at least 1, and needs causal visibility, "
-            "because tokens that share cache slots run one after another.",
+            f"model.cache_sharing={budget} cannot be used. The number must be at least 1, and the "
+            "model must have model.visibility='causal', because this kind of sharing runs the "
+            "tokens one after another. Change those keys, or leave out model.cache_sharing.",
         )
         require(
             self.norm_placement != "post" or not (self.loop_norm or self.coda_norm),
@@ -199,8 +200,9 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         require(
             not self.halts_by_row
             or (self.visibility, self.cache_sharing) == ("bidirectional", "none"),
-            "This model's registers, cell or block work on whole sequences. Set "
-            "model.visibility='bidirectional', and leave out model.cache_sharing.",
+            "This model must see the whole sequence at once, because its registers, its cell or "
+            "its block need that. Set model.visibility='bidirectional', and leave out "
+            "model.cache_sharing.",
         )
         require(
             self.attends or self.positions != "rotary",

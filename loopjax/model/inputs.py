@@ -34,7 +34,9 @@ def check_batch(config: ModelConfig, batch: Batch, loops: int | None) -> None:
     )
     require(
         not config.value_tables or (tokens.ndim == 2 and not config.registers),
-        "model.value_tables needs one token's id at each position, and no registers.",
+        "model.value_tables looks up a vector by the token id at each position, so it cannot be "
+        "used with embeddings as input or with model.registers. Pass token ids and leave out "
+        "model.registers, or leave out model.value_tables.",
     )
     _check_whole_rows(config, batch)
     if are_ids and not isinstance(tokens, jax.core.Tracer):

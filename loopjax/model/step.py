@@ -86,8 +86,9 @@ def _with_what_run_blocks_adds(state: PyTree, step: Iteration) -> PyTree:
     read = leaves[0] if len(leaves) == 1 else step.cell.read(state)
     require(
         any(leaf is read for leaf in leaves),
-        f"model.loop_norm cannot tell which part of {name}'s state to normalise. End the "
-        "iteration with self.run_blocks, or let `read` return one part of the state as it is.",
+        f"model.loop_norm cannot tell which part of {name}'s state to normalise, because the "
+        "state has several arrays and `read` computes a new one. Make `read` return one of the "
+        "state's arrays unchanged, or end the iteration with self.run_blocks.",
     )
     return jax.tree.map(lambda x: step.close(x) if x is read else x, state)
 

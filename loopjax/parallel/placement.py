@@ -23,8 +23,9 @@ def mesh_with_shape(shape: Sequence[int] | None, devices: Sequence[Any] | None =
     shape = shape or MeshShape(data=count)
     require(
         len(shape) in (3, 4) and min(shape) >= 1 and math.prod(shape) <= count,
-        f"The mesh {','.join(map(str, shape))} must be three sizes, DATA,FSDP,TENSOR, or those "
-        f"and EXPERT, whose product is from 1 to the {count} device(s).",
+        f"The mesh {','.join(map(str, shape))} cannot be used. Give three or four sizes, as "
+        "DATA,FSDP,TENSOR[,EXPERT]. Each must be at least 1, and their product must not exceed "
+        f"the {count} device(s).",
     )
     require_every_device(tuple(shape))
     return make_mesh(shape, devices)

@@ -65,8 +65,9 @@ def _gpus(name: str, generation: str, hosts: int, count: int) -> Topology:
     if hosts == 1 and count > GPUS_A_HOST:
         require(
             count % GPUS_A_HOST == 0,
-            f"Unknown topology '{name}': hosts of {GPUS_A_HOST} do not hold {count} GPUs. For "
-            f"other hosts, give their number and the GPUs of each, as in 3x{generation}-4.",
+            f"Unknown topology '{name}': a host is assumed to have {GPUS_A_HOST} GPUs, and "
+            f"{count} is not a multiple of {GPUS_A_HOST}. Give the number of hosts and the GPUs "
+            f"on each, as in 3x{generation}-4 for 3 hosts with 4 GPUs each.",
         )
         hosts, count = count // GPUS_A_HOST, GPUS_A_HOST
     return Topology(generation, f"{hosts}x{count}")

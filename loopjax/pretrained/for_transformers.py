@@ -53,8 +53,9 @@ class ForTransformers(CheckpointMapping):
     def fields(self, config: ModelConfig) -> Fields:
         require(
             not (parts := _obstacles(config)),
-            f"The model cannot be exported for transformers, whose file has no code for "
-            f"{listing(parts)}. Export it without --to, or try --unroll.",
+            "The model cannot be exported for transformers, because the modeling code that "
+            f"loopjax exports does not implement {listing(parts)}. Export it without --to, or try "
+            "--unroll.",
         )
         settings = explicit_settings(config)
         return FORMAT.marked(

@@ -120,8 +120,9 @@ def loop(
         for name, hook in hooks.items():
             require(
                 hook is None,
-                f"A loop that runs until it converges keeps no iteration, so it takes no {name}. "
-                "Run a fixed number of loops instead.",
+                f"{name} cannot be used with a loop that runs until it converges, because such a "
+                "loop keeps no iteration but the last. Leave it out, or run a fixed number of "
+                "loops instead.",
             )
         return _converged(step, state, plan, key)
 

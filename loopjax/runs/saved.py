@@ -144,8 +144,9 @@ def saved_task(path: Any, config: Any) -> Task:
     run = parse_config(saved_task_config(path, config))
     require(
         run.task.kind not in TEXT_TASKS,
-        "There is nothing to read. Give a text or token ids, or else a run folder, or a config, "
-        "with a synthetic task.",
+        "There is nothing to read: no input was given, and the model has no synthetic task to "
+        "draw examples from. Give a text or token ids. Or name a run folder or a config that has "
+        "a synthetic task.",
     )
     return run.make_task()
 

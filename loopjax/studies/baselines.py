@@ -88,8 +88,9 @@ def _matched(
     width = next((n for n in widths if error(n) <= ROUNDING), widths[-1])
     require(
         error(width) <= TOLERANCE,
-        f"No feed-forward width brings a plain model within {TOLERANCE:.0%} of this one's {unit}: "
-        f"the nearest is {error(width):.1%} away.",
+        f"The baseline without loops must match this model's {unit} to within {TOLERANCE:.0%}, "
+        f"but the best feed-forward width misses by {error(width):.1%}. Change the model's size, "
+        "or write the baseline's keys yourself.",
     )
     overrides = ONE_LOOP | {f"model.{k}": v for k, v in (plain | {"ffn_width": width}).items()}
     if isinstance(run.objective.kind, str):  # the others that we ship need loops

@@ -103,7 +103,8 @@ class Study:
             raise unknown("condition in rate_from,", name, self.conditions)
         require(
             len({name.casefold() for name in self.conditions}) == len(self.conditions),
-            "Conditions name folders, so two of them may not differ in case alone.",
+            "Two conditions have names that differ only in upper and lower case. Each name "
+            "becomes a folder, and some file systems ignore case, so rename one of them.",
         )
 
 

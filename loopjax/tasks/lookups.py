@@ -47,7 +47,8 @@ class LookupsTask(LanguageTask):
     def check(self) -> None:
         require(
             self.longest < self.length,
-            f"task.longest must be below task.length={self.length}, for such a chain to fit a row.",
+            f"task.longest must be below task.length={self.length}, so that the longest chain of "
+            "moves fits in one row. Lower task.longest, or raise task.length.",
         )
         super().check()
 

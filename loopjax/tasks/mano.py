@@ -61,8 +61,9 @@ class ManoTask(QuestionTask):
             network = model()
             require(
                 not isinstance(network, LoopedTransformer) or network.config.visibility != "causal",
-                "task.labels='parts' asks each operator for its value, so it must see the operands "
-                "after it. Set model.visibility='bidirectional', or task.labels='answer'.",
+                "With task.labels='parts', the model predicts each operator's result at the "
+                "operator's position. The operands come later, so a causal model cannot see "
+                "them. Set model.visibility='bidirectional', or task.labels='answer'.",
             )
         super().advance(step, model)
 

@@ -100,7 +100,10 @@ class QuestionTask(ShippedTask):
         raise NotImplementedError
 
     def parts(self, tokens: list[int]) -> Iterable[Subquestion]:
-        raise UserError(f"{type(self).__name__} has no parts to label. Set task.labels='answer'.")
+        raise UserError(
+            f"{type(self).__name__} does not split its questions into subquestions, so "
+            "task.labels='parts' has nothing to label. Set task.labels='answer'."
+        )
 
     def normal_form(self, tokens: list[int]) -> str:
         """Text that equivalent questions share, and no others."""

@@ -424,5 +424,6 @@ def _require_arguments(objective: Any, **given: bool) -> None:
         raise UserError(
             f"The objective cannot be called with ({', '.join(['model, batch, key', *names])}): "
             f"{error}. It must take `teacher` when train.teacher is set, and `carry` when it has "
-            "a method initial_carry, and need neither otherwise."
+            "a method initial_carry. In other cases these arguments are not passed, so remove "
+            "them or give them defaults."
         ) from None

@@ -106,8 +106,8 @@ def diagnose(
     )
     require(
         loops <= MOST_LOOPS // REACH,
-        f"loops={loops} is past the limit of {MOST_LOOPS // REACH:,} for a diagnosis, which runs "
-        f"{REACH} times as deep. Lower it.",
+        f"loops={loops} is past the limit of {MOST_LOOPS // REACH:,} for a diagnosis, because a "
+        f"diagnosis also runs the model for {REACH} times that many loops. Lower it.",
     )
     passes = Passes(network, loops)
     _, first = next(examples.batches(passes.shards))

@@ -116,7 +116,8 @@ def of_task(task: Task) -> Examples:
     first = next(iter(task.diagnosis_batches(TASK_ROWS)), None)
     if first is None:
         raise UserError(
-            f"{type(task).__name__} holds no examples out. Give it a method validation_batches."
+            f"{type(task).__name__} has no validation examples to run the diagnosis on. Give it a "
+            "method validation_batches."
         )
     return Examples(rows, is_text=False, loops=int(first["loops"]) if "loops" in first else None)
 

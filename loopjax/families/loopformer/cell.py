@@ -94,9 +94,9 @@ class Modulated(Mechanism):
     def scales(self, cell: Holder, block: Any, tick: Tick) -> tuple[Scales, Scales]:
         if not (found := _parts(block, Modulation)):
             raise UserError(
-                f"The cell runs a {type(block).__name__} for which model.modulation has no "
-                "weights. Make that block with loopjax.Block or with model.block, or let the "
-                "cell run its own `blocks`."
+                f"The cell runs a {type(block).__name__} that lacks the weights that "
+                "model.modulation needs. Make that block with loopjax.Block or with model.block, "
+                "or let the cell run its own `blocks`."
             )
         if found[0].planned is None:
             signals = found[0].signals(self._condition(cell, tick))
@@ -128,8 +128,9 @@ def _take_over_norms(every: Parameters, block: str) -> None:
             if (kernel := every.get(f"{layer}.kernel")) is not None:
                 require(
                     f"{layer}.bias" in every,
-                    "Modulation cannot be added to a model whose norms have biases and whose "
-                    "layers have none. Leave out model.modulation.",
+                    "Modulation cannot be added to this model. Each norm's bias would have to "
+                    "move into the bias of the linear layers after it, and those layers have no "
+                    "bias. Leave out model.modulation.",
                 )
                 every[f"{layer}.bias"] += jnp.matmul(shift, kernel, precision="highest")
 

@@ -55,8 +55,9 @@ class MixtureOfRecursions(Llama):
         kind, loops = _field(fields, "mor.type"), _field(fields, "recursive.num_recursion")
         require(
             kind and type(loops) is int and loops > 0,
-            "a Mixture-of-Recursions needs mor.type and recursive.num_recursion. Copy the sections "
-            "recursive, mor and kv_sharing into it, from the YAML that trained the model.",
+            "a Mixture-of-Recursions needs mor.type and recursive.num_recursion. Copy the "
+            "sections `recursive`, `mor` and `kv_sharing` from the YAML file that trained the "
+            "model into its config.json.",
         )
         require_implemented("mor.type", kind, tuple(_OF_ROUTER))
         own = {f"mor.{kind}.{name}": values for name, values in _OF_ROUTER[kind].items()}
