@@ -75,7 +75,8 @@ def halves(scorer: Scorer, task: EvalTask, limit: int | None) -> tuple[Part, Par
             parts.append(Part(groups, benchmark, cut_prompts=cut))
     require(
         parts[1].groups,
-        f"{task.name} needs at least two items, or two windows of text: half are for calibration.",
+        f"{task.name} has too little data. Half of the data is used to choose the exit thresholds "
+        "and the other half to score them, so give at least two items, or two windows of text.",
     )
     return parts[0], parts[1]
 

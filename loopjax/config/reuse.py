@@ -73,6 +73,6 @@ class ReuseConfig(Settings):
         )
         require(
             self.at == "random" or (model and model.shares_prefix),
-            f"reuse.at='{self.at}' reads a prediction after each loop, and this model has one only "
-            "at the end of a run. Use reuse.at='random'.",
+            f"reuse.at='{self.at}' needs a prediction after each loop, but this model predicts "
+            "only at the end of its last loop. Set reuse.at='random'.",
         )

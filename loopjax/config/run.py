@@ -279,17 +279,19 @@ def _check_depth(run: RunConfig) -> None:
             and not run.reuse.share
             and (run.objective.kind == "last_loop" or callable(run.objective.kind))
         ),
-        "depth.by_row needs a transformer whose iterations are all alike, because a row "
-        "with fewer loops skips the first iterations. It also needs "
-        "objective.kind='last_loop' or your own objective, and reuse.share=0. Change "
-        "those settings, or leave out depth.by_row.",
+        "depth.by_row cannot be used with these settings. A row with fewer loops skips the first "
+        "iterations, so the model must be a transformer whose iterations are all alike: none may "
+        "depend on its number or have weights of its own. The config must also have "
+        "reuse.share=0, and objective.kind='last_loop' or your own objective. Change those "
+        "settings, or leave out depth.by_row.",
     )
     if run.depth.kind == "fixed_point":
         require(
             (run.objective.kind in ("last_loop", "distill") or callable(run.objective.kind))
             and not run.reuse.share,
-            "depth.kind='fixed_point' keeps no iteration but the last. It needs "
-            "objective.kind='last_loop', 'distill' or your own, and no reuse.share.",
+            "depth.kind='fixed_point' keeps no iteration except the last, so nothing in training "
+            "can use the earlier ones. Set objective.kind to 'last_loop', 'distill' or your own "
+            "objective, and set reuse.share to 0.",
         )
         require(
             not run.transformer or run.transformer.cell or run.transformer.injection_mechanism,
@@ -304,9 +306,9 @@ def _check_depth(run: RunConfig) -> None:
         )
         require(
             not model.depth_limit or deepest <= model.loops,
-            f"config.depth can draw more than {model.loops} loops, but the model has "
-            f"{model.depth_limit} for only {model.loops} loops. Lower the depths that "
-            "config.depth draws.",
+            f"The depth.* settings can choose up to {deepest} loops for a training step, but the "
+            f"model has {model.depth_limit} for only {model.loops} loops. Change those settings "
+            f"so that no step runs more than {model.loops} loops.",
         )
         require(
             run.depth.min_loops <= model.loops + run.depth.extra,

@@ -108,8 +108,8 @@ class DataConfig(Settings):
             require(any(weights), f"data.{key} needs a weight that is greater than 0.")
         require(
             all(self.mean_shares),
-            "A source's weight is 0 throughout, so it would never be read. Give it one that is "
-            "greater than 0, or leave it out.",
+            "One of the data sources has a weight of 0 for the whole run, so it would never be "
+            "read. Give that source a weight that is greater than 0, or remove the source.",
         )
         steps = [step for step, _ in self.phases]
         require(

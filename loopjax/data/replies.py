@@ -82,9 +82,10 @@ class Turn:
         if _reasoning_of(self.message).strip():
             remedy = "If thinking is turned off, turn it on, or remove the answer's reasoning"
         raise UserError(
-            f"the chat template ends the generation prompt with {asked[-60:]!a}, but writes "
-            "the chat differently once it has this answer. The answer does not follow from "
-            f"that prompt, so the model could never write it. {remedy}."
+            "this answer cannot be trained on, because it does not follow the prompt that the "
+            "model gets when it generates. The chat template ends that prompt with "
+            f"{asked[-60:]!a}, but writes the prompt differently when the chat includes the "
+            f"answer. {remedy}."
         )
 
     def _require_whole_prompt(self) -> None:

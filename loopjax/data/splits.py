@@ -82,9 +82,9 @@ def as_asked(folder: Path, splits: Splits, asked: str) -> Splits:
             by_word.setdefault(word, []).append(file)
     require(
         asked.lower() in by_word or asked in splits or len(by_word) < 2,
-        f"{folder} has no files named for the split '{asked}', and several kinds of file name "
-        f"could mean that split. Choose one by putting one of these names in {folder}@SPLIT: "
-        f"{listing(sorted(by_word))}.",
+        f"The split '{asked}' is ambiguous in {folder}: no file has that name, and several kinds "
+        "of file name could stand for it. Choose one of these names, and give it as "
+        f"{folder}@SPLIT: {listing(sorted(by_word))}.",
     )
     return splits | {split: by_word.get(asked.lower(), splits[split])}
 
@@ -110,8 +110,9 @@ def choose_split(
         loose = listing([file.name for file in splits[""]])
         require(
             asked or use == "examples",
-            f"{name} holds a train split and files of no split ({loose}). Name {name}@{alike[0]} "
-            "for the split alone, or name the files with a glob.",
+            f"It is unclear which files to train on, because {name} holds both a train split and "
+            f"files of no split ({loose}). Name {name}@{alike[0]} to read only the train split, "
+            "or choose the files with a glob.",
         )
     if len(alike) == 1:
         return alike[0]

@@ -160,8 +160,9 @@ class TokenizerFiles:
             library = self._loaded(self.fields | {"tokenizer_class": "LlamaTokenizer"}, {})
         require(
             library.encode(text, add_special_tokens=False) == expected,
-            f"transformers converts {self.main} to a tokenizer that gives other ids. Upgrade "
-            f"transformers, or put the model's {SPEC_FILE} in its folder.",
+            f"{self.main} cannot be used, because transformers converts it to a tokenizer whose "
+            "token ids differ from the original's. Upgrade transformers, or put the model's "
+            f"{SPEC_FILE} in its folder.",
         )
         return library
 

@@ -179,8 +179,9 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         )
         require(
             self.cache_sharing != "last" or self.visibility != "bidirectional",
-            "model.cache_sharing='last' is for tokens that follow a prompt, and a model with "
-            "model.visibility='bidirectional' generates none. Leave it out.",
+            "model.cache_sharing='last' applies only to tokens that are generated after a "
+            "prompt. A model with model.visibility='bidirectional' generates none, so leave out "
+            "model.cache_sharing.",
         )
         require(
             not (self.routes and any(self.windows)),
@@ -211,8 +212,9 @@ class ModelConfig(*registered("keys", "KEYS").values(), BlockKeys):  # type: ign
         )
         require(
             not self.identifiers or self.identifier_size <= self.registers * self.width,
-            f"An identifier's vector of {self.identifier_size} numbers does not fit in "
-            f"model.registers={self.registers}. Raise model.registers.",
+            "Each identifier's vector is stored in the model's registers. The vector has "
+            f"{self.identifier_size} numbers, but model.registers={self.registers} gives room for "
+            f"only {self.registers * self.width}. Raise model.registers.",
         )
 
     @property

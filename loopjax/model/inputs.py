@@ -30,7 +30,8 @@ def check_batch(config: ModelConfig, batch: Batch, loops: int | None) -> None:
     )
     require(
         not config.depth_limit or (loops or 0) <= config.loops,
-        f"This model has {config.depth_limit} for {config.loops} loops, so it cannot run {loops}.",
+        f"This model cannot run {loops} loops, because it has {config.depth_limit} for only "
+        f"{config.loops} loops. Ask for {config.loops} or fewer.",
     )
     require(
         not config.value_tables or (tokens.ndim == 2 and not config.registers),
@@ -59,8 +60,8 @@ def _check_whole_rows(config: ModelConfig, batch: Batch) -> None:
     require(
         not (config.registers or config.has_fixed_length)
         or not {"segments", "positions"} & batch.keys(),
-        "A model whose positions all leave the loop together takes one example in each row. Leave "
-        "out segments and positions.",
+        "This model has registers or a fixed row length, so several examples cannot be packed "
+        "into one row. Put one example in each row, and leave out `segments` and `positions`.",
     )
     ids = batch.get("identifiers")
     if not config.identifiers or isinstance(ids, jax.core.Tracer):

@@ -174,8 +174,9 @@ class Network(nnx.Module):
                 )
                 require(
                     not (exit or self.is_teacher),
-                    "Routing is always causal in a run with early exits, and in a teacher model. "
-                    "Leave causal_routing=False out.",
+                    "causal_routing=False cannot be used here. Routing is always causal when "
+                    "tokens exit early or when the model is a teacher. Leave out "
+                    "causal_routing=False.",
                 )
             prompts = None
             if prefix is not None:

@@ -37,7 +37,9 @@ class Share(NamedTuple):
 def shares(jobs: int, backend: str, devices: int, cores: Sequence[int]) -> list[Share]:
     count, unit = (len(cores), "cores") if backend == "cpu" else (devices, "devices")
     require(
-        jobs <= count, f"{jobs} jobs need as many {unit}, and there are {count}. Ask for fewer."
+        jobs <= count,
+        f"Each job runs on {unit} of its own, so {jobs} jobs need as many {unit}, and there are "
+        f"{count}. Ask for fewer jobs.",
     )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(devices)))).split(",")
 

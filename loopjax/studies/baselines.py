@@ -62,7 +62,9 @@ def _parsed(config: Any) -> tuple[RunConfig, ModelConfig]:
         )
     require(
         run.task.kind != "mealy",
-        "The Mealy task sets the depth by each trace's length, which a plain model cannot follow.",
+        "No baseline without loops can be made for task.kind='mealy'. That task sets the depth "
+        "from the length of each trace, and a model without loops has a fixed depth. Leave out "
+        "the baseline, or choose another task.",
     )
     # The vocabulary costs both models the same, so one that is not yet known can be left out.
     return run, dataclasses.replace(run.transformer, vocab_size=run.transformer.vocab_size or 1)

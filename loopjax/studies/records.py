@@ -160,9 +160,9 @@ def require_same_start(run: Run) -> None:
         keys = sorted({*record["beside_source"]} ^ {*_beside_source(run)})
         require(
             not keys,
-            f"{run.folder} belongs to a study with other settings: {' and '.join(keys)} came from "
-            "init.source in one of the two studies, and from the config in the other. Name "
-            "another folder, or delete that run.",
+            f"{run.folder} belongs to a study with other settings, so this study cannot reuse it. "
+            f"The value of {' and '.join(keys)} came from init.source in one study, but was set "
+            "by the config in the other. Name another folder for this study, or delete that run.",
         )
 
 

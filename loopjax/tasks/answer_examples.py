@@ -143,8 +143,8 @@ class RunExamples:
         require(
             self._drops_long,
             f"{which} the model's context of {self._limit:,} tokens: {places}. The longest has "
-            f"{longest:,}. Shorten them, or set train.length={self._limit} or less to leave out "
-            "whatever is longer.",
+            f"{longest:,} tokens. Shorten those examples. To skip them instead, set "
+            f"train.length={self._limit} or less.",
         )
         limit = f"train.length={self._limit:,}"
         remedy = f"With train.length={longest:,}, all would fit."

@@ -254,7 +254,10 @@ class MealyTask(ShippedTask):
     probe_early: NonNegativeInt = 0
 
     def check(self) -> None:
-        require(self.states and self.inputs, "task.states and task.inputs each need a size.")
+        require(
+            self.states and self.inputs,
+            "task.states and task.inputs must not be empty. Give each of them at least one size.",
+        )
         require(
             self.probe_early <= self.read_extra,
             f"task.probe_early must be 0 to task.read_extra={self.read_extra}.",

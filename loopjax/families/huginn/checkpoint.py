@@ -68,8 +68,9 @@ class Huginn(CheckpointMapping):
     def revised(self, fields: Fields, shapes: Shapes) -> Fields:
         require(
             not any(".q_norm." in key for key in shapes),
-            "these blocks norm their queries and keys, as OLMo's do. Of the retrofitted models, "
-            "loopjax implements those made from a Llama.",
+            "this checkpoint's blocks normalise their queries and keys, as OLMo's do, and "
+            "loopjax does not implement that for retrofitted models. Use a retrofitted model "
+            "that was made from a Llama.",
         )
         return fields | {NORMS_IN_A_BLOCK: 4 if any(".norm_3." in key for key in shapes) else 2}
 

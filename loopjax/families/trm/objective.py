@@ -65,9 +65,10 @@ class DeepSupervision(Settings):
     def initial_carry(self, model: Network, batch: Batch) -> Rows:
         require(
             isinstance(model, LoopedTransformer) and model.config.resumes,
-            "Deep supervision continues from the hidden state of an earlier training step, so it "
-            "needs a transformer with model.groups=1 whose iterations are all alike. Choose "
-            "another objective.kind.",
+            "Deep supervision continues the loop from the hidden state of an earlier training "
+            "step, and this model cannot do that. It needs a transformer with model.groups=1 "
+            "whose iterations are all alike: none may depend on its number or have weights of "
+            "its own. Choose another objective.kind.",
         )
         shapes = jax.eval_shape(lambda: model.run(batch, batch["plan"]).state)
         state, rows = jax.tree.map(jnp.zeros_like, shapes), len(batch["inputs"])

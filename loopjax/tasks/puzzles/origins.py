@@ -100,7 +100,9 @@ def _records(source: Origin) -> Iterator[tuple[str, Mapping[str, Any]]]:
             file.read(1)
     require(
         source.kind in HAVE_FIELDS,
-        f"{source} has no fields. Give JSON Lines, CSV or Parquet, with an input and an output.",
+        f"{source} is not in a format with named fields, so its inputs cannot be told from its "
+        "outputs. Give a JSON Lines, CSV or Parquet file in which each row has an input and an "
+        "output.",
     )
 
     def choose(names: Sequence[str]) -> list[str]:
