@@ -32,14 +32,14 @@ PUBLISHED_ACCURACY = {
     "tmlt": "44.7% / -",
 }
 MEANINGS = {
-    "loopformer": "Each loop is given its time and step size. Shorter runs are trained too",
+    "loopformer": "Each loop is given its time and step size. It also trains with fewer loops",
     "loopformer_uniform": "As loopformer, with all schedules of a length drawn equally often",
     "base": "A plain transformer whose blocks share no weights",
     "base_loop": "A plain loop, trained only at full depth",
     "tmlt": "As base_loop, but each loop is given its index",
-    "early_exit": "As base_loop, with an early exit trained too",
+    "early_exit": "As base_loop, plus a loss on an earlier loop's prediction",
     "early_exit_consistency": "As early_exit, plus a loss that matches the early and last states",
-    "tmlt_early_exit": "As tmlt, with an early exit trained too",
+    "tmlt_early_exit": "As tmlt, plus a loss on an earlier loop's prediction",
     "tmlt_early_exit_consistency": "As tmlt, with the early exit and that loss",
     "loopformer_logits": "As loopformer, with consistency between logits, as in the paper's text",
     "loopformer_zero": "As loopformer, with modulation that starts at zero, as in the paper's text",
