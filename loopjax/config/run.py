@@ -72,7 +72,10 @@ class Component:
         try:
             inspect.signature(factory).bind(**options, **supplied)
         except TypeError as error:
-            raise UserError(f"config.{self.section} does not suit {factory!r}: {error}.") from None
+            raise UserError(
+                f"{factory!r} cannot be called with the keys in config.{self.section}: {error}. "
+                "Make the keys match its arguments."
+            ) from None
         return factory(**options, **supplied)
 
 

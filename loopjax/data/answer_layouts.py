@@ -371,8 +371,9 @@ def asks_for_training(values: Mapping[str, Any], flags: Mapping[str, bool]) -> b
             continue
         if (value := truth(values[key])) is None:
             raise UserError(
-                f"'{key}' is {values[key]!a:.60}, and an answer is trained on whole or not at all. "
-                "Make it 0 or 1, or rename the field if it means something else."
+                f"'{key}' must be 0 or 1, because an answer is trained on whole or not at all, "
+                f"but it is {values[key]!a:.60}. Correct it, or rename the field if it means "
+                "something else."
             )
         said.append(value == flags[key])
     return all(said) if said else None

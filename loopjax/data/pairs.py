@@ -87,9 +87,9 @@ def _as_pair(
     first = shared_length(good.messages, bad.messages)
     require(
         all(first in answer_turns(side) for side in (good, bad)),
-        f"'{names[0]}' and '{names[1]}' first differ at message {first + 1}, which is not "
-        "an answer that is trained on. Make the two chats the same until the assistant's "
-        "answer that you want to compare.",
+        f"'{names[0]}' and '{names[1]}' first differ at message {first + 1}. In both chats, that "
+        "message must be an assistant's answer that is trained on. Make the chats identical up "
+        "to the answer that you want to compare.",
     )
     good, bad = (_from_turn(side, first) for side in (good, bad))
     return good._replace(rejected=bad)

@@ -122,7 +122,11 @@ class Turn:
             require(
                 self._answered(self.message | {"content": _MARK}).count(_MARK),
                 "the chat template leaves out the answer's text"
-                + (", as it has tool calls. Remove that text." if calls else "."),
+                + (
+                    " when the answer also has tool calls. Remove the text from this answer."
+                    if calls
+                    else "."
+                ),
             )
         for number, call in enumerate(calls):
             function = call["function"] | {"name": _MARK, "arguments": {_MARK: _MARK}}

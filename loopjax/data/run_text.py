@@ -158,9 +158,10 @@ class RunText:
             require(
                 bpe_size(name) is None,
                 f"The tokenizer of {source} was learnt from text that this run scores, which "
-                "would make the scores too good. Name the original text files, with "
-                f"data.tokenizer={name}. Or run `loopjax prepare` on the training text alone, and "
-                "then on the held-out text with the first folder as --tokenizer.",
+                "would make the scores too good. Use the original text files as the data, and "
+                f"set data.tokenizer={name}. Or run `loopjax prepare` twice: first on the "
+                "training text alone, then on the held-out text with --tokenizer set to the "
+                "folder that the first run wrote.",
             )
 
     def _validation(self) -> list[Validation]:

@@ -82,9 +82,8 @@ def as_asked(folder: Path, splits: Splits, asked: str) -> Splits:
             by_word.setdefault(word, []).append(file)
     require(
         asked.lower() in by_word or asked in splits or len(by_word) < 2,
-        f"The split '{asked}' is ambiguous in {folder}: no file has that name, and several kinds "
-        "of file name could stand for it. Choose one of these names, and give it as "
-        f"{folder}@SPLIT: {listing(sorted(by_word))}.",
+        f"The split '{asked}' is ambiguous in {folder}: no file has that name, and it could mean "
+        f"any of these: {listing(sorted(by_word))}. Choose one, and give it as {folder}@SPLIT.",
     )
     return splits | {split: by_word.get(asked.lower(), splits[split])}
 

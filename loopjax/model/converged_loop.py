@@ -30,13 +30,15 @@ def converged_loop(
     config = model.config
     require(
         not (config.routes or config.mixes_states) and config.reads_own_keys,
-        "This model has no fixed point, as it routes its tokens, mixes its states or shares keys "
-        "between iterations. Run it for a fixed number of loops.",
+        "This model cannot loop until it converges, because it routes its tokens, mixes the "
+        "states of several iterations, or shares keys between iterations. Run it for a fixed "
+        "number of loops.",
     )
     require(
         spec.depth is None and cache.layers is None,
-        "A loop that runs until it converges takes no readout and no cache. To let each token "
-        "stop when it has converged, give a depth and the readout 'hidden_l2'.",
+        "A loop that runs until it converges takes no readout and no cache. To use either, give "
+        "a number of loops instead. With the readout 'hidden_l2', each token then stops when its "
+        "own state has converged.",
     )
     cell = prepared(model.groups[index], spec.plan)
 

@@ -45,9 +45,9 @@ def rotary_base_of(config: ModelConfig, layer: Layer) -> float:
 def _of_layer(key: str, pattern: Sequence[Value], layer: Layer) -> Value:
     require(
         layer is not None or len(set(pattern)) == 1,
-        f"model.{key} gives different values to different layers, but this cell runs a block that "
-        "is not in the prelude, the cell's `blocks` or the coda, so none of the values belongs "
-        "to that block. Give one value for all layers.",
+        f"model.{key} gives each layer its own value, but this cell runs an extra block that has "
+        "no layer number. Only the prelude, the cell's `blocks` and the coda are numbered. Give "
+        "one value for all layers.",
     )
     return pattern[(layer or 0) % len(pattern)]
 

@@ -157,7 +157,8 @@ class Network(nnx.Module):
             else:
                 require(
                     loops is None and schedule is None,
-                    "Give a plan, or loops or a schedule, but not both.",
+                    "A plan already sets the loops, so it cannot be combined with loops= or "
+                    "schedule=. Leave out plan=, or leave out those two.",
                 )
                 loops = None if isinstance(plan.loops, jax.core.Tracer) else int(plan.loops)
             self.check(batch, loops)
@@ -184,7 +185,11 @@ class Network(nnx.Module):
                 if getattr(config, "cache_sharing", None) == "last":
                     prompts = batch["prefix"]
             if key is not None:
-                require(not isinstance(key, int), "key is a JAX key, such as jax.random.key(0).")
+                require(
+                    not isinstance(key, int),
+                    "key must be a JAX random key, not an integer. Make one with "
+                    "jax.random.key(0).",
+                )
                 batch["keys"] = jax.random.split(key, len(inputs))
             # A network of one's own finds `state` and `keys` in its batch.
             spec = RunSpec(plan, exit, edit, observe, batch.get("state"), keys=batch.get("keys"))

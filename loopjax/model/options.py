@@ -38,7 +38,11 @@ def with_defaults(given: Any, declared: dict[str, Any]) -> FrozenConfigDict:
     for name, value in (declared | dict(given.items())).items():
         key = f"model.options.{name}"
         if name not in declared:
-            require(declared, f"{key} is not among the default_options of a model.cell or block.")
+            require(
+                declared,
+                f"{key} cannot be set, because this model's cell and block declare no options. "
+                "Leave it out, or add it to default_options in your cell or block.",
+            )
             raise unknown("config key", key, [f"model.options.{known}" for known in declared])
         kinds = {_kind(each) for each in (value, declared[name]) if each is not None}
         require(

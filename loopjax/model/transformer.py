@@ -279,9 +279,9 @@ class LoopedTransformer(Network):
         if isinstance(spec.depth, Exit):
             require(
                 not looks_inside,
-                "A run in which a readout lets tokens exit early takes no edit or observer, and "
-                "no capture. Leave out those arguments, or leave out the readout to run every "
-                "loop.",
+                "A readout lets tokens exit early, so this run takes no edit or observer, and no "
+                "capture can be made. Leave out edit, observe and capture, or leave out the "
+                "readout to run every loop.",
             )
             run, by_row = exit_loop, spec.depth.decide_at is not None
         are_new_tokens = sharing == "last" and spec.continues and length > 1

@@ -172,7 +172,8 @@ class Design:
                 condition = self.conditions[name] = given(whole) if callable(given) else given
                 require(
                     isinstance(condition, Mapping) and "seed" not in condition,
-                    "it must be a dict of dotted keys, without `seed`: conditions share seeds.",
+                    "it must be a dict that maps dotted config keys to values. It must not set "
+                    "`seed`, because all conditions share seeds.",
                 )
                 run = parse_config(self.run_config(name, chosen.seed + chosen.seeds - 1))
                 if name in conditions:

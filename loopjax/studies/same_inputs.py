@@ -53,9 +53,9 @@ def require_inputs_unchanged(stored: Iterable[Run], asked: Sequence[Run], with_c
         checked.add(alike)
         require(
             not changed,
-            f"{run.folder} was made on different data or code than its settings give now "
-            f"({' and '.join(changed)}), so new runs cannot be compared with it. {REMEDY} "
-            "--report-only reports the runs as they are.",
+            f"{run.folder} was made on different data or code from what a new run would use "
+            f"({' and '.join(changed)}), so new runs cannot be compared with it. {REMEDY} To "
+            "report the existing runs as they are, use --report-only.",
         )
 
 

@@ -109,9 +109,9 @@ def places_after(
         require(
             all(source.files.isdisjoint(each.files) for each in known),
             f"Source {number} of the branch shares files with a source of the original run, but "
-            "is not the same text. The branch therefore cannot continue from where that run was. "
-            "Keep each of the original sources as it is, with the same data.valid, and give new "
-            "sources weights of their own.",
+            "its training text differs, so the branch cannot resume reading where that run "
+            "stopped. Keep the original sources and data.valid unchanged, and add new files as "
+            "separate sources with their own weights.",
         )
         fresh += 1
         places.append((fresh, 0))

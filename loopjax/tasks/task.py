@@ -104,10 +104,10 @@ class Task:
             "A learning-rate search needs a task that holds examples out.",
         )
         raise UserError(
-            "A learning-rate search must not choose by the examples that are reported, and "
-            f"{type(self).__name__} has no others. Give it a method validate_apart(self) that "
-            "switches validation_batches to a third set of examples, used neither for training "
-            "nor for the report. Or leave rate_factors empty."
+            "A learning-rate search needs its own validation examples, separate from those used "
+            f"for training and for the report, and {type(self).__name__} has none. Give it a "
+            "method validate_apart(self) that switches validation_batches to such a set, or "
+            "leave rate_factors empty to skip the search."
         )
 
     def advance(self, step: int, model: Callable[[], "Network"]) -> None:

@@ -172,9 +172,9 @@ def _by_pairs(fields: Fields) -> Fields:
         are_even = not any(count % 2 for count in counts.values() if count)
         require(
             are_even and kinds[1::2] == [FEED_FORWARD] * len(kinds[::2]),
-            f'layer_types has "{FEED_FORWARD}" layers, so it must alternate between an '
-            "attention layer and one of those, and every count of layers must be even. "
-            "Correct those fields.",
+            f"layer_types lists '{FEED_FORWARD}' layers separately, so each attention layer must "
+            f"be followed by exactly one '{FEED_FORWARD}' layer. For the same reason, "
+            f"num_hidden_layers, {', '.join(STACKS)} must be even. Correct those fields.",
         )
         kinds, counts = kinds[::2], {name: count and count // 2 for name, count in counts.items()}
     total, prelude, looped, coda = counts.values()

@@ -128,7 +128,8 @@ def _read(sources: Sequence[Origin], cells: int | None) -> Puzzles:
         )
         require(
             [(given == mark).sum() for mark in (FROM, TO, PATH)] == [1, 1, 0],
-            f"{place}: a maze has one S, one G and no o.",
+            f"{place}: the maze must have exactly one start (S) and one goal (G). Path marks (o) "
+            "belong only in the answer. Correct the maze.",
         )
         target = np.zeros_like(given) if answer is None else _tokens(answer, place)
         require(
