@@ -40,7 +40,7 @@ MEANINGS = {
     "early_exit": "As base_loop, plus a loss on an earlier loop's prediction",
     "early_exit_consistency": "As early_exit, plus a loss that matches the early and last states",
     "tmlt_early_exit": "As tmlt, plus a loss on an earlier loop's prediction",
-    "tmlt_early_exit_consistency": "As tmlt, with the early exit and that loss",
+    "tmlt_early_exit_consistency": "As early_exit_consistency, with each loop given its index",
     "loopformer_logits": "As loopformer, with consistency between logits, as in the paper's text",
     "loopformer_zero": "As loopformer, with modulation that starts at zero, as in the paper's text",
     "loopformer_one_shortcut": "As loopformer, with one shortcut for a whole batch",
