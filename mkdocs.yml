@@ -84,6 +84,7 @@ nav:
           - reference/benchmarks.md
       - Files:
           - reference/formats.md
+          - reference/run-folder.md
           - reference/sharing.md
   - Results:
       - results/index.md

@@ -32,7 +32,7 @@ PUBLISHED_ACCURACY = {
     "tmlt": "44.7% / -",
 }
 MEANINGS = {
-    "loopformer": "Each loop is given its time and step size. It also trains with fewer loops",
+    "loopformer": "Each loop is given its time and step size. Some passes use fewer loops",
     "loopformer_uniform": "As loopformer, with all schedules of a length drawn equally often",
     "base": "A plain transformer whose blocks share no weights",
     "base_loop": "A plain loop, trained only at full depth",
