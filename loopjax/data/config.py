@@ -103,7 +103,8 @@ class DataConfig(Settings):
         for key, weights in given if is_needed else ():
             require(
                 len(weights) == sources,
-                f"data.{key} needs one weight for {what}: it has {len(weights)} for {sources}.",
+                f"data.{key} needs one weight for {what}. It lists {len(weights)} for {sources} "
+                f"source(s). Make it a list of {sources} weight(s).",
             )
             require(any(weights), f"data.{key} needs a weight that is greater than 0.")
         require(

@@ -207,8 +207,8 @@ def _checked_store(folder: Path, tokenizer: Tokenizer) -> TokenStore:
     require(
         store.tokenizer_fingerprint == tokenizer.fingerprint,
         f"{folder} was prepared with another tokenizer than this run's, which has "
-        f"{tokenizer.vocab_size:,} tokens. Prepare all sources with the same one, "
-        "and leave data.tokenizer empty or name that one.",
+        f"{tokenizer.vocab_size:,} tokens. Run `loopjax prepare` with the same tokenizer for every "
+        "source. Then set data.tokenizer to that tokenizer, or leave the key empty.",
     )
     return store
 

@@ -207,8 +207,9 @@ def _resolved(folder: Path, config: dict[str, Any], names: dict[str, Path]) -> S
         for pattern in (str(inner / str(each)) for each in patterns):
             require(
                 ":" not in pattern and not pattern.startswith("/"),
-                f"{folder / CARD} names files outside its folder ({listing([pattern])}), which "
-                "are not fetched. Name the data files.",
+                f"{folder / CARD} names files outside its folder ({listing([pattern])}), and "
+                "loopjax does not fetch such files. Give the paths of the data files instead of "
+                "the dataset's folder.",
             )
             with contextlib.suppress(FileNotFoundError):
                 found = resolve_pattern(pattern, f"memory://{_ROOT}")

@@ -49,8 +49,9 @@ def read_json_lines(path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
 def _not_json_lines(place: str, fault: str, line: str) -> UserError:
     if line.lstrip().startswith("[") or line.strip() == "{":
         return UserError(
-            f"{place}: not a JSON object on one line, but an array or indented JSON. "
-            f"{_ONE_OBJECT_A_LINE} For other JSON, give the file the suffix .json."
+            f"{place}: not a JSON object on a single line. The file seems to hold an array or "
+            f"indented JSON, but it is being read as JSON Lines. {_ONE_OBJECT_A_LINE} To read it "
+            "as ordinary JSON, give the file the suffix .json."
         )
     return UserError(f"{place}: {fault}, in {line.strip()[:40]!r}. {_ONE_OBJECT_A_LINE}")
 
@@ -110,7 +111,8 @@ class _Reader:
         if self.peek() != "{":
             start = self.text[self.position :][:20].partition("\n")[0]
             raise self.error(
-                f'not a JSON object, but {start!r}. Each row is one, as {{"text": "..."}}'
+                f"not a JSON object: the row starts with {start!r}. Write each row as an object, "
+                'such as {"text": "..."}'
             )
         line = self.line
         while True:

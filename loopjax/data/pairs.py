@@ -119,8 +119,8 @@ def _parted(row: Record, chosen: str, rejected: str) -> Record:
     words = re.match(r".*\S(?=\s)", shared, re.DOTALL)
     require(
         words,
-        f"the row has no 'prompt', and '{chosen}' and '{rejected}' do not open with the same "
-        "words. Add that field.",
+        f"the row has no 'prompt'. The words that '{chosen}' and '{rejected}' both start with "
+        "would serve as the prompt, but they start differently. Add a 'prompt' field.",
     )
     end = words.end() if words else 0
     return {"prompt": good[:end], chosen: good[end:], rejected: bad[end:]}

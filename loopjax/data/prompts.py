@@ -54,8 +54,9 @@ def _as_prompt(
     for name in extra:
         require(
             typed(name) in row,
-            f"task.reward takes '{name}', and the row has no such field. A reward's arguments are "
-            "the row's fields, or prompt, completion, answer, depths and ended.",
+            f"task.reward takes '{name}' as an argument, but the row has no such field. Add the "
+            "field, or rename the argument. Each argument must be named after a field of the row, "
+            "or be one of prompt, completion, answer, depths and ended.",
         )
     fields = {name: row[typed(name)] for name in extra}
     if not layout.prompt:

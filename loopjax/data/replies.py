@@ -82,10 +82,10 @@ class Turn:
         if _reasoning_of(self.message).strip():
             remedy = "If thinking is turned off, turn it on, or remove the answer's reasoning"
         raise UserError(
-            "this answer cannot be trained on, because it does not follow the prompt that the "
-            "model gets when it generates. The chat template ends that prompt with "
-            f"{asked[-60:]!a}, but writes the prompt differently when the chat includes the "
-            f"answer. {remedy}."
+            "this answer cannot be trained on, because the chat template writes the prompt in one "
+            "way for generation and in another when the chat includes the answer. For generation "
+            f"the prompt ends with {asked[-60:]!a}, and the answer does not follow that text in "
+            f"the full chat. {remedy}."
         )
 
     def _require_whole_prompt(self) -> None:

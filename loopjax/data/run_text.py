@@ -80,8 +80,9 @@ class RunText:
         self.tokenizer = self._cache.as_stored(chosen or self._learnt_tokenizer(), every)
         require(
             not config.mask_documents or self.tokenizer.end_of_text is not None,
-            "data.mask_documents needs a tokenizer with an end-of-text token. "
-            "Name one as eos_token in a tokenizer_config.json beside it.",
+            "data.mask_documents needs a tokenizer with an end-of-text token, and this tokenizer "
+            "has none. Set eos_token in a tokenizer_config.json in the tokenizer's folder, or "
+            "turn off data.mask_documents.",
         )
         self.valid, self.division = self._divided(self.tokenizer)
         is_shown = self._shows_first_token()

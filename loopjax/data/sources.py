@@ -257,7 +257,8 @@ class Finder:
             if self.caller:
                 remedy = f"Set {option_name('format', self.caller)} to {buried}, or to text"
             raise UserError(
-                f"{path} may hold {FORMATS[buried]}, but its suffix names no format. {remedy}."
+                f"{path} may hold {FORMATS[buried]}, but its name does not end in a known suffix, "
+                f"so loopjax cannot tell how to read it. {remedy}."
             )
         return named or "text"
 

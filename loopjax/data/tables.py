@@ -40,7 +40,8 @@ def delimited_rows(source: Source, choose: Choose) -> Iterator[tuple[int, Record
         elif len(row) != len(names):
             raise UserError(
                 f"{path}, line {line}: the row has {counted(len(row), 'cell')}, and the header "
-                f"{len(names)} ({listing(names)}). {HEADER_FIRST} {_QUOTING}"
+                f"{len(names)} column(s) ({listing(names)}). Give every row one cell for each "
+                f"column. {HEADER_FIRST} {_QUOTING}"
             )
         # Files joined with `cat` repeat their header. With one column, it may as well be text.
         elif len(row) == 1 or [row[0].removeprefix(BYTE_ORDER_MARK), *row[1:]] != header:

@@ -31,7 +31,8 @@ def check_batch(config: ModelConfig, batch: Batch, loops: int | None) -> None:
     require(
         not config.depth_limit or (loops or 0) <= config.loops,
         f"This model cannot run {loops} loops, because it has {config.depth_limit} for only "
-        f"{config.loops} loops. Ask for {config.loops} or fewer.",
+        f"{config.loops} loops, the number that it was trained with. Each loop needs its own "
+        f"{config.depth_limit}, so ask for {config.loops} or fewer loops.",
     )
     require(
         not config.value_tables or (tokens.ndim == 2 and not config.registers),

@@ -65,8 +65,9 @@ def _require_blocks_applied(step: Iteration) -> None:
     adds_to_blocks = config.applies_to == "all" and (scales or config.lora_rank)
     require(
         not (step.context.scope.has_attended and (step.given.layers is not None or adds_to_blocks)),
-        f"{type(step.cell).__name__} calls a block or attention directly, which then has no cache, "
-        "step scales, modulation or adapters. Call step.apply(block, x) or self.run_blocks.",
+        f"{type(step.cell).__name__} calls a block or attention directly. A direct call bypasses "
+        "the cache, step scales, modulation and adapters. Call step.apply(block, x) or "
+        "self.run_blocks instead.",
     )
 
 
@@ -86,9 +87,10 @@ def _with_what_run_blocks_adds(state: PyTree, step: Iteration) -> PyTree:
     read = leaves[0] if len(leaves) == 1 else step.cell.read(state)
     require(
         any(leaf is read for leaf in leaves),
-        f"model.loop_norm cannot tell which part of {name}'s state to normalise, because the "
-        "state has several arrays and `read` computes a new one. Make `read` return one of the "
-        "state's arrays unchanged, or end the iteration with self.run_blocks.",
+        f"model.loop_norm cannot tell which part of {name}'s state to normalise. It normalises the "
+        "array that `read` returns, but this state has several arrays and `read` returns none of "
+        "them. Make `read` return one of the state's arrays unchanged, or end the iteration with "
+        "self.run_blocks.",
     )
     return jax.tree.map(lambda x: step.close(x) if x is read else x, state)
 

@@ -279,9 +279,9 @@ class LoopedTransformer(Network):
         if isinstance(spec.depth, Exit):
             require(
                 not looks_inside,
-                "A readout lets tokens exit early, so this run takes no edit or observer, and no "
-                "capture can be made. Leave out edit, observe and capture, or leave out the "
-                "readout to run every loop.",
+                "A run with a readout takes no edit or observer and allows no capture. These need "
+                "every token to run every loop, and a readout lets tokens exit early. Leave out "
+                "either the readout, or edit, observe and capture.",
             )
             run, by_row = exit_loop, spec.depth.decide_at is not None
         are_new_tokens = sharing == "last" and spec.continues and length > 1

@@ -189,8 +189,8 @@ def ended_record(run: Run, measured: Mapping[str, str]) -> Result | None:
     require(
         not changes,
         f"{run.folder} belongs to a study with other settings: "
-        f"{described(dict(list(changes.items())[:4]))}. "
-        "Give the study the keys that it had then, or name another folder.",
+        f"{described(dict(list(changes.items())[:4]))}. To continue that study, set these keys "
+        "back to their earlier values. To start a new study, name another folder.",
     )
     require(
         reached <= run.config.train.steps,
@@ -236,8 +236,9 @@ def _read(folder: Path) -> Result:
 def _plain(row: Row) -> Row:
     """A measured row in JSON's types. A value that is None or not finite is stored as text."""
     usage = (
-        "A study's measure() must give dicts with a `metric` name, one number as `value`, and "
-        f"numbers or text as coordinates other than `condition` and `seed`, not {row!r}."
+        f"A study's measure() gave the row {row!r}, which cannot be recorded. Each row must be a "
+        "dict with a name as `metric` and one number as `value`. Any other entry must be one "
+        "number or text, and must not be named `condition` or `seed`."
     )
     require(isinstance(row, Mapping) and all(np.size(cell) == 1 for cell in row.values()), usage)
     row = {**row, "value": math.nan} if row.get("value", 0) is None else row

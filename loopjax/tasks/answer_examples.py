@@ -98,7 +98,8 @@ class RunExamples:
         require(
             train,
             "Every example of data.train is also held out or scored, so none is left to train on. "
-            "Name other examples in data.train, or else in data.valid and eval.tasks.",
+            "Add other examples to data.train, or change data.valid and eval.tasks so that they "
+            "do not hold the training examples.",
         )
         if for_search:
             train, valid = _held_out(train, "A learning-rate search", at_least=1)

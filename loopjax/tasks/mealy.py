@@ -260,7 +260,8 @@ class MealyTask(ShippedTask):
         )
         require(
             self.probe_early <= self.read_extra,
-            f"task.probe_early must be 0 to task.read_extra={self.read_extra}.",
+            f"task.probe_early cannot be greater than task.read_extra, which is {self.read_extra}. "
+            "Lower task.probe_early, or raise task.read_extra.",
         )
         self.stages = self.stages or tuple(range(1, self.length + 1))
         require(

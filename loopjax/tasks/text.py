@@ -163,8 +163,9 @@ class TextData(Task):
         remedy = "Add text, or shorten the sequences."
         if division.copies:
             remedy = (
-                "Text that is also held out or scored is never trained on: name other text in "
-                "data.train, or else in data.valid and eval.tasks."
+                "Text that is also held out or scored is never trained on. Add other text to "
+                "data.train, or change data.valid and eval.tasks so that they do not hold the "
+                "training text."
             )
         require(
             kept > self.length,

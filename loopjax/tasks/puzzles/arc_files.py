@@ -96,7 +96,10 @@ def read_arc_tasks(sources: Sequence[Origin], size: int, solutions: bool = True)
         tasks += own
     if unused:
         challenges = _SOLUTIONS.sub("challenges", min(unused).name)
-        raise UserError(f"{min(unused)} holds only solutions. Name its {challenges} too.")
+        raise UserError(
+            f"{min(unused)} holds only solutions, without the tasks that they solve. "
+            f"Also give the file that holds those tasks, {challenges}."
+        )
     return tasks
 
 

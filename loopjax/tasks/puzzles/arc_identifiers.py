@@ -38,9 +38,9 @@ class ArcIdentifiers:
         number = self._numbers.get(example.as_written, self._numbers.get(example.task, -1))
         require(
             number >= 0,
-            f"{example.place}: the model has no identifier for this task, and can answer only "
-            "tasks whose demonstrations it was trained on. Train it further with the file in "
-            "data.valid and this model as init.source.",
+            f"{example.place}: the model has no identifier for this task, because it was not "
+            "trained on the task's demonstrations. To answer the task, first train the model "
+            "further: set init.source to this model, and add the task's file to data.valid.",
         )
         return number * self.views
 

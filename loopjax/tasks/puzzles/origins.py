@@ -126,6 +126,9 @@ def _pair_in(names: Sequence[str], place: str) -> list[str]:
             if is_undivided
             else NAMING
         )
-        raise UserError(f"{place} has the fields {listing(names)}. {remedy}")
+        raise UserError(
+            f"{place} has the fields {listing(names)}, and none of them is recognised "
+            f"as the puzzle's input. {remedy}"
+        )
     answers = [name for name in (FIELDS[given], *FIELDS.values()) if name in spelt]
     return [spelt[name] for name in (given, *answers[:1])]

@@ -75,8 +75,9 @@ class PairsTask(PuzzleTask):
             require(not mismatch or (is_known and pair.length <= model.context), mismatch)
             require(
                 is_known,
-                f"{pair.place}: the input has a value or a character that is greater than any "
-                "which the model was trained on.",
+                f"{pair.place}: the input is outside the model's vocabulary. It holds a number or "
+                "a character code that is greater than any that the model was trained on. Remove "
+                "that value, or train a model on data that includes it.",
             )
         if mismatch:  # The training file may have changed, so it alone refuses nothing.
             log.warning(mismatch)
@@ -124,8 +125,9 @@ def _read(sources: Sequence[Origin]) -> list[_Pair]:
             all(x[-1] == first.given[-1] for x in (pair.given, pair.answer) if x),
             pair.typo
             or first.typo
-            or f"{pair.place}: text and lists of numbers are mixed, here or with {first.place}. "
-            "Give every input and output in the same form.",
+            or f"{pair.place}: text and lists of numbers are mixed, either within this example or "
+            f"between it and the first example ({first.place}). Give every input and output in "
+            "the same form.",
         )
         pairs.append(pair)
     require(pairs, f"{', '.join(map(str, sources))} holds no example.")

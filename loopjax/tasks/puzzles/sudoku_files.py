@@ -109,8 +109,9 @@ def _lines(source: Source, cells: int) -> Iterator[tuple[str, str, str | None]]:
             is_header = source.kind != "text" and number == 1 and not grids
             require(
                 puzzle and len(solution) <= 1 and not is_solution,
-                f"{place}: expected a puzzle of {cells} characters, with 0 or . for a blank, and "
-                f"perhaps its solution. {'No grid here has a blank. ' * is_solution}"
+                f"{place}: expected a puzzle of {cells} characters, with 0 or . for a blank. "
+                "Write one puzzle on each line, either alone or with its solution. "
+                f"{'No grid here has a blank, so the puzzle seems to be missing. ' * is_solution}"
                 f"The line is {line[:100]!r}.{f' {NAMING}' * is_header}",
             )
             yield place, puzzle, next(iter(solution), None)

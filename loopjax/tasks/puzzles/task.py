@@ -170,7 +170,8 @@ class PuzzleTask(ShippedTask):
         training, held_out = (part.require_answers() for part in self.split(files))
         require(
             training.size,
-            "Every puzzle to train on is also held out, or is a held-out one in another form. "
+            "No puzzle is left to train on, because each one is also held out, or is equivalent "
+            "to a puzzle that is held out. "
             + (
                 "Add different puzzles to data.train."
                 if self.data.train
