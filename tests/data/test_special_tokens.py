@@ -67,7 +67,7 @@ def test_a_token_from_another_file_changes_no_document(folder, tmp_path):
     tokenizer = Tokenizer.load(folder)
     assert (tokenizer, tokenizer.encode("<new>")) == (before, list(b"<new>"))
     assert tokenizer.encode_prompts(["<new>"])[0].tolist() == [258]
-    with pytest.raises(UserError, match="holds '<new>'"):
+    with pytest.raises(UserError, match="holds the token '<new>'"):
         list(tokenizing.encode_pieces([Piece("<new>", True)], tokenizer, special_tokens=True))
 
 

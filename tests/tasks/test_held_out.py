@@ -292,7 +292,7 @@ def test_a_study_is_refused_if_it_would_measure_what_it_trains_on():
         require_not_trained_on(Run("plain", 0, config, options, Path("run")))
 
     check(MORE)
-    with pytest.raises(UserError, match=r"what measure\.tasks scores \(text=test.txt\)"):
+    with pytest.raises(UserError, match=r"scored by measure\.tasks \(text=test.txt\)"):
         check(HELD)
 
 
