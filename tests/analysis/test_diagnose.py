@@ -104,6 +104,7 @@ def test_a_question_without_meaning_gets_its_reason_and_no_number(
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_a_users_block_trains_resumes_generates_and_is_diagnosed(tmp_path, small_run, capsys):
     run, out, own = str(tmp_path / "run"), str(tmp_path / "out"), f"{OWN_BLOCK}:smoke"
     for steps in (2, 4):

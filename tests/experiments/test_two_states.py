@@ -80,6 +80,7 @@ def test_it_is_checked_generates_and_exits(config, run):
     assert set(np.unique(output.exit_loops)) == {2, 3}
 
 
+@pytest.mark.longest
 def test_it_is_diagnosed_and_exported(config, run, corpus, tmp_path):
     loopjax.diagnose(run, corpus, config=config, workdir=tmp_path / "diagnosis", limit=8)
     assert (tmp_path / "diagnosis" / "policy.json").exists()

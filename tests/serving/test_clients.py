@@ -65,6 +65,7 @@ def test_the_harness_gets_the_scores_that_it_gets_without_a_server(model, server
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_the_harness_reports_from_the_command_what_eval_does(model, tmp_path, http_to):
     pytest.importorskip("lm_eval")
     loopjax.export(model, tmp_path / "exported")
