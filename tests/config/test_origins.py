@@ -142,7 +142,10 @@ def test_switching_a_key_off_and_overriding_ones_own_config_are_no_mistakes():
     ("keys", "message"),
     [
         ({"model.lora_blocks": "all"}, None),
-        ({"model.lora_loops": 7}, "model.lora_loops is 7 here, and . in the model of init.source"),
+        (
+            {"model.lora_loops": 7},
+            "model.lora_loops is set to 7, but it is . in the model of init.source",
+        ),
         ({"model.adapter_bias": True}, "model.adapter_bias has no effect unless model.injection"),
         ({"optimizer.step_scale_boost": 3}, "step_scale_boost has no effect without"),
         ({"depth.gradient_loops": 99}, "gradient_loops has no effect when no step runs"),

@@ -179,5 +179,7 @@ def test_a_split_s_word_gives_the_files_that_carry_it():
     for word in ("training", "evaluation", "test"):
         assert taken(f"d@{word}") == f"a_{word}.json"
     assert taken("d@train") == "a_training.json"
-    with pytest.raises(UserError, match="d@SPLIT: evaluation, test"):
+    with pytest.raises(
+        UserError, match=r"these: evaluation, test\. Choose one, and give it as d@SPLIT"
+    ):
         taken("d@eval")

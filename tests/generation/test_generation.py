@@ -271,7 +271,7 @@ def test_nothing_asked_gives_nothing(random_model):
         ({"prompts": [[257]]}, "vocabulary has ids 0 to 256"),
         ({"max_new_tokens": -1}, "max_new_tokens must be"),
         ({"loops": 0}, "loops must be"),
-        ({"loops": 4}, "step scales for 3 loops"),
+        ({"loops": 4}, "step scales for only 3 loops"),
         ({"loops": 3, "schedule": [0.5, 0.5]}, "disagrees"),
         ({"schedule": [0.5, 0.6]}, "must sum to 1"),
         ({"temperature": -1}, "temperature must be"),

@@ -52,7 +52,7 @@ def test_a_call_sees_later_tokens_only_when_it_asks_for_the_authors_routing(make
     subject = subject_of(model, {}, ())
     assert causality(subject).passed
     assert not causality(subject._replace(batch=trained(subject.batch))).passed
-    with pytest.raises(loopjax.UserError, match="routers for 3 loops"):
+    with pytest.raises(loopjax.UserError, match="routers for only 3 loops"):
         model(rows, loops=4)
 
 

@@ -62,7 +62,11 @@ def test_a_depth_that_would_change_the_models_scales_is_refused(drawn_model, tmp
 @pytest.mark.parametrize(
     ("keys", "options", "message"),
     [
-        ({"cell": "parcae"}, {"to": "transformers"}, r"for its cell \(model.cell\)\. "),
+        (
+            {"cell": "parcae"},
+            {"to": "transformers"},
+            r"does not implement its cell \(model.cell\)\. ",
+        ),
         ({"experts": 4, "shared_experts": 1}, {"to": "transformers"}, r"its experts \S+\. "),
         ({"local_slots": 2}, {"to": "transformers"}, "model.local_slots"),
         ({"cache_sharing": "last"}, {"to": "transformers"}, "iterations share"),

@@ -119,9 +119,9 @@ def test_every_iteration_draws_the_same_numbers():
         (lambda x, tick: x / tick.iteration, SOURCE, {}, "iterations differ"),
         (lambda x, tick: x * tick.step_size, SOURCE, {}, "iterations differ"),
         (lambda x, tick: x // 2, np.arange(3), {}, "integers"),
-        (lambda x, tick: x, SOURCE, {"observe": Trace()}, "no observer"),
-        (lambda x, tick: x, SOURCE, {"edit": Freeze(1)}, "no edit"),
-        (lambda x, tick: x, SOURCE, {"until": jnp.all}, "no until"),
+        (lambda x, tick: x, SOURCE, {"observe": Trace()}, "observer cannot be used"),
+        (lambda x, tick: x, SOURCE, {"edit": Freeze(1)}, "edit cannot be used"),
+        (lambda x, tick: x, SOURCE, {"until": jnp.all}, "until cannot be used"),
     ],
 )
 def test_what_has_no_meaning_is_refused(step, state, hooks, message):

@@ -100,7 +100,7 @@ def test_dropout_keeps_one_mask_to_the_end():
         ({"lora_rank": 1, "lora_loops": 2}, {}, "iterations differ"),
         ({"cell": Counting}, {}, "iterations differ"),
         ({"cache_sharing": "first"}, {}, "shares keys"),
-        ({}, {"observe": loopjax.Trace()}, "no observer"),
+        ({}, {"observe": loopjax.Trace()}, "observer cannot be used"),
         ({}, {"readout": "entropy", "threshold": 1.0}, "no readout"),
     ],
 )
