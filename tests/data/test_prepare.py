@@ -173,7 +173,8 @@ def test_memory_does_not_grow_with_one_long_document(text, out, merges, monkeypa
     text.write_text("one two. " * 450_000)
     # Stands in for the library, whose Python integers take long to trace.
     tokenizer.encode_arrays = lambda texts: [np.frombuffer(t.encode(), np.uint8) for t in texts]
-    peak = peak_bytes(lambda attempt: prepare(text, out / str(attempt), tokenizer=tokenizer))
+    # Each thread holds batches of its own, so more of them would tie the peak to the machine.
+    peak = peak_bytes(lambda n: prepare(text, out / str(n), tokenizer=tokenizer, workers=1))
     assert peak < text.stat().st_size / 2
     store = TokenStore.open(out / "0")
     assert len(store) == text.stat().st_size + 1
