@@ -85,7 +85,7 @@ def test_cell_accuracy_counts_only_the_cells_of_the_solution(tmp_path):
     assert ArcTask(size=3).cell_accuracy(bordered, bordered.clip(0, 5)) == 0.5
 
 
-def test_a_puzzle_of_another_form_than_in_training_is_named(tmp_path, caplog):
+def test_a_puzzle_of_another_form_than_in_training_is_named(tmp_path):
     new, model = tmp_path / "new.csv", ModelConfig(vocab_size=62, context=6)
     write_pairs(new, [("312987054", "")])
     with pytest.raises(UserError, match="are text, but the model was trained on lists or grids"):
@@ -95,7 +95,8 @@ def test_a_puzzle_of_another_form_than_in_training_is_named(tmp_path, caplog):
     with pytest.raises(UserError, match="numbers, but the model was trained on text"):
         task.read(find_sources(new), model)
     write_pairs(new, [([1], "")])
-    assert task.read(find_sources(new), model).size == 1 and "trained on text" in caplog.text
+    with pytest.raises(UserError, match="trained on text"):  # although it fits the model
+        task.read(find_sources(new), model)
 
 
 @pytest.mark.parametrize("broken", [("[[1], [2]", "[3]"), ("[3]", "[[1], [2]")])

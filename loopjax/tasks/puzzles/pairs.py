@@ -6,7 +6,6 @@ A value v, or a text's byte, is token v + 4. Marks end each line of a grid, and 
 import contextlib
 import dataclasses
 import json
-import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -20,8 +19,6 @@ from loopjax.errors import UserError, require
 from loopjax.model.config import ModelConfig
 from loopjax.tasks.puzzles.origins import Origin, read_pairs
 from loopjax.tasks.puzzles.task import PADDING, Cells, Puzzles, PuzzleTask
-
-log = logging.getLogger("loopjax")
 
 # An input that is text ends in a mark of its own, which tells how to write its answer.
 END, LINE_END, TEXT_END, FIRST_VALUE = 1, 2, 3, 4
@@ -70,17 +67,14 @@ class PairsTask(PuzzleTask):
     def read(self, sources: Sequence[Origin], model: ModelConfig) -> Puzzles:
         pairs = _read(sources)
         mismatch = self._mismatch(pairs[0], model)
+        require(not mismatch, mismatch)
         for pair in pairs:
-            is_known = max(pair.given) < model.vocab_size
-            require(not mismatch or (is_known and pair.length <= model.context), mismatch)
             require(
-                is_known,
+                max(pair.given) < model.vocab_size,
                 f"{pair.place}: the input is outside the model's vocabulary. It holds a number or "
                 "a character code that is greater than any that the model was trained on. Remove "
                 "that value, or train a model on data that includes it.",
             )
-        if mismatch:  # The training file may have changed, so it alone refuses nothing.
-            log.warning(mismatch)
         return _padded(pairs, model.context, "the model's length")
 
     def _mismatch(self, pair: _Pair, model: ModelConfig) -> str:
@@ -96,7 +90,8 @@ class PairsTask(PuzzleTask):
         example = ", such as [[1, 2], [3, 4]]" * (trained == END)
         return pair.typo or (
             f"{pair.place}: the puzzles are {_FORMS[own]}, but the model was trained on "
-            f"{_FORMS[trained]}{example}. Write them as in its training file."
+            f"{_FORMS[trained]}{example}. Write them as in its training file. If that file has "
+            "been replaced since training, restore it or move it away."
         )
 
     def written(self, answer: Cells, puzzle: Cells) -> Any:
