@@ -26,8 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     model, run = loopjax.train(args.config, args.workdir, args.overrides), args.workdir
+
+    from loopjax.runs.folder import RunFolder
+    from loopjax.tasks.kinds import EXAMPLE_TASKS
+    from loopjax.tasks.puzzles import PUZZLES
+
+    config = RunFolder(run).record()["config"]
     own = ("--config", args.config) if ".py" in (args.config or "") else ()
-    if _trains_on_puzzles(run):
+    if config["task"]["kind"] in PUZZLES:
         suggest(f"The run is in {run}.", "solve", run, "FILE", *own)
     elif model.tokenizer is None:
         suggest(f"The run is in {run}.", "diagnose", run, *own, "--workdir", "diagnosis")
@@ -35,22 +41,8 @@ def run(args: argparse.Namespace) -> None:
         from loopjax.pretrained.loading import needs_config
 
         own = own if needs_config(model) else ()
-        is_chat = model.tokenizer.config.templates and _trains_on_prompts(run)
+        # A run on prompts puts each in the model's chat template, if there is one.
+        has_prompts = config["task"]["kind"] in EXAMPLE_TASKS or config["data"].get("answers")
+        is_chat = model.tokenizer.config.templates and has_prompts
         prompt = ("--chat", "--prompt", "Hello") if is_chat else ("--prompt", "The")
         suggest(f"The run is in {run}.", "generate", run, *own, *prompt)
-
-
-def _trains_on_puzzles(workdir: str) -> bool:
-    from loopjax.runs.folder import RunFolder
-    from loopjax.tasks.puzzles import PUZZLES
-
-    return RunFolder(workdir).record()["config"]["task"]["kind"] in PUZZLES
-
-
-def _trains_on_prompts(workdir: str) -> bool:
-    """Such a run puts each prompt in the model's chat template, if there is one."""
-    from loopjax.runs.folder import RunFolder
-    from loopjax.tasks.kinds import EXAMPLE_TASKS
-
-    config = RunFolder(workdir).record()["config"]
-    return config["task"]["kind"] in EXAMPLE_TASKS or bool(config["data"].get("answers"))
